@@ -1,0 +1,87 @@
+"""EARS, Eq. 1-8: advantages whose baseline and scale lean towards a group's most uncertain rollouts."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._names import InputError
+from .groups import EPSILON, checked_rewards, checked_signal, has_signal, narrow, widen
+
+DEFAULT_ALPHA = 0.5
+DEFAULT_DECAY = 2.0
+
+
+def top_k_entropy(logits: Tensor, k: int, *, temperature: float = 1.0) -> Tensor:
+    """Entropy in nats of the k likeliest tokens, renormalised: [..., vocab] -> [...]. Log-probabilities serve too."""
+    if k < 1:
+        raise InputError(f"k must be at least 1, but got {k}.")
+    if not temperature > 0:
+        raise InputError(f"temperature must be positive, but got {temperature}.")
+    likeliest = narrow(logits.topk(min(k, logits.size(-1))).values, logits)
+    return torch.special.entr((likeliest / temperature).softmax(-1)).sum(-1)
+
+
+def ears_alpha(step: int, total_steps: int, alpha: float = DEFAULT_ALPHA, decay: float = DEFAULT_DECAY) -> float:
+    """α₀ (1 - γ s/S), clamped at 0. An infinite `decay` gives 0 from step 0."""
+    _check_alpha(alpha)
+    if not decay >= 0:
+        raise InputError(f"EARS's decay must be at least 0, but got {decay}.")
+    if total_steps < 1 or step < 0:
+        raise InputError(f"The schedule needs step >= 0 and total_steps >= 1, but got {step} and {total_steps}.")
+    return 0.0 if math.isinf(decay) else alpha * max(0.0, 1 - decay * step / total_steps)
+
+
+def ears_weights(uncertainty: Tensor, alpha: float, *, scored: Tensor | None = None) -> Tensor:
+    """w ∝ exp(-α · rank), with rank 0 the most uncertain. Ties share their mean rank; unscored rollouts weigh 0."""
+    return narrow(_weights(uncertainty, alpha, scored), uncertainty)
+
+
+def ears_advantages(
+    rewards: Tensor,
+    uncertainty: Tensor,
+    alpha: float,
+    *,
+    unbiased_std: bool = False,
+    scale: bool = True,
+    max_advantage: float | None = None,
+) -> Tensor:
+    """(r - μ_w) / (σ_w + ε), with the mean and variance weighted by `ears_weights`. Equal rewards give exactly 0.
+
+    Args:
+        unbiased_std: Divide the variance by 1 - Σw², so that α = 0 gives TRL's advantage.
+        scale: If false, only subtract μ_w.
+        max_advantage: Clip the result to ± this.
+    """
+    if max_advantage is not None and not max_advantage > 0:
+        raise InputError(f"EARS's max_advantage must be positive, but got {max_advantage}.")
+    wide = checked_rewards(rewards)
+    scored = ~wide.isnan()
+    weights = _weights(uncertainty, alpha, scored)
+    advantages = (wide - (weights * wide).nansum(-1, keepdim=True)).where(scored, 0)
+    if scale:
+        variance = (weights * advantages.square()).sum(-1, keepdim=True)
+        if unbiased_std:
+            correction = 1 - weights.square().sum(-1, keepdim=True)
+            variance = variance / correction.clamp(min=torch.finfo(wide.dtype).eps)
+        advantages = advantages / (variance.sqrt() + EPSILON)
+    if max_advantage is not None:
+        advantages = advantages.clamp(-max_advantage, max_advantage)
+    return narrow(advantages.where(has_signal(wide)[:, None], 0), rewards)
+
+
+def _weights(uncertainty: Tensor, alpha: float, scored: Tensor | None) -> Tensor:
+    _check_alpha(alpha)
+    if scored is None:
+        scored = torch.ones_like(uncertainty, dtype=torch.bool)
+    uncertainty = checked_signal("uncertainty", uncertainty, scored)
+    own, other, other_scored = uncertainty[:, :, None], uncertainty[:, None, :], scored[:, None, :]
+    above = ((other > own) & other_scored).sum(-1)
+    tied = ((other == own) & other_scored).sum(-1) - 1
+    rank = widen(above) + widen(tied) / 2
+    return (-alpha * rank).masked_fill(~scored, -torch.inf).softmax(-1).where(scored, 0)
+
+
+def _check_alpha(alpha: float) -> None:
+    if not 0 <= alpha < math.inf:
+        raise InputError(f"EARS's alpha must be finite and at least 0, but got {alpha}.")

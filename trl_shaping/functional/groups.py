@@ -1,0 +1,83 @@
+"""Statistics over groups that skip unscored rollouts and see through rounding."""
+
+import torch
+from torch import Tensor
+
+from .._names import require_known
+
+EPSILON = 1e-4  # TRL's
+# TRL sums rewards in float32, so equal totals that are reached differently can be a few steps of it apart.
+_ROUNDING = 4 * torch.finfo(torch.float32).eps
+
+
+def widen(values: Tensor) -> Tensor:
+    """The most precise float that the device has: dividing by ε magnifies rounding 10,000 times."""
+    return values.to(torch.float32 if values.device.type == "mps" else torch.float64)
+
+
+def narrow(result: Tensor, like: Tensor) -> Tensor:
+    return result.to(torch.promote_types(like.dtype, torch.float32))
+
+
+def checked_rewards(rewards: Tensor) -> Tensor:
+    if rewards.dim() != 2:
+        raise ValueError(f"rewards must be shaped [groups, group_size], but got {list(rewards.shape)}.")
+    if rewards.isinf().any():
+        raise ValueError("rewards must be finite, or NaN for an unscored rollout, but one is infinite.")
+    return widen(rewards)
+
+
+def checked_signal(name: str, signal: Tensor, scored: Tensor, dims: int = 2) -> Tensor:
+    """A per-rollout signal, with 0 for unscored rollouts, whose values may be anything."""
+    if signal.dim() != dims or signal.shape[:2] != scored.shape:
+        expected = [*scored.shape, *["dim"] * (dims - 2)]
+        raise ValueError(f"{name} must be shaped {expected}, but got {list(signal.shape)}.")
+    signal = signal.where(scored if dims == 2 else scored[..., None], 0)
+    if not signal.isfinite().all():
+        raise ValueError(f"{name} must be finite for every scored rollout.")
+    return signal
+
+
+def group_mean(values: Tensor, scored: Tensor) -> Tensor:
+    """[groups, 1]. It is 0 for a group with no scored rollout."""
+    return values.where(scored, 0).sum(-1, keepdim=True) / scored.sum(-1, keepdim=True).clamp(min=1)
+
+
+def centre(values: Tensor, scored: Tensor) -> Tensor:
+    return (values - group_mean(values, scored)).where(scored, 0)
+
+
+def standardize(values: Tensor, scored: Tensor) -> Tensor:
+    """The z-score with the population standard deviation."""
+    centred = centre(values, scored)
+    return centred / (group_mean(centred.square(), scored).sqrt() + EPSILON)
+
+
+def rounding_tolerance(rewards: Tensor) -> Tensor:
+    """[groups, 1]: rewards of a group that are no further apart than this are equal."""
+    return _ROUNDING * rewards.nan_to_num().abs().amax(-1, keepdim=True).clamp(min=1)
+
+
+def has_signal(rewards: Tensor) -> Tensor:
+    """[groups]: whether a group's scored rewards differ by more than rounding."""
+    wide = checked_rewards(rewards)
+    highest = wide.nan_to_num(nan=-torch.inf).amax(-1)
+    lowest = wide.nan_to_num(nan=torch.inf).amin(-1)
+    return highest - lowest > rounding_tolerance(wide)[:, 0]
+
+
+def grpo_advantages(rewards: Tensor, scale_rewards: str = "group") -> Tensor:
+    """TRL's advantage, (r - mean) / (sample std + ε), except that a group of equal rewards gets exactly 0.
+
+    `scale_rewards` says where the std is taken: over the "group", over the "batch", or "none" for no division.
+    """
+    require_known("scale_rewards", scale_rewards, ("group", "batch", "none"))
+    wide = checked_rewards(rewards)
+    advantages = centre(wide, ~wide.isnan())
+    if scale_rewards != "none":
+        pool = wide if scale_rewards == "group" else wide.reshape(1, -1)
+        scored = ~pool.isnan()
+        degrees_of_freedom = (scored.sum(-1, keepdim=True) - 1).clamp(min=1)
+        variance = centre(pool, scored).square().sum(-1, keepdim=True) / degrees_of_freedom
+        advantages = advantages / (variance.sqrt() + EPSILON)
+    return narrow(advantages.where(has_signal(wide)[:, None], 0), rewards)

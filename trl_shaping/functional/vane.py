@@ -1,0 +1,136 @@
+"""VANE, Eq. 1-9: a novelty bonus for above-mean rollouts and a novelty penalty for below-mean ones."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._names import InputError, require_known
+from .groups import (
+    centre,
+    checked_rewards,
+    checked_signal,
+    has_signal,
+    narrow,
+    rounding_tolerance,
+    standardize,
+    widen,
+)
+
+DEFAULT_OUTCOME = "sss"
+DEFAULT_BALANCE = 0.5
+DEFAULT_INTENSITY = 2.0
+DEFAULT_ERRORS = "penalize"
+
+
+class VANEParts(NamedTuple):
+    """The shaped rewards and the scores behind them. A score that has no weight is None."""
+
+    rewards: Tensor
+    outcome: Tensor | None
+    semantic: Tensor | None
+    novelty: Tensor
+
+
+def reward_divergence(rewards: Tensor) -> Tensor:
+    """RSD: |R - mean| / (population std + ε)."""
+    wide = checked_rewards(rewards)
+    return narrow(standardize(wide, ~wide.isnan()).abs().where(has_signal(wide)[:, None], 0), rewards)
+
+
+def solution_sparsity(answer_ids: Tensor, *, scored: Tensor | None = None) -> Tensor:
+    """SSS: 1 - the share of the group that has the same answer id."""
+    if scored is None:
+        scored = torch.ones_like(answer_ids, dtype=torch.bool)
+    answer_ids = checked_signal("answer_ids", answer_ids, scored)
+    same = ((answer_ids[:, :, None] == answer_ids[:, None, :]) & scored[:, None, :]).sum(-1)
+    return narrow((1 - widen(same) / scored.sum(-1, keepdim=True)).where(scored, 0), answer_ids)
+
+
+def semantic_novelty(embeddings: Tensor, *, scored: Tensor | None = None) -> Tensor:
+    """SPD: the z-score of the cosine distance from the group's mean embedding, from [groups, group_size, dim]."""
+    if scored is None:
+        scored = embeddings.new_ones(embeddings.shape[:2], dtype=torch.bool)
+    wide = widen(checked_signal("embeddings", embeddings, scored, dims=3))
+    centroid = wide.sum(1, keepdim=True)  # a cosine ignores the length, so the sum serves as the mean
+    lengths = wide.norm(dim=-1) * centroid.norm(dim=-1)
+    cosine = (wide @ centroid.mT)[..., 0] / lengths.clamp(min=torch.finfo(wide.dtype).tiny)
+    return narrow(standardize(1 - cosine, scored), embeddings)
+
+
+def vane_rewards(
+    rewards: Tensor,
+    *,
+    answer_ids: Tensor | None = None,
+    embeddings: Tensor | None = None,
+    outcome: str = DEFAULT_OUTCOME,
+    balance: float = DEFAULT_BALANCE,
+    intensity: float = DEFAULT_INTENSITY,
+    errors: str = DEFAULT_ERRORS,
+    clamp_novelty: bool = False,
+) -> Tensor:
+    """R + β · sign(R - mean R) · (λ · outcome + (1 - λ) · semantic). Equal rewards and NaNs come back unchanged.
+
+    Args:
+        answer_ids: Integers that are equal within a group for equal answers. Needed for "sss" unless `balance` is 0.
+        embeddings: [groups, group_size, dim]. Needed unless `balance` is 1.
+        outcome: "sss" for `solution_sparsity` or "rsd" for `reward_divergence`.
+        balance: λ.
+        intensity: β.
+        errors: "penalize" is the formula above. "ignore" leaves below-mean rollouts unshaped. "reward" drops the
+            sign, and so shapes groups of equal rewards too.
+        clamp_novelty: Floor the hybrid score at 0.
+    """
+    return vane_parts(rewards, answer_ids, embeddings, outcome, balance, intensity, errors, clamp_novelty).rewards
+
+
+def vane_parts(
+    rewards: Tensor,
+    answer_ids: Tensor | None,
+    embeddings: Tensor | None,
+    outcome: str,
+    balance: float,
+    intensity: float,
+    errors: str,
+    clamp_novelty: bool,
+) -> VANEParts:
+    check_vane_settings(outcome, balance, intensity, errors)
+    wide = checked_rewards(rewards)
+    scored = ~wide.isnan()
+    novelty = torch.zeros_like(wide)
+    outcome_score = semantic_score = None
+    if intensity > 0 and balance > 0:
+        if outcome == "rsd":
+            outcome_score = reward_divergence(wide)
+        elif answer_ids is None:
+            raise ValueError('outcome="sss" needs answer_ids. Pass them, or use outcome="rsd" or balance=0.')
+        else:
+            outcome_score = solution_sparsity(answer_ids, scored=scored)
+        novelty = novelty + balance * widen(outcome_score)
+    if intensity > 0 and balance < 1:
+        if embeddings is None:
+            raise ValueError("The semantic score needs embeddings. Pass them, or use balance=1.")
+        semantic_score = semantic_novelty(widen(embeddings), scored=scored)
+        novelty = novelty + (1 - balance) * semantic_score
+    if clamp_novelty:
+        novelty = novelty.clamp(min=0)
+    shaped = wide + intensity * _alignment(wide, errors) * novelty
+    return VANEParts(narrow(shaped, rewards), outcome_score, semantic_score, novelty)
+
+
+def check_vane_settings(outcome: str, balance: float, intensity: float, errors: str) -> None:
+    require_known("VANE outcome", outcome, ("sss", "rsd"))
+    require_known("VANE errors mode", errors, ("penalize", "ignore", "reward"))
+    if not 0 <= balance <= 1:
+        raise InputError(f"VANE's balance must be between 0 and 1, but got {balance}.")
+    if not 0 <= intensity < math.inf:
+        raise InputError(f"VANE's intensity must be finite and at least 0, but got {intensity}.")
+
+
+def _alignment(rewards: Tensor, errors: str) -> Tensor:
+    if errors == "reward":
+        return torch.ones_like(rewards)
+    deviation = centre(rewards, ~rewards.isnan())
+    sign = deviation.sign().where(deviation.abs() > rounding_tolerance(rewards), 0)
+    return sign.clamp(min=0) if errors == "ignore" else sign
