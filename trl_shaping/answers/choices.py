@@ -1,0 +1,106 @@
+"""Option sets, as models write them and as data sets store them."""
+
+import re
+import string
+import unicodedata
+from collections.abc import Iterator
+
+from .._names import InputError
+from .tags import answer_block
+
+TEN_OPTIONS = "ABCDEFGHIJ"
+
+_MARKUP = re.compile(r"\\[A-Za-z]+|[\\{}$*_`]|\bN/A\b|\bn/a\b")
+_LIST_ITEM = re.compile(r"""[^\s,;:.、。/&|()\[\]"'•-]+""")
+_FILLER = frozenset(
+    {"and", "or", "both", "only", "the", "final", "correct", "is", "are"}
+    | {"answer", "answers", "option", "options", "choice", "choices"}
+)
+_ASIDE = re.compile(r"\(([^()\n]*)\)")
+
+# ASCII classes in place of \b, which finds no boundary between a letter and a Han character.
+_START, _END = r"(?<![A-Za-z0-9])", r"(?![A-Za-z0-9])"
+_CAPITALS = re.compile(rf"(?<![A-Za-z0-9])(?<![A-Za-z]\.)[A-Z]+(?![A-Za-z0-9]|['’][a-z]|\.[A-Z]\.|-[a-z])")
+_LOWER_CASE_LABEL = re.compile(r"^([-• ]*\(?)([a-z])(?=[.)] )", re.MULTILINE)
+_LABEL_MARK = re.compile(r"(?:[.):\]]| [-–—]) (?![A-Z][.)](?: |$))(?=\S)")
+_LETTERS = rf"(?:options? )?\(?[A-Z]{_END}\)?(?:(?:,|,? (?:and|or|nor)) \(?[A-Z]{_END}\)?){{0,25}}"
+_REJECTED = re.compile(
+    rf"{_START}(?i:not|except|excluding|neither|rather than|instead of) {_LETTERS}"
+    # "A and C, B is wrong" rejects B alone: several letters take a plural verb.
+    rf"|{_START}(?:[A-Z]\)? (?:is|does)|{_LETTERS} (?:are|do))(?: (?:not|wrong|incorrect|false)\b|n['’]t)"
+)
+# An opening "A" is the option, and not the article, before these words.
+_AFTER_AN_OPTION = (
+    "and|or|is|was|are|only|alone|because|since|as|but|with|plus|seems|looks|appears|fits|holds|applies|works|matches"
+    "|would|should|must|could|may|might|can|has|does"
+)
+_ARTICLE = re.compile(rf"(?:^|(?<=[.!?] ))A(?= (?!(?:{_AFTER_AN_OPTION})\b)[a-z])", re.MULTILINE)
+_PRONOUN = re.compile(rf"{_START}I(?= (?!(?:and|or|is|are)\b)[a-z])")
+
+
+def extract_choices(completion: str, letters: str = "ABCD") -> frozenset[str]:
+    """The options named in the last answer block outside the reasoning. An unreadable answer is the empty set."""
+    return read_choices(answer_block(completion) or "", letters)
+
+
+def read_choices(text: str, letters: str) -> frozenset[str]:
+    letters = letters.upper()
+    listed = read_bare_list(text, letters)
+    return frozenset(letters) & (frozenset(_named_in_prose(_plain(text), letters)) if listed is None else listed)
+
+
+def read_bare_list(text: str, letters: str) -> frozenset[str] | None:
+    """The letters of a text that is only a list, such as `A, C`, `ac` or `["A","C"]`. Otherwise None."""
+    items = [item for item in _LIST_ITEM.findall(_plain(text)) if item.lower() not in _FILLER]
+    for item in items:
+        is_letter = len(item) == 1 and item in string.ascii_letters
+        # A lower-case run must be in order, or "bad" would be three options.
+        is_run = set(item.upper()) <= set(letters) and (item.isupper() or _is_ascending(item.upper()))
+        if not (is_letter or is_run):
+            return None
+    return frozenset("".join(items).upper()) or None
+
+
+def gold_choices(gold: object) -> frozenset[str]:
+    """A gold option set, from a string of letters or a collection of them."""
+    parts = list(gold) if isinstance(gold, list | tuple | set | frozenset) else [gold]
+    options = None
+    if all(isinstance(part, str) for part in parts):
+        text = " ".join(parts)
+        options = read_bare_list(text, TEN_OPTIONS)
+    if options is None:
+        raise InputError(f"The gold {gold!r} is not a set of option letters, such as 'A, C', 'AC' or ['A', 'C'].")
+    return options
+
+
+def option_letters(gold: frozenset[str]) -> str:
+    """The letters to read when the options are not known. Too few would forgive a wrong option past the last."""
+    return string.ascii_uppercase if max(gold) > TEN_OPTIONS[-1] else TEN_OPTIONS
+
+
+def _plain(text: str) -> str:
+    text = _MARKUP.sub(" ", unicodedata.normalize("NFKC", text).replace("*", ""))
+    return "\n".join(" ".join(line.split()) for line in text.splitlines())
+
+
+def _is_ascending(run: str) -> bool:
+    return list(run) == sorted(set(run))
+
+
+def _named_in_prose(text: str, letters: str) -> Iterator[str]:
+    text = _LOWER_CASE_LABEL.sub(lambda label: label[1] + label[2].upper(), text)
+    text = _ASIDE.sub(lambda aside: aside[0] if read_bare_list(aside[1], letters) else "", text)
+    for not_a_choice in (_ARTICLE, _PRONOUN, _REJECTED):
+        text = not_a_choice.sub("~", text)
+    for line in text.splitlines():
+        # After a label such as "B. ", capitals belong to the option's text until the next label.
+        in_option_text = False
+        for match in _CAPITALS.finditer(line):
+            run = match[0]
+            if not (set(run) <= set(letters) and _is_ascending(run)):
+                continue
+            is_label = len(run) == 1 and _LABEL_MARK.match(line, match.end()) is not None
+            is_bracketed = len(run) == 1 and line.startswith((")", "]"), match.end())
+            if is_label or is_bracketed or not in_option_text:
+                yield from run
+            in_option_text = in_option_text or is_label

@@ -1,0 +1,37 @@
+"""The `<think>` and `<answer>` blocks."""
+
+import re
+
+_THINK_TAG = re.compile(r"</?think>")
+_BODY = r"(?:(?!</?(?:think|answer)>).)*+"
+_ANSWER_BLOCK = re.compile(rf"<answer>({_BODY})</answer>", re.DOTALL)
+_WELL_FORMED = re.compile(rf"\s*<think>{_BODY}</think>\s*<answer>{_BODY}</answer>\s*", re.DOTALL)
+
+
+def is_think_answer_format(completion: str) -> bool:
+    """Whether the text is one think block, then one answer block, with only white space around them."""
+    return _WELL_FORMED.fullmatch(completion) is not None
+
+
+def think_answer(reasoning: str, answer: str) -> str:
+    return f"<think>{reasoning}</think>\n<answer>{answer}</answer>"
+
+
+def answer_block(completion: str) -> str | None:
+    """The inside of the last complete answer block that is outside the reasoning."""
+    blocks = [block for part in _outside_reasoning(completion) for block in _ANSWER_BLOCK.findall(part)]
+    return blocks[-1] if blocks else None
+
+
+def after_reasoning(completion: str) -> str:
+    """What follows the last think block. Unfinished reasoning is followed by nothing."""
+    rest = completion.rpartition("</think>")[2]
+    return "" if "<think>" in rest else rest
+
+
+def _outside_reasoning(completion: str) -> list[str]:
+    tags = _THINK_TAG.findall(completion)
+    first, *rest = _THINK_TAG.split(completion)
+    opened_by_prompt = tags[:1] == ["</think>"]
+    after_closing_tags = [part for tag, part in zip(tags, rest, strict=True) if tag == "</think>"]
+    return after_closing_tags if opened_by_prompt else [first, *after_closing_tags]
