@@ -20,7 +20,7 @@ _ASIDE = re.compile(r"\(([^()\n]*)\)")
 
 # ASCII classes in place of \b, which finds no boundary between a letter and a Han character.
 _START, _END = r"(?<![A-Za-z0-9])", r"(?![A-Za-z0-9])"
-_CAPITALS = re.compile(rf"(?<![A-Za-z0-9])(?<![A-Za-z]\.)[A-Z]+(?![A-Za-z0-9]|['’][a-z]|\.[A-Z]\.|-[a-z])")
+_CAPITALS = re.compile(rf"{_START}(?<![A-Za-z]\.)[A-Z]+(?![A-Za-z0-9]|['’][a-z]|\.[A-Z]\.|-[a-z])")
 _LOWER_CASE_LABEL = re.compile(r"^([-• ]*\(?)([a-z])(?=[.)] )", re.MULTILINE)
 _LABEL_MARK = re.compile(r"(?:[.):\]]| [-–—]) (?![A-Z][.)](?: |$))(?=\S)")
 _LETTERS = rf"(?:options? )?\(?[A-Z]{_END}\)?(?:(?:,|,? (?:and|or|nor)) \(?[A-Z]{_END}\)?){{0,25}}"
@@ -64,10 +64,8 @@ def read_bare_list(text: str, letters: str) -> frozenset[str] | None:
 def gold_choices(gold: object) -> frozenset[str]:
     """A gold option set, from a string of letters or a collection of them."""
     parts = list(gold) if isinstance(gold, list | tuple | set | frozenset) else [gold]
-    options = None
-    if all(isinstance(part, str) for part in parts):
-        text = " ".join(parts)
-        options = read_bare_list(text, TEN_OPTIONS)
+    is_text = all(isinstance(part, str) for part in parts)
+    options = read_bare_list(" ".join(map(str, parts)), TEN_OPTIONS) if is_text else None
     if options is None:
         raise InputError(f"The gold {gold!r} is not a set of option letters, such as 'A, C', 'AC' or ['A', 'C'].")
     return options

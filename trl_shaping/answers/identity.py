@@ -1,7 +1,8 @@
-"""Which rollouts of a group gave the same answer."""
+"""What each rollout answered, and which rollouts of a group gave the same answer."""
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from .._names import InputError, resolve
 from .choices import TEN_OPTIONS, extract_choices, gold_choices, option_letters, read_bare_list, read_choices
@@ -9,10 +10,7 @@ from .math_extraction import extract_math_answer
 from .math_grader import shared_grader
 from .tags import answer_block
 
-AnswerExtractor = Callable[[str], Hashable]
-"""A completion's text to its answer, or to None if it has none. Equal values are the same answer."""
-
-AnswerReader = Callable[[str, frozenset[str] | None], Hashable]  # the same, told the gold options if there are any
+AnswerExtractor = Callable[[str], Hashable]  # text to answer, or to None; equal values are the same answer
 
 
 @dataclass(frozen=True)
@@ -22,6 +20,14 @@ class MathAnswer:
     text: str
 
 
+class Reading(NamedTuple):
+    answer: Hashable  # None if unreadable
+    has_gold_option: bool | None = None  # None unless the gold is an option set
+
+
+AnswerReader = Callable[[str, object], Reading]  # from a completion's text and its gold
+
+
 def answer_reader(extractor: str | AnswerExtractor) -> AnswerReader:
     """The reader for "auto", "choices", "math", an extractor, or the dotted path of one."""
     built_in: dict[str, AnswerReader] = {"auto": _read_either, "choices": _read_choices, "math": _read_math}
@@ -29,21 +35,13 @@ def answer_reader(extractor: str | AnswerExtractor) -> AnswerReader:
         return built_in[extractor]
     extract = extractor if callable(extractor) else resolve("answer_extractor", extractor, built_in)
 
-    def read(text: str, gold_options: frozenset[str] | None) -> Hashable:
+    def read(text: str, gold: object) -> Reading:
         answer = extract(text)
-        if isinstance(answer, set):
-            return frozenset(answer)
-        return tuple(answer) if isinstance(answer, list) else answer
+        if isinstance(answer, set | list):
+            answer = frozenset(answer) if isinstance(answer, set) else tuple(answer)
+        return _read_either(text, gold)._replace(answer=answer)
 
     return read
-
-
-def gold_options(gold: object) -> frozenset[str] | None:
-    """The gold as an option set, or None if it is something else."""
-    try:
-        return gold_choices(gold)
-    except InputError:
-        return None
 
 
 def answer_ids(answers: Sequence[Hashable]) -> list[int]:
@@ -54,19 +52,30 @@ def answer_ids(answers: Sequence[Hashable]) -> list[int]:
     return [ids.setdefault(key, len(ids)) for key in keys]
 
 
-def _read_choices(text: str, gold: frozenset[str] | None) -> Hashable:
-    return extract_choices(text, option_letters(gold) if gold else TEN_OPTIONS) or None
+def _read_choices(text: str, gold: object) -> Reading:
+    options = _gold_options(gold)
+    chosen = extract_choices(text, option_letters(options) if options else TEN_OPTIONS)
+    return Reading(chosen or None, bool(chosen & options) if options else None)
 
 
-def _read_math(text: str, gold: frozenset[str] | None) -> Hashable:
+def _read_math(text: str, gold: object) -> Reading:
     answer = extract_math_answer(text)
-    return None if answer is None else MathAnswer(answer)
+    return Reading(None if answer is None else MathAnswer(answer))
 
 
-def _read_either(text: str, gold: frozenset[str] | None) -> Hashable:
-    answer = extract_math_answer(text)
-    if gold:
-        return read_choices(answer_block(text) or answer or "", option_letters(gold)) or None
-    if answer is None:
+def _read_either(text: str, gold: object) -> Reading:
+    answer = extract_math_answer(text) or ""
+    is_variable = isinstance(gold, str) and gold.isalpha() and gold.islower()
+    options = None if is_variable else _gold_options(gold)
+    if options:
+        chosen = read_choices(answer_block(text) or answer, option_letters(options))
+        return Reading(chosen or None, bool(chosen & options))
+    listed = read_bare_list(answer, TEN_OPTIONS) if gold is None else None
+    return Reading(listed or (MathAnswer(answer) if answer else None))
+
+
+def _gold_options(gold: object) -> frozenset[str] | None:
+    try:
+        return gold_choices(gold)
+    except InputError:
         return None
-    return read_bare_list(answer, TEN_OPTIONS) or MathAnswer(answer)

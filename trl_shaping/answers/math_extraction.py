@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Mapping
+from itertools import pairwise
 
 from .._names import InputError
 from .math_notation import normalize
@@ -76,7 +77,7 @@ def _is_hedge(text: str, starts: list[re.Match[str]]) -> bool:
     """Whether the last box ends a list of different boxes that has an "or" in it."""
     contents = {_read_box(text, starts[-1].end())[0]}
     has_or = False
-    for earlier, later in reversed(list(zip(starts, starts[1:], strict=False))):
+    for earlier, later in reversed(list(pairwise(starts))):
         stretch = text[earlier.end() : later.start()]
         content, end = _read_box(stretch, 0)
         words = _WORD.findall(_COMMAND.sub(" ", stretch[end:]).lower())

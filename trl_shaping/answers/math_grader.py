@@ -23,7 +23,10 @@ class MathGrader:
     def grade(self, pairs: Sequence[tuple[str, str]]) -> list[bool | None]:
         """A verdict for each (gold, answer), or None where the answer hit the time or memory limit."""
         loaded: dict[str, bool] = {}
-        verdicts = {pair: self._compare(*map(normalize, pair), loaded) for pair in dict.fromkeys(pairs)}
+        verdicts = {
+            (gold, answer): self._compare(normalize(gold), normalize(answer), loaded)
+            for gold, answer in dict.fromkeys(pairs)
+        }
         return [verdicts[pair] for pair in pairs]
 
     def classes(self, answers: Iterable[str]) -> dict[str, str]:

@@ -1,0 +1,98 @@
+"""Texts to vectors."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from ._names import InputError
+
+if TYPE_CHECKING:
+    from sentence_transformers import SentenceTransformer
+
+__all__ = ["SentenceEmbedder"]
+
+DEFAULT_EMBEDDING_MODEL = "Qwen/Qwen3-Embedding-0.6B"
+POLICY = "policy"  # in place of a model's name: the trainer embeds with the model that it trains
+
+Embedder = Callable[[list[str]], Any]  # returns a tensor or an array shaped [texts, dim]
+
+
+class SentenceEmbedder:
+    """A sentence-transformers model that reads every text whole, and each distinct text once.
+
+    A text that is longer than the model's window is split into near-equal windows. Their vectors are averaged by
+    token count and scaled back to their own length, so that a long text weighs as much in a group as a short one.
+    """
+
+    def __init__(
+        self, model: "str | SentenceTransformer", *, device: str | torch.device | None = None, batch_size: int = 16
+    ) -> None:
+        self.model = _load(model, device) if isinstance(model, str) else model
+        self.batch_size = batch_size
+
+    def __call__(self, texts: Sequence[str]) -> Tensor:
+        """[texts, dim], in float32 on the CPU."""
+        if not texts:
+            return torch.empty(0, 0)
+        windows = {text: self._windows(text) for text in dict.fromkeys(texts)}
+        flat = [window for parts in windows.values() for window, _ in parts]
+        vectors = self.model.encode(flat, batch_size=self.batch_size, convert_to_tensor=True, show_progress_bar=False)
+        per_text = vectors.float().cpu().split([len(parts) for parts in windows.values()])
+        pooled = {
+            text: _average(rows, [tokens for _, tokens in parts])
+            for (text, parts), rows in zip(windows.items(), per_text, strict=True)
+        }
+        return torch.stack([pooled[text] for text in texts])
+
+    def _windows(self, text: str) -> list[tuple[str, int]]:
+        """Pieces of the text that each fit the model, with their token counts."""
+        limit = self.model.max_seq_length
+        if limit is None or math.isinf(limit):  # static embeddings have no window
+            return [(text, 1)]
+        tokenizer = self.model.tokenizer
+        prefix = self.model.prompts.get(self.model.default_prompt_name) or ""
+        room = limit - len(tokenizer(prefix)["input_ids"])
+        spans = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)["offset_mapping"]
+        count = math.ceil(len(spans) / room)
+        if count <= 1 or len(text) == 1:
+            return [(text, max(len(spans), 1))]
+        starts = {_word_start(spans, i * len(spans) // count) for i in range(1, count)}
+        cuts = sorted(starts - {0, len(text)}) or [len(text) // 2]
+        # A piece can come out longer on its own than in context, so each one is measured again.
+        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
+        return [window for piece in pieces for window in self._windows(piece)]
+
+
+def as_embedder(model: "str | Embedder", device: torch.device | None) -> Embedder:
+    """An embedder from a model's name, a `SentenceTransformer`, or a function that already is one."""
+    if isinstance(model, str) or hasattr(model, "max_seq_length"):
+        return SentenceEmbedder(model, device=device)
+    return model
+
+
+def _load(name: str, device: str | torch.device | None) -> "SentenceTransformer":
+    from sentence_transformers import SentenceTransformer
+
+    try:
+        with torch.random.fork_rng(devices=[]):  # loading must not shift the run's random numbers
+            return SentenceTransformer(name, device=None if device is None else str(device))
+    except OSError as error:
+        raise InputError(f"Cannot load the embedding model '{name}': {error}") from error
+
+
+def _word_start(spans: list[tuple[int, int]], token: int) -> int:
+    """Where a token starts in the text, or where its word does if that is near."""
+    for earlier in range(token, max(token - 8, 0), -1):
+        if spans[earlier][0] > spans[earlier - 1][1]:
+            return spans[earlier][0]
+    return spans[token][0]
+
+
+def _average(vectors: Tensor, token_counts: list[int]) -> Tensor:
+    if len(vectors) == 1:
+        return vectors[0]
+    weights = torch.tensor(token_counts) / sum(token_counts)
+    return torch.nn.functional.normalize(weights @ vectors, dim=0) * (weights @ vectors.norm(dim=1))

@@ -1,0 +1,87 @@
+"""What a method is given, and what it may define."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..embeddings import DEFAULT_EMBEDDING_MODEL, Embedder
+from ..functional import grpo_advantages
+
+SIGNALS = ("uncertainty", "answers", "embeddings", "lengths")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Groups:
+    """A batch of whole groups, the same on every rank. Tensors are on the CPU and shaped [groups, group_size].
+
+    A signal is there if a method `needs` it, and may be None otherwise.
+
+    Attributes:
+        rewards: The weighted sum of the reward functions, as shaped so far. NaN if every function returned None.
+        uncertainty: The mean top-k token entropy.
+        answer_ids: Integers that are equal within a group for equivalent answers.
+        embeddings: [groups, group_size, dim].
+        lengths: The number of tokens that the policy generated.
+        step: Optimiser steps taken so far.
+        total_steps: Optimiser steps in the whole run.
+        scale_rewards: TRL's setting of that name.
+    """
+
+    rewards: Tensor
+    uncertainty: Tensor | None = None
+    answer_ids: Tensor | None = None
+    embeddings: Tensor | None = None
+    lengths: Tensor | None = None
+    step: int = 0
+    total_steps: int = 1
+    scale_rewards: str = "group"
+    metrics: dict[str, float] = field(default_factory=dict)
+
+    def log(self, name: str, values: Tensor | float) -> None:
+        """Report the mean of `values` beside TRL's metrics. NaNs are left out."""
+        mean = torch.as_tensor(values, dtype=torch.float64).nanmean()
+        if not mean.isnan():
+            self.metrics[name] = mean.item()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Setup:
+    """What is known about a run before it starts."""
+
+    group_size: int
+    scale_rewards: str
+
+
+class ShapingMethod:
+    """Override `shape_rewards`, `compute_advantages` or both.
+
+    Attributes:
+        top_k: The k of the "uncertainty" signal.
+        embedding_model: The source of the "embeddings" signal: a sentence-transformers name or model, "policy", or a
+            function from a list of texts to their vectors.
+    """
+
+    top_k: int = 20
+    embedding_model: str | Embedder = DEFAULT_EMBEDDING_MODEL
+
+    @property
+    def needs(self) -> Collection[str]:
+        """Any of "uncertainty", "answers", "embeddings" and "lengths". A subclass may set a plain attribute."""
+        return ()
+
+    def check(self, setup: Setup) -> None:
+        """Raise or warn about a run that does not suit the method."""
+
+    def groups_to_shape(self, rewards: Tensor) -> Tensor:
+        """[groups]: where the method does anything. Answers and embeddings are zeros in groups that no method wants."""
+        return torch.ones(len(rewards), dtype=torch.bool)
+
+    def shape_rewards(self, groups: Groups) -> Tensor:
+        """The rewards that take the place of `groups.rewards`."""
+        return groups.rewards
+
+    def compute_advantages(self, groups: Groups) -> Tensor:
+        """The advantages, from rewards that every method has already shaped."""
+        return grpo_advantages(groups.rewards, groups.scale_rewards)

@@ -1,0 +1,75 @@
+"""EARS as a shaping method."""
+
+import warnings
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .._names import InputError
+from ..functional.ears import DEFAULT_ALPHA, DEFAULT_DECAY, ears_advantages, ears_alpha
+from ..functional.groups import has_signal
+from .base import Groups, Setup, ShapingMethod
+
+_WARN_ABOVE = 10
+
+
+@dataclass(kw_only=True)
+class EARS(ShapingMethod):
+    """A = (r - μ_w) / (σ_w + ε), with w ∝ exp(-α · uncertainty rank) and α = α₀ (1 - γ s/S), clamped at 0.
+
+    At α = 0 the weights are equal, and A is GRPO's advantage with the population std. `EARSConfig` describes each
+    field under the prefix `ears_`.
+    """
+
+    alpha: float = DEFAULT_ALPHA
+    decay: float = DEFAULT_DECAY
+    top_k: int = ShapingMethod.top_k
+    unbiased_std: bool = False
+    max_advantage: float | None = None
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.top_k, int) or self.top_k < 2:
+            raise InputError(f"EARS's top_k must be a whole number of at least 2, but got {self.top_k}.")
+        self._largest_advantage(group_size=2)  # the equations check the other fields
+
+    @property
+    def needs(self) -> Collection[str]:
+        return {"uncertainty"}
+
+    def check(self, setup: Setup) -> None:
+        if setup.scale_rewards == "batch":
+            raise InputError(
+                'scale_rewards="batch" has no meaning with EARS, whose weights exist only within a group. '
+                'Use "group" or "none".'
+            )
+        largest = self._largest_advantage(setup.group_size)
+        if setup.scale_rewards == "group" and largest > _WARN_ABOVE and self.max_advantage is None:
+            warnings.warn(
+                f"With num_generations={setup.group_size} and ears_alpha={self.alpha}, EARS gives a lone correct "
+                f"rollout an advantage of up to {largest:,.0f}. Set ears_max_advantage, or lower ears_alpha.",
+                stacklevel=2,
+            )
+
+    def groups_to_shape(self, rewards: Tensor) -> Tensor:
+        return has_signal(rewards)
+
+    def compute_advantages(self, groups: Groups) -> Tensor:
+        if groups.uncertainty is None:
+            raise ValueError("EARS needs each rollout's uncertainty, but groups.uncertainty is None.")
+        alpha = ears_alpha(groups.step, groups.total_steps, self.alpha, self.decay)
+        groups.log("ears/alpha", alpha)
+        groups.log("ears/uncertainty", groups.uncertainty)
+        return self._advantages(groups.rewards, groups.uncertainty, alpha, scale=groups.scale_rewards != "none")
+
+    def _advantages(self, rewards: Tensor, uncertainty: Tensor, alpha: float, scale: bool) -> Tensor:
+        return ears_advantages(
+            rewards, uncertainty, alpha, unbiased_std=self.unbiased_std, scale=scale, max_advantage=self.max_advantage
+        )
+
+    def _largest_advantage(self, group_size: int) -> float:
+        """That of a lone correct rollout that is also the least uncertain, at step 0."""
+        rewards = torch.tensor([[1.0] + [-1.0] * (group_size - 1)])
+        uncertainty = torch.arange(float(group_size))[None]
+        return self._advantages(rewards, uncertainty, ears_alpha(0, 1, self.alpha, self.decay), scale=True).max().item()

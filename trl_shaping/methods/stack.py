@@ -1,0 +1,96 @@
+"""Running several methods as one, and holding their results to the rules that all methods share."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._names import InputError, require_known
+from ..functional import effective_answer_sets, has_signal, inverted_groups
+from .base import SIGNALS, Groups, ShapingMethod
+
+
+class MethodStack:
+    """Methods that shape rewards, in order, and at most one that computes advantages."""
+
+    def __init__(self, methods: Sequence[ShapingMethod]) -> None:
+        for method in methods:
+            if not isinstance(method, ShapingMethod):
+                raise InputError(f"A method must be an instance of a ShapingMethod subclass, but got {method!r}.")
+            if not (_overrides(method, "shape_rewards") or _overrides(method, "compute_advantages")):
+                raise InputError(f"{_name(method)} defines neither shape_rewards nor compute_advantages.")
+            for signal in _needs(method):
+                require_known(f"signal in {_name(method)}.needs", signal, SIGNALS)
+        self.methods = list(methods)
+        self.needs = frozenset(signal for method in methods for signal in _needs(method))
+        self.reward_shapers = [method for method in methods if _overrides(method, "shape_rewards")]
+        advantage_methods = [method for method in methods if _overrides(method, "compute_advantages")]
+        if len(advantage_methods) > 1:
+            raise InputError(f"{' and '.join(map(_name, advantage_methods))} each compute advantages. Keep one.")
+        self._advantage_method = advantage_methods[0] if advantage_methods else ShapingMethod()
+        self.top_k: int | None = self._shared_setting("uncertainty", "top_k")
+        self.embedding_model = self._shared_setting("embeddings", "embedding_model")
+
+    def groups_to_shape(self, rewards: Tensor) -> Tensor:
+        """Those of any method, since one method's shaping can give the next a reason to act."""
+        wanted = has_signal(rewards)
+        for method in self.methods:
+            wanted = wanted | method.groups_to_shape(rewards)
+        return wanted
+
+    def shape_rewards(self, groups: Groups) -> Tensor:
+        for method in self.reward_shapers:
+            groups = replace(groups, rewards=run_hook(method, "shape_rewards", groups))
+        return groups.rewards
+
+    def compute_advantages(self, groups: Groups) -> Tensor:
+        return run_hook(self._advantage_method, "compute_advantages", groups)
+
+    def _shared_setting(self, signal: str, attribute: str) -> Any:
+        values = [getattr(method, attribute) for method in self.methods if signal in _needs(method)]
+        if any(value != values[0] for value in values):
+            raise InputError(f"Methods share one '{signal}' signal, but differ in {attribute}: {values}.")
+        return values[0] if values else None
+
+
+def run_hook(owner: object, hook: str, groups: Groups) -> Tensor:
+    """Call a hook and check its result. An unscored rollout keeps its NaN reward and gets advantage 0."""
+    result = getattr(owner, hook)(replace(groups, rewards=groups.rewards.clone()))
+    source = f"{_name(owner)}.{hook}"
+    if not isinstance(result, Tensor) or result.shape != groups.rewards.shape:
+        got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
+        raise ValueError(f"{source} must return a tensor shaped {list(groups.rewards.shape)}, but returned {got}.")
+    result = result.detach().to(groups.rewards)
+    unscored = groups.rewards.isnan()
+    if not (result.isfinite() | unscored).all():
+        raise ValueError(
+            f"{source} returned NaN or infinity for a scored rollout. Check for a division by a std of 0, and for a "
+            "mean that takes in the NaN rewards of unscored rollouts."
+        )
+    return result.masked_fill(unscored, torch.nan if hook == "shape_rewards" else 0.0)
+
+
+def log_reward_shaping(groups: Groups, shaped_rewards: Tensor) -> None:
+    groups.log("shaping/reward", shaped_rewards)
+    groups.log("shaping/inverted_groups", inverted_groups(groups.rewards, shaped_rewards)[has_signal(groups.rewards)])
+
+
+def log_answer_spread(groups: Groups, advantages: Tensor) -> None:
+    if groups.answer_ids is not None:
+        # Stock TRL leaves a residue on equal rewards, which is no signal.
+        spread = effective_answer_sets(advantages, groups.answer_ids)
+        groups.log("shaping/k_eff", spread[has_signal(groups.rewards)])
+
+
+def _overrides(method: ShapingMethod, hook: str) -> bool:
+    return getattr(type(method), hook) is not getattr(ShapingMethod, hook)
+
+
+def _needs(method: ShapingMethod) -> frozenset[str]:
+    return frozenset([method.needs] if isinstance(method.needs, str) else method.needs)
+
+
+def _name(owner: object) -> str:
+    return type(owner).__name__

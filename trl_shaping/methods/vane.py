@@ -1,0 +1,64 @@
+"""VANE as a shaping method."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from ..embeddings import DEFAULT_EMBEDDING_MODEL, Embedder
+from ..functional.groups import has_signal
+from ..functional.vane import (
+    DEFAULT_BALANCE,
+    DEFAULT_ERRORS,
+    DEFAULT_INTENSITY,
+    DEFAULT_OUTCOME,
+    check_vane_settings,
+    vane_parts,
+)
+from .base import Groups, ShapingMethod
+
+
+@dataclass(kw_only=True)
+class VANE(ShapingMethod):
+    """R' = R + β · sign(R - mean R) · (λ · outcome novelty + (1 - λ) · semantic novelty).
+
+    A group of equal rewards has sign 0 and is left alone, unless `errors="reward"` drops the sign. `VANEConfig`
+    describes each field under the prefix `vane_`.
+    """
+
+    outcome: str = DEFAULT_OUTCOME
+    balance: float = DEFAULT_BALANCE
+    intensity: float = DEFAULT_INTENSITY
+    errors: str = DEFAULT_ERRORS
+    clamp_novelty: bool = False
+    embedding_model: str | Embedder = DEFAULT_EMBEDDING_MODEL
+
+    def __post_init__(self) -> None:
+        check_vane_settings(self.outcome, self.balance, self.intensity, self.errors)
+
+    @property
+    def needs(self) -> Collection[str]:
+        has_weight = {"answers": self.balance > 0 and self.outcome == "sss", "embeddings": self.balance < 1}
+        return {signal for signal, weighted in has_weight.items() if weighted and self.intensity > 0}
+
+    def groups_to_shape(self, rewards: Tensor) -> Tensor:
+        return super().groups_to_shape(rewards) if self.errors == "reward" else has_signal(rewards)
+
+    def shape_rewards(self, groups: Groups) -> Tensor:
+        parts = vane_parts(
+            groups.rewards,
+            groups.answer_ids,
+            groups.embeddings,
+            self.outcome,
+            self.balance,
+            self.intensity,
+            self.errors,
+            self.clamp_novelty,
+        )
+        shaped = self.groups_to_shape(groups.rewards)[:, None] & ~groups.rewards.isnan()
+        if parts.outcome is not None:
+            groups.log("vane/outcome_novelty", parts.outcome[shaped])
+        if parts.semantic is not None:
+            groups.log("vane/semantic_novelty", parts.semantic[shaped].abs())  # a z-score's own mean is always 0
+        groups.log("vane/novelty", parts.novelty[shaped])
+        return parts.rewards

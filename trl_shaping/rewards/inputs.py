@@ -1,0 +1,52 @@
+"""The texts and the golds among a reward function's arguments."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._names import require_column
+from ..answers.transcript import Text, rebuild_completion
+
+GOLD_COLUMNS = ("answer", "solution")
+EXACT_TEXT = "exact_completion"  # the keyword under which our trainers pass one `ExactText` per rollout
+TRAINER_ARGUMENTS = frozenset(
+    {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments", EXACT_TEXT}
+)
+
+
+class ExactText(NamedTuple):
+    """What the model wrote, and the entry of `completions` that TRL made of it."""
+
+    text: str
+    completion: Text
+
+
+def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text], **kwargs: Any) -> list[str]:
+    """The text of each completion, from a reward function's arguments.
+
+    In our trainers it is exactly what the model wrote, special tokens included. Elsewhere it is rebuilt from
+    `completions`. Either way it starts with `<think>` if the prompt is seen to end with it.
+    """
+    exact: Sequence[ExactText] = kwargs.get(EXACT_TEXT) or []
+    texts = []
+    for i, (prompt, completion) in enumerate(zip(prompts or [""] * len(completions), completions, strict=True)):
+        # A wrapper that edits the completions and passes its kwargs on means the edited ones.
+        is_unedited = len(exact) == len(completions) and exact[i].completion == completion
+        texts.append(exact[i].text if is_unedited else rebuild_completion(prompt, completion))
+    return texts
+
+
+def find_golds(columns: Mapping[str, Any], count: int) -> list[Any]:
+    """Each row's `answer`, or failing that its `solution`, or None."""
+    golds: list[Any] = [None] * count
+    for name in GOLD_COLUMNS:
+        if columns.get(name) is None:
+            continue
+        if isinstance(columns[name], str) or len(columns[name]) != count:
+            raise ValueError(f"'{name}' must be a list with one gold for each of the {count} completions.")
+        golds = [new if gold is None else gold for gold, new in zip(golds, columns[name], strict=True)]
+    return golds
+
+
+def require_golds(reward_name: str, arguments: Mapping[str, Any], count: int) -> list[Any]:
+    require_column(GOLD_COLUMNS, [name for name in arguments if name not in TRAINER_ARGUMENTS], reward_name)
+    return find_golds(arguments, count)

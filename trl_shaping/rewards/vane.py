@@ -1,0 +1,162 @@
+"""VANE as a reward function for stock `GRPOTrainer`."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from .._names import InputError, call_with
+from .._ranks import gather
+from ..answers.identity import AnswerExtractor, answer_reader
+from ..answers.transcript import Text
+from ..embeddings import POLICY, Embedder, as_embedder
+from ..methods import VANE
+from ..methods.gathering import LocalRollouts, gather_groups, own_rows, weighted_rewards
+from ..methods.stack import MethodStack, log_reward_shaping
+from .inputs import completion_texts, find_golds
+from .verifiable import answer_kind, math_correctness_reward, set_correctness_reward, think_answer_format_reward
+
+EMBEDDING_MODEL_VARIABLE = "TRL_SHAPING_EMBEDDING_MODEL"
+
+RewardFunc = Callable[..., Sequence[float | None]]
+
+
+class VANEReward:
+    """The base reward, shaped by VANE over whole groups, also where a group spans ranks.
+
+    VANE shapes the total reward, so pass every reward function as a base reward and this as the trainer's only one.
+
+    Args:
+        base_reward: A reward function, or a list of them.
+        num_generations: The group size. Inside `GRPOTrainer` it is read from the trainer, for evaluation too, and a
+            different value here is an error.
+        reward_weights: One weight for each base reward.
+        answer_extractor: "choices", "math", or a function from a completion's text to its answer.
+        settings: The fields of `trl_shaping.methods.VANE`. The default `embedding_model` can also be changed with
+            the environment variable TRL_SHAPING_EMBEDDING_MODEL.
+    """
+
+    def __init__(
+        self,
+        base_reward: RewardFunc | Sequence[RewardFunc],
+        num_generations: int | None = None,
+        *,
+        reward_weights: Sequence[float] | None = None,
+        answer_extractor: str | AnswerExtractor = "auto",
+        **settings: Any,
+    ) -> None:
+        self.base_rewards: list[Any] = (
+            list(base_reward)
+            if isinstance(base_reward, Sequence) and not isinstance(base_reward, str)
+            else [base_reward]
+        )
+        self.reward_weights = [1.0] * len(self.base_rewards) if reward_weights is None else list(reward_weights)
+        self.num_generations = num_generations
+        self.answer_extractor = answer_kind(self.base_rewards) if answer_extractor == "auto" else answer_extractor
+        self.method: VANE = call_with("VANEReward", VANE, settings)
+        self._has_own_embedding_model = "embedding_model" in settings
+        self._embedder: Embedder | None = None
+        self._check()
+        self.__name__ = "vane_" + "+".join(map(_name, self.base_rewards))
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> list[float | None]:
+        # TRL does not pass the group size, but the logging function that it passes is a method of the trainer.
+        log_metric = kwargs.get("log_metric")
+        trainer = getattr(log_metric, "__self__", None)
+        trainer = trainer if hasattr(trainer, "num_generations_eval") else None
+        stack = MethodStack([self.method])
+        if "embeddings" in stack.needs and self._embedder is None:
+            self._embedder = as_embedder(self._embedding_model(), trainer.accelerator.device if trainer else None)
+
+        scores = torch.tensor(gather(self._base_scores(prompts, completions, kwargs)), dtype=torch.float32)
+        rewards = weighted_rewards(scores, torch.tensor(self.reward_weights), list(map(_name, self.base_rewards)))
+        rewards = rewards.view(-1, self._group_size(trainer, prompts))
+        texts = completion_texts(prompts, completions, **kwargs)
+        local = LocalRollouts(
+            texts=texts,
+            golds=find_golds(kwargs, len(texts)),
+            embed=lambda rows: self._embedder([texts[row] for row in rows]) if rows and self._embedder else [],
+        )
+        groups = gather_groups(
+            rewards,
+            local,
+            needs=stack.needs,
+            wanted=stack.groups_to_shape(rewards),
+            read_answer=answer_reader(self.answer_extractor),
+        )
+        shaped = stack.shape_rewards(groups)
+        if log_metric is not None:
+            groups.log("vane/base_reward", rewards)
+            log_reward_shaping(groups, shaped)
+            for name, value in groups.metrics.items():
+                log_metric(name, value)
+        return [None if math.isnan(reward) else reward for reward in own_rows(shaped, len(texts)).tolist()]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_embedder": None}
+
+    def _check(self) -> None:
+        if not self.base_rewards or len(self.reward_weights) != len(self.base_rewards):
+            raise InputError(
+                f"VANEReward has {len(self.base_rewards)} base reward(s) and {len(self.reward_weights)} weight(s)."
+            )
+        for reward in self.base_rewards:
+            is_async = any(map(inspect.iscoroutinefunction, (reward, getattr(type(reward), "__call__", None))))  # noqa: B004
+            if not callable(reward) or isinstance(reward, torch.nn.Module) or is_async:
+                raise InputError(
+                    f"VANEReward takes plain reward functions, but got {reward!r:.100}. "
+                    "For a reward model or an async function, use VANETrainer."
+                )
+        if self.num_generations is not None and self.num_generations < 1:
+            raise InputError(f"num_generations must be at least 1, but got {self.num_generations}.")
+        self._embedding_model()
+        answer_reader(self.answer_extractor)
+
+    def _embedding_model(self) -> str | Embedder:
+        model = self.method.embedding_model
+        if not self._has_own_embedding_model:
+            model = os.environ.get(EMBEDDING_MODEL_VARIABLE) or model
+        if model == POLICY and self._has_own_embedding_model:
+            raise InputError('A reward function cannot run the policy. For embedding_model="policy", use VANETrainer.')
+        return model
+
+    def _base_scores(
+        self, prompts: Sequence[Text], completions: Sequence[Text], kwargs: dict[str, Any]
+    ) -> list[tuple[float, ...]]:
+        columns = []
+        for reward in self.base_rewards:
+            scores = reward(prompts=prompts, completions=completions, **kwargs)
+            if len(scores) != len(completions):
+                raise ValueError(
+                    f"'{_name(reward)}' returned {len(scores)} rewards for {len(completions)} completions."
+                )
+            columns.append([math.nan if score is None else float(score) for score in scores])
+        return list(zip(*columns, strict=True))
+
+    def _group_size(self, trainer: Any, prompts: Sequence[Text]) -> int:
+        size = self.num_generations
+        if trainer is not None:
+            if size not in (None, trainer.num_generations):
+                raise InputError(f"VANEReward has num_generations={size}, but the trainer {trainer.num_generations}.")
+            return int(trainer.num_generations if trainer.model.training else trainer.num_generations_eval)
+        if size is None:
+            raise InputError("Outside GRPOTrainer, VANEReward must be given num_generations.")
+        everyone = gather(list(prompts))
+        if len(everyone) % size or any(prompt != everyone[i - i % size] for i, prompt in enumerate(everyone)):
+            raise InputError(
+                f"The {len(everyone)} prompts do not come in runs of num_generations={size} equal ones, "
+                "so they are not whole groups."
+            )
+        return size
+
+
+def _name(reward: Any) -> str:
+    return str(getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__))
+
+
+# For `trl grpo --config`, which names rewards by dotted path and cannot pass arguments.
+vane_math_reward = VANEReward(math_correctness_reward)
+vane_set_reward = VANEReward([set_correctness_reward, think_answer_format_reward])

@@ -1,0 +1,88 @@
+"""Correctness and format rewards.
+
+An unreadable answer is wrong, never None: TRL would count None as 0, which beats -1. Only a row with no gold gets None.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import Any
+
+from .._names import InputError
+from .._ranks import world_size
+from ..answers.choices import extract_choices, gold_choices, option_letters
+from ..answers.math_extraction import extract_math_answer, gold_math_answer
+from ..answers.math_grader import shared_grader
+from ..answers.tags import is_think_answer_format
+from ..answers.transcript import Text
+from .inputs import completion_texts, require_golds
+
+
+def set_correctness_reward(
+    prompts: Sequence[Text] | None = None,
+    completions: Sequence[Text] = (),
+    *,
+    letters: str | Sequence[str | None] | None = None,
+    **kwargs: Any,
+) -> list[float | None]:
+    """1 for the gold set of options, -0.5 for a non-empty strict subset of it, and -1 otherwise.
+
+    Args:
+        letters: The option letters, for all rows or as a column. By default A to J are read.
+    """
+    golds = require_golds("set_correctness_reward", kwargs, len(completions))
+    row_letters = [letters] * len(completions) if letters is None or isinstance(letters, str) else letters
+    rows = zip(completion_texts(prompts, completions, **kwargs), golds, row_letters, strict=True)
+    return [None if gold is None else _set_score(text, gold_choices(gold), options) for text, gold, options in rows]
+
+
+def think_answer_format_reward(
+    prompts: Sequence[Text] | None = None, completions: Sequence[Text] = (), **kwargs: Any
+) -> list[float]:
+    """1 for exactly one think block and then one answer block, with only white space around them, and -1 otherwise."""
+    return [1.0 if is_think_answer_format(text) else -1.0 for text in completion_texts(prompts, completions, **kwargs)]
+
+
+def math_correctness_reward(
+    prompts: Sequence[Text] | None = None,
+    completions: Sequence[Text] = (),
+    *,
+    log_metric: Callable[[str, float], None] | None = None,
+    **kwargs: Any,
+) -> list[float | None]:
+    """1 if the final answer equals the gold, and 0 otherwise, also if it hits the grader's time or memory limit."""
+    golds = require_golds("math_correctness_reward", kwargs, len(completions))
+    texts = completion_texts(prompts, completions, **kwargs)
+    pairs = {
+        i: (gold_math_answer(gold), extract_math_answer(text) or "")
+        for i, (text, gold) in enumerate(zip(texts, golds, strict=True))
+        if gold is not None
+    }
+    verdicts = dict(zip(pairs, shared_grader.grade(list(pairs.values())), strict=True))
+    if log_metric is not None:
+        # TRL averages over ranks, so this makes it the batch's total.
+        log_metric("math/grader_failures", world_size() * list(verdicts.values()).count(None))
+    return [float(bool(verdicts[i])) if i in verdicts else None for i in range(len(texts))]
+
+
+def answer_kind(reward_funcs: Iterable[Any]) -> str:
+    """How these rewards read answers: "choices", "math", or "auto" if they do both or neither."""
+    kinds = {_answer_kind(reward) for reward in reward_funcs} - {"auto"}
+    return kinds.pop() if len(kinds) == 1 else "auto"
+
+
+def _answer_kind(reward: Any) -> str:
+    if isinstance(reward, partial):
+        return _answer_kind(reward.func)
+    if reward is set_correctness_reward:
+        return "choices"
+    return "math" if reward is math_correctness_reward else answer_kind(getattr(reward, "base_rewards", ()))
+
+
+def _set_score(text: str, gold: frozenset[str], letters: str | None) -> float:
+    letters = "".join(letters or option_letters(gold)).upper()
+    if not gold <= set(letters):
+        raise InputError(f"The gold {', '.join(sorted(gold))} is not among the option letters {letters}.")
+    chosen = extract_choices(text, letters)
+    if chosen == gold:
+        return 1.0
+    return -0.5 if chosen and chosen < gold else -1.0
