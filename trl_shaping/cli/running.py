@@ -1,0 +1,62 @@
+"""What `train` and `sft` do alike: guard the folder, describe the model, train and save."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoConfig, TrainingArguments
+from trl import ModelConfig, get_peft_config, get_quantization_config
+
+from .._names import InputError
+
+_SIGNS_OF_A_RUN = ("checkpoint-*", "*.safetensors", "trainer_state.json")
+
+
+@dataclass
+class FolderArguments:
+    overwrite_output_dir: bool = field(
+        default=False, metadata={"help": "Train into an output_dir that already holds a run."}
+    )
+
+
+def guard_folder(folder: FolderArguments, args: TrainingArguments) -> None:
+    holds_a_run = any(any(Path(args.output_dir).glob(pattern)) for pattern in _SIGNS_OF_A_RUN)
+    if holds_a_run and not (folder.overwrite_output_dir or _checkpoint(args)):
+        raise InputError(
+            f"'{args.output_dir}' already holds a run. Choose another output_dir, or set resume_from_checkpoint or "
+            "overwrite_output_dir."
+        )
+
+
+def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
+    """The arguments that say which model a TRL trainer loads, and how."""
+    if model.model_name_or_path is None:
+        raise InputError("model_name_or_path is not set.")
+    defaults = {"revision": model.model_revision, "attn_implementation": model.attn_implementation}
+    args.model_init_kwargs = defaults | {"dtype": model.dtype} | (args.model_init_kwargs or {})
+    try:
+        revision = args.model_init_kwargs["revision"]
+        AutoConfig.from_pretrained(
+            model.model_name_or_path, revision=revision, trust_remote_code=args.trust_remote_code
+        )
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the model '{model.model_name_or_path}': {error}") from error
+    return {
+        "model": model.model_name_or_path,
+        "args": args,
+        "peft_config": get_peft_config(model),
+        "quantization_config": get_quantization_config(model),
+    }
+
+
+def train_and_save(trainer: Any) -> None:
+    trainer.train(resume_from_checkpoint=_checkpoint(trainer.args))
+    trainer.save_model()  # which also pushes to the Hub if the config says so
+    trainer.save_state()
+    trainer.accelerator.print(f"Saved to {trainer.args.output_dir}")
+    trainer.end()
+
+
+def _checkpoint(args: TrainingArguments) -> str | bool | None:
+    value = args.resume_from_checkpoint
+    return {"true": True, "false": None}.get(str(value).lower(), value)

@@ -1,0 +1,56 @@
+"""An untrained two-layer Llama and a word-level tokenizer for the built-in task."""
+
+from pathlib import Path
+
+import torch
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from ..answers.tags import think_answer
+from ..tasks.number_sets import load_number_sets
+from ..tasks.rows import CHOICE_INSTRUCTION
+
+_WORD = r" ?\w+|</?\w+>|[\s\S]"
+_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.content }}"
+    "{{ eos_token if message.role == 'assistant' else '<reply>' }}{% endfor %}"
+)
+
+
+def tiny_tokenizer() -> PreTrainedTokenizerFast:
+    splitter = pre_tokenizers.Split(Regex(_WORD), behavior="isolated")
+    texts = [
+        item.prompt.removesuffix(CHOICE_INSTRUCTION) + think_answer(item.reasoning or "", item.answer)
+        for item in load_number_sets("train", None)
+    ]
+    words = sorted({word for word, _ in splitter.pre_tokenize_str("".join(texts))})
+    vocabulary = {word: i for i, word in enumerate(["<pad>", "<end>", "<unk>", "<reply>", *words])}
+    tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
+    tokenizer.pre_tokenizer = splitter
+    tokenizer.decoder = decoders.Fuse()
+    tokenizer.add_tokens([CHOICE_INSTRUCTION])  # the same in every prompt, so one token is enough
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer,
+        pad_token="<pad>",
+        eos_token="<end>",
+        unk_token="<unk>",
+        chat_template=_CHAT_TEMPLATE,
+    )
+
+
+def save_tiny_model(folder: Path, seed: int) -> None:
+    tokenizer = tiny_tokenizer()
+    config = LlamaConfig(
+        vocab_size=len(tokenizer),
+        hidden_size=64,
+        intermediate_size=192,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=256,
+        bos_token_id=None,
+        eos_token_id=tokenizer.eos_token_id,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    torch.manual_seed(seed)
+    LlamaForCausalLM(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)

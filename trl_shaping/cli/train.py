@@ -1,0 +1,91 @@
+"""`trl-shaping train`."""
+
+import inspect
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from trl import ModelConfig
+
+from .._names import InputError, call_with, resolve, split_entry
+from ..methods import EARS, VANE, ShapingMethod
+from ..rewards.from_config import build_reward, check_data, entry_weights
+from ..trainers import ShapedGRPOTrainer
+from ..trainers.configs import AllMethodsConfig, configured
+from .data import DataArguments, load_splits
+from .parsing import inline_yaml, parse
+from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
+
+
+@dataclass
+class ShapingArguments:
+    method: list[str] = field(
+        default_factory=lambda: ["grpo"],
+        metadata={"help": "One or more of grpo, ears, vane and the dotted paths of ShapingMethod classes."},
+    )
+    reward_funcs: list[str] = field(
+        default_factory=list,
+        metadata={"help": "Names or dotted paths, each alone or as a mapping with 'name', 'weight' and arguments."},
+    )
+
+
+def run(arguments: Sequence[str]) -> None:
+    train_and_save(build_trainer(arguments))
+
+
+def build_trainer(arguments: Sequence[str]) -> ShapedGRPOTrainer:
+    types = (ShapingArguments, DataArguments, FolderArguments, ModelConfig, AllMethodsConfig)
+    shaping, data, folder, model, args = parse("train", arguments, types)
+    guard_folder(folder, args)
+    methods = [method for entry in shaping.method if (method := _build_method(inline_yaml(entry), args))]
+    rewards = [build_reward(inline_yaml(entry)) for entry in shaping.reward_funcs]
+    if not rewards:
+        raise InputError("reward_funcs is not set.")
+    weights = entry_weights(rewards)
+    if weights and args.reward_weights:
+        raise InputError("Weights are given both in reward_funcs and as reward_weights. Keep one of the two.")
+    args.reward_weights = weights or args.reward_weights
+    if args.reward_weights and len(args.reward_weights) != len(rewards):
+        raise InputError(f"There are {len(rewards)} reward_funcs but {len(args.reward_weights)} reward_weights.")
+
+    train, test = load_splits(data, evaluates=args.eval_strategy != "no" or args.eval_on_start)
+    for reward in rewards:
+        for split in filter(None, (train, test)):
+            check_data(reward.function, reward.name, split)
+    prompts_per_batch = args.generation_batch_size // args.num_generations
+    if len(train) < prompts_per_batch:
+        raise InputError(f"A generation batch takes {prompts_per_batch} prompts, but the data has only {len(train)}.")
+
+    trainer = ShapedGRPOTrainer(
+        reward_funcs=[reward.function for reward in rewards],
+        methods=methods,
+        train_dataset=train,
+        eval_dataset=test,
+        **trainer_arguments(model, args),
+    )
+    trainer.reward_func_names = _numbered(trainer.reward_func_names)
+    return trainer
+
+
+def _build_method(entry: object, args: AllMethodsConfig) -> ShapingMethod | None:
+    name, arguments = split_entry("method", entry)
+    built_in = {"grpo": None, "ears": configured(EARS, args), "vane": configured(VANE, args)}
+    target: Any = resolve("method", name, built_in)
+    if inspect.isclass(target) or inspect.isfunction(target):
+        target = call_with(name, target, arguments)
+    elif arguments:
+        raise InputError(f"The method '{name}' takes no arguments here. EARS and VANE take keys such as ears_alpha.")
+    if name != "grpo" and not isinstance(target, ShapingMethod):
+        raise InputError(f"The method '{name}' is not a ShapingMethod.")
+    return target
+
+
+def _numbered(names: Sequence[str]) -> list[str]:
+    """TRL merges the logs of rewards that have the same name."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return unique

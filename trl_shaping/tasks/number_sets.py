@@ -1,0 +1,53 @@
+"""The built-in multi-answer task: which of four numbers have a property. It is generated, so it needs no download."""
+
+import random
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from .._names import InputError
+from .rows import Item, choice_item, require_split
+
+NUMBERS = range(1, 21)
+PROPERTIES: dict[str, Callable[[int], bool]] = {
+    "even": lambda n: n % 2 == 0,
+    "odd": lambda n: n % 2 == 1,
+    "prime": lambda n: n > 1 and all(n % divisor for divisor in range(2, n)),
+    "above ten": lambda n: n > 10,
+    "below nine": lambda n: n < 9,
+    "multiples of three": lambda n: n % 3 == 0,
+}
+_TEST_SIZE = 500
+_TRAIN_SIZE = 8000
+
+Question = tuple[str, tuple[int, ...]]  # a property and the four numbers
+
+
+def load_number_sets(split: str, path: Path | None, *, seed: int = 0) -> list[Item]:
+    if path is not None:
+        raise InputError("number_sets is generated, so it takes no path.")
+    return [number_item(question, verdicts(question)) for question in questions(split, seed)]
+
+
+def questions(split: str, seed: int = 0) -> list[Question]:
+    """No two have the same property and numbers, in any order, within a split or across them."""
+    require_split("number_sets", split, ("train", "test"))
+    rng = random.Random(seed)
+    distinct: dict[tuple[str, frozenset[int]], Question] = {}
+    while len(distinct) < _TEST_SIZE + _TRAIN_SIZE:
+        name, numbers = rng.choice(list(PROPERTIES)), tuple(rng.sample(NUMBERS, 4))
+        if any(verdicts((name, numbers))):
+            distinct.setdefault((name, frozenset(numbers)), (name, numbers))
+    drawn = list(distinct.values())
+    return drawn[:_TEST_SIZE] if split == "test" else drawn[_TEST_SIZE:]
+
+
+def verdicts(question: Question) -> list[bool]:
+    name, numbers = question
+    return [PROPERTIES[name](number) for number in numbers]
+
+
+def number_item(question: Question, judged: Sequence[bool]) -> Item:
+    """The question, with the trace and the answer of someone who judges its numbers so."""
+    name, numbers = question
+    steps = [f"{number} {'yes' if verdict else 'no'}" for number, verdict in zip(numbers, judged, strict=True)]
+    return choice_item(f"Which numbers are {name}?", list(map(str, numbers)), judged, ", ".join(steps))
