@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Iterable, Sequence
+from fractions import Fraction
 
 from .math_notation import MAX_LENGTH, as_number, normalize, spelling, without_letter_unit
 from .math_process import MathProcess
@@ -23,8 +24,9 @@ class MathGrader:
     def grade(self, pairs: Sequence[tuple[str, str]]) -> list[bool | None]:
         """A verdict for each (gold, answer), or None where the answer hit the time or memory limit."""
         loaded: dict[str, bool] = {}
+        # As written first: normalising reads "2e-1" and "100,200" as numbers, but not "2e - 1" and "100, 200".
         verdicts = {
-            (gold, answer): self._compare(normalize(gold), normalize(answer), loaded)
+            (gold, answer): _spelt_alike(gold, answer) or self._compare(normalize(gold), normalize(answer), loaded)
             for gold, answer in dict.fromkeys(pairs)
         }
         return [verdicts[pair] for pair in pairs]
@@ -46,14 +48,13 @@ class MathGrader:
     def _compare(self, gold: str, answer: str, loaded: dict[str, bool]) -> bool | None:
         if not answer or max(len(gold), len(answer)) > MAX_LENGTH:
             return gold == answer
-        if spelling(gold) == spelling(answer):
+        if _spelt_alike(gold, answer):
             return True
         gold_number = as_number(gold)
         if gold_number is not None:
             answer = without_letter_unit(answer)
             number = as_number(answer)
-            # A near miss may be a rounded decimal, which is math-verify's to judge.
-            if number is not None and not 0 < abs(number - gold_number) < abs(gold_number) / 1000:
+            if number is not None and not _may_be_rounded(number, gold_number):
                 return number == gold_number
         for text in (gold, answer):
             if text not in loaded:
@@ -75,6 +76,18 @@ class MathGrader:
                     self.failures,
                 )
         return reply
+
+
+def _spelt_alike(gold: str, answer: str) -> bool:
+    gold, answer = spelling(gold), spelling(answer)
+    is_word = gold.isalpha() and len(gold) > 1
+    return gold == answer or (is_word and gold.lower() == answer.lower())
+
+
+def _may_be_rounded(number: Fraction, gold: Fraction) -> bool:
+    """Whether two numbers are so near that it is for math-verify to say if one is the other, rounded."""
+    are_integers = number.denominator == gold.denominator == 1
+    return not are_integers and 0 < abs(number - gold) < abs(gold) / 1000
 
 
 shared_grader = MathGrader()

@@ -9,9 +9,10 @@ import logging
 import math
 import signal
 import sys
+import zlib
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import sympy
 from math_verify import LatexExtractionConfig, parse, verify
@@ -25,59 +26,83 @@ _ROUNDED_DECIMAL_TOLERANCE = 1e-4
 _LATEX = LatexExtractionConfig(normalization_config=replace(LatexExtractionConfig().normalization_config, units=False))
 
 
+class _Value(NamedTuple):
+    """An expression's value, with each variable set to a fixed number of its own."""
+
+    number: Any
+    variables: frozenset[Any]
+    has_decimal: bool
+
+
 @lru_cache(maxsize=8192)
-def _load(answer: str) -> tuple[list[Any], Any]:
-    """What math-verify reads in the answer, and its value if it is a constant."""
+def _load(answer: str) -> tuple[list[Any], _Value | None]:
     parsed = parse(f"${answer}$", [_LATEX], extraction_mode="first_match", parsing_timeout=None)
     return parsed, _value(parsed[0]) if parsed else None
 
 
-def _value(expression: Any) -> Any:
-    if isinstance(expression, sympy.Equality) and isinstance(expression.lhs, sympy.Symbol):
+def _value(expression: Any) -> _Value | None:
+    if isinstance(expression, sympy.Equality) and expression.lhs.is_Symbol and not expression.rhs.has(expression.lhs):
         expression = expression.rhs
     # A percentage is an UnevaluatedExpr, and has two values: math-verify takes 35% for both 35 and 0.35.
-    if not isinstance(expression, sympy.Expr) or expression.free_symbols or expression.has(sympy.UnevaluatedExpr):
+    if not isinstance(expression, sympy.Expr) or expression.has(sympy.UnevaluatedExpr):
         return None
     try:
-        value = expression.evalf(_DIGITS, strict=True)
-        return value if all(part.is_Number and part.is_finite for part in value.as_real_imag()) else None
+        point = {v: 1 + sympy.Rational(zlib.crc32(str(v).encode()) % 997 + 1, 1009) for v in expression.free_symbols}
+        if point and expression.has(sympy.Sum, sympy.Product, sympy.Integral):  # slow, or undefined, at such a point
+            return None
+        number = expression.evalf(_DIGITS, subs=point or None, strict=True)
+        if all(part.is_Number and part.is_finite for part in number.as_real_imag()):
+            return _Value(number, frozenset(point), expression.has(sympy.Float))
     except MemoryError:
         raise
-    except Exception:
+    except Exception:  # sympy raises many kinds, and math-verify can still compare what has no value
         return None
+    return None
 
 
-def _constants_agree(gold: Any, answer: Any, gold_value: Any, answer_value: Any) -> bool | None:
-    """A verdict from the relative difference, or None where it is math-verify's to give."""
-    difference, size = abs(gold_value - answer_value), max(abs(gold_value), abs(answer_value))
-    if not (gold.has(sympy.Float) or answer.has(sympy.Float)):
-        return None if difference <= _EXACT_TOLERANCE * size else False
-    if difference <= _SAME_DECIMAL_TOLERANCE * size:
-        return True
-    return None if difference <= _ROUNDED_DECIMAL_TOLERANCE * size else False
+def _are_within(gold: _Value, answer: _Value, tolerance: float) -> bool:
+    return bool(abs(gold.number - answer.number) <= tolerance * max(abs(gold.number), abs(answer.number)))
 
 
-def _parts_agree(gold: Any, answer: Any) -> bool:
-    """False if two lists of constants that math-verify finds equal have members of different sizes."""
-    if not all(isinstance(side, sympy.FiniteSet | sympy.Tuple | sympy.Interval) for side in (gold, answer)):
-        return True
-    golds, answers = ([(part, _value(part)) for part in side.args] for side in (gold, answer))
-    constants = [(part, value) for part, value in answers if value is not None]
-    return len(constants) != sum(value is not None for _, value in golds) or all(
-        any(_constants_agree(part, other, value, other_value) is not False for other, other_value in constants)
-        for part, value in golds
-        if value is not None
-    )
+def _values_differ(gold: _Value | None, answer: _Value | None) -> bool:
+    if gold is None or answer is None or gold.variables != answer.variables:
+        return False
+    is_rounded = gold.has_decimal or answer.has_decimal
+    return not _are_within(gold, answer, _ROUNDED_DECIMAL_TOLERANCE if is_rounded else _EXACT_TOLERANCE)
+
+
+def _parts(expression: Any) -> list[Any]:
+    if isinstance(expression, sympy.Interval):
+        return [expression.start, expression.end]
+    return list(expression) if isinstance(expression, sympy.FiniteSet | sympy.Tuple | sympy.MatrixBase) else []
+
+
+def _parts_differ(gold: Any, answer: Any) -> bool:
+    def differ(one: Any, other: Any) -> bool:
+        return _values_differ(_value(one), _value(other)) or _parts_differ(one, other)
+
+    golds, answers = _parts(gold), _parts(answer)
+    if len(golds) != len(answers):
+        return False
+    if isinstance(gold, sympy.FiniteSet) or isinstance(answer, sympy.FiniteSet):
+        return any(all(differ(part, other) for other in answers) for part in golds)
+    return any(map(differ, golds, answers))
 
 
 def _compare(gold: str, answer: str) -> bool:
-    (golds, gold_value), (answers, answer_value) = _load(gold), _load(answer)
-    if gold_value is not None and answer_value is not None:
-        verdict = _constants_agree(golds[0], answers[0], gold_value, answer_value)
-        is_equation = isinstance(golds[0], sympy.Equality)  # x = 1.5 is not y = 1.5
-        if verdict is False or (verdict and not is_equation):
-            return verdict
-    return verify(golds, answers, timeout_seconds=None) and _parts_agree(golds[0], answers[0])
+    (golds, gold_value), (answers, value) = _load(gold), _load(answer)
+    if _values_differ(gold_value, value):
+        return False
+    # Rounding to six places cannot match large decimals, such as 4.5e33 and 45e32.
+    if (
+        gold_value is not None
+        and value is not None
+        and not (gold_value.variables or value.variables or isinstance(golds[0], sympy.Equality))
+        and (gold_value.has_decimal or value.has_decimal)
+        and _are_within(gold_value, value, _SAME_DECIMAL_TOLERANCE)
+    ):
+        return True
+    return verify(golds, answers, timeout_seconds=None) and not _parts_differ(golds[0], answers[0])
 
 
 def _set_alarm(seconds: int) -> None:

@@ -54,15 +54,18 @@ def run(arguments: Sequence[str]) -> None:
     parser = argparse.ArgumentParser("trl-shaping quickstart")
     parser.add_argument("--output_dir", "--output-dir", type=Path, default=Path("runs/quickstart"))
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--warm_start_only", "--warm-start-only", action="store_true")
     options = parser.parse_args(arguments)
     folder, seed = options.output_dir, options.seed
 
-    print(f"[1/{len(METHODS) + 1}] Warm start", flush=True)
+    print("Warm start", flush=True)
     start = warm_start(folder, seed)
+    if options.warm_start_only:
+        return
     before = exact_match(start, seed)
     summary, histories = {}, {}
-    for number, (method, settings) in enumerate(METHODS.items(), start=2):
-        print(f"[{number}/{len(METHODS) + 1}] {method.upper()}", flush=True)
+    for number, (method, settings) in enumerate(METHODS.items(), start=1):
+        print(f"{method.upper()} ({number} of {len(METHODS)})", flush=True)
         config = {"method": method, "model_name_or_path": str(start), **TRAINING, **settings, "seed": seed}
         histories[method] = _run_command(train, config, folder / method)
         summary[method] = {"before": before, "after": exact_match(folder / method, seed)}

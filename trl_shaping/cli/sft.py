@@ -7,6 +7,7 @@ from datasets import Dataset
 from trl import ModelConfig, SFTConfig, SFTTrainer
 
 from .._names import InputError, require_column
+from ..answers.golds import gold_as_text
 from ..answers.tags import think_answer
 from .data import DataArguments, load_splits
 from .parsing import parse
@@ -38,5 +39,5 @@ def _target(row: dict[str, Any], index: int) -> dict[str, Any]:
     gold = row["answer"]
     if gold in (None, "", []):
         raise InputError(f"Row {index + 1} of the data has no answer to train on.")
-    text = think_answer(row.get("reasoning") or "", ", ".join(map(str, gold)) if isinstance(gold, list) else str(gold))
+    text = think_answer(row.get("reasoning") or "", gold_as_text(gold))
     return {"completion": text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]}

@@ -30,15 +30,17 @@ COMMANDS = {
         + """
   --method               one or more of grpo, ears, vane and dotted paths
   --reward_funcs         one or more names, dotted paths or '{name: ..., weight: ...}'
+  --answer_extractor     auto, choices, math or a dotted path
   --ears_alpha, --ears_decay, --ears_top_k, --ears_unbiased_std, --ears_max_advantage
   --vane_outcome, --vane_balance, --vane_intensity, --vane_errors, --vane_clamp_novelty, --vane_embedding_model""",
     ),
     "sft": Usage("Fine-tune on a task's traces and answers.", _CONFIG_ARGUMENTS, _SHARED_KEYS),
     "quickstart": Usage(
         "Train a tiny model with GRPO, EARS and VANE on a CPU, with no download.",
-        "[--output_dir FOLDER] [--seed N]",
+        "[--output_dir FOLDER] [--seed N] [--warm_start_only]",
         """
-  --output_dir   where the configs, models, plot and summary.json go (default: runs/quickstart)
-  --seed         the seed of the model, the training and the sampling (default: 0)""",
+  --output_dir        where the configs, models, plot and summary.json go (default: runs/quickstart)
+  --seed              the seed of the model, the training and the sampling (default: 0)
+  --warm_start_only   stop once FOLDER/warm-start holds a model to experiment with""",
     ),
 }

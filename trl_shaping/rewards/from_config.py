@@ -1,5 +1,6 @@
 """Reward functions from the `reward_funcs` entries of a config."""
 
+import difflib
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -9,8 +10,9 @@ from typing import Any
 
 from .._names import InputError, call_with, named_parameters, require_column, require_known, resolve, split_entry
 from ..answers.choices import gold_choices
+from ..answers.golds import GOLD_COLUMNS
 from ..answers.math_extraction import gold_math_answer
-from .inputs import GOLD_COLUMNS, TRAINER_ARGUMENTS, find_golds
+from .inputs import TRAINER_ARGUMENTS, find_golds
 from .vane import VANEReward, vane_math_reward, vane_set_reward
 from .verifiable import answer_kind, math_correctness_reward, set_correctness_reward, think_answer_format_reward
 
@@ -35,14 +37,13 @@ def build_reward(entry: object) -> ConfiguredReward:
         raise InputError(f"The reward '{name}' is not callable.")
     if target is VANEReward and "base_reward" in arguments:
         arguments |= _base_rewards(arguments["base_reward"])
-    if _is_factory(target):
-        function = call_with(name, target, arguments)
-    else:
-        # Reward functions take **kwargs, which would swallow a misspelt argument.
-        for argument in arguments:
-            require_known(f"{name} argument", argument, {"weight", *named_parameters(target)} - TRAINER_ARGUMENTS)
-        function = partial(target, **arguments) if arguments else target
-    return ConfiguredReward(function, name, weight)
+    # **kwargs would swallow a misspelt argument. A factory may use them, so there only a misspelt weight is caught.
+    is_factory = _is_factory(target)
+    for argument in difflib.get_close_matches("weight", map(str, arguments), cutoff=0.8) if is_factory else arguments:
+        require_known(f"{name} argument", argument, {"weight", *named_parameters(target)} - TRAINER_ARGUMENTS)
+    if is_factory:
+        return ConfiguredReward(call_with(name, target, arguments), name, weight)
+    return ConfiguredReward(partial(target, **arguments) if arguments else target, name, weight)
 
 
 def check_data(reward: Callable[..., Any], name: str, dataset: Any) -> None:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._names import require_column
+from ..answers.golds import GOLD_COLUMNS
 from ..answers.transcript import Text, rebuild_completion
 
-GOLD_COLUMNS = ("answer", "solution")
 EXACT_TEXT = "exact_completion"  # the keyword under which our trainers pass one `ExactText` per rollout
 TRAINER_ARGUMENTS = frozenset(
     {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments", EXACT_TEXT}

@@ -8,6 +8,7 @@ import datasets
 from datasets import Dataset
 
 from .._names import InputError
+from ..answers.golds import GOLD_COLUMNS, gold_as_text
 from .rows import MissingSplitError, require_split
 
 FILE_TYPES = (".jsonl", ".json", ".parquet")
@@ -79,4 +80,16 @@ def _from_records(records: list[Any]) -> Dataset:
             raise ValueError(f"row {number} is not a JSON object.")
     names = dict.fromkeys(name for record in records for name in record)
     columns = {name: [record.get(name) for record in records] for name in names}
-    return Dataset.from_dict(columns, on_mixed_types="use_json")
+    for number, prompt in enumerate(columns.get("prompt", []), start=1):
+        if prompt is not None and isinstance(prompt, str) != isinstance(columns["prompt"][0], str):
+            raise ValueError(f"row {number}: the prompts must be all strings or all lists of messages.")
+    golds = {name: _of_one_type(columns[name]) for name in GOLD_COLUMNS if name in columns}
+    return Dataset.from_dict(columns | golds, on_mixed_types="use_json")
+
+
+def _of_one_type(golds: list[Any]) -> list[Any]:
+    """Golds as text if Arrow could not hold them as they are: those of mixed types, and integers past 64 bits."""
+    types = {type(gold) for gold in golds if gold is not None}
+    if len(types) <= 1 and not any(isinstance(gold, int) and abs(gold) >= 2**63 for gold in golds):
+        return golds
+    return [None if gold is None else gold_as_text(gold) for gold in golds]

@@ -13,6 +13,7 @@ from trl import GRPOConfig, GRPOTrainer
 from trl.models import unwrap_model_for_generation
 
 from .._names import InputError
+from ..answers.golds import GOLD_COLUMNS
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..answers.transcript import decode_completions
 from ..embeddings import POLICY, as_embedder
@@ -20,7 +21,7 @@ from ..functional import has_signal
 from ..methods import Groups, ShapingMethod
 from ..methods.gathering import LocalRollouts, gather_groups, own_rows, weighted_rewards
 from ..methods.stack import MethodStack, log_answer_spread, log_reward_shaping, run_hook
-from ..rewards.inputs import EXACT_TEXT, GOLD_COLUMNS, ExactText, find_golds
+from ..rewards.inputs import EXACT_TEXT, ExactText, find_golds
 from ..rewards.verifiable import answer_kind
 from .checks import check_shaping_settings, warn_of_unused_settings
 from .entropy_recorder import EntropyRecorder
