@@ -1,0 +1,33 @@
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+
+
+def run(*command, cwd=ROOT, env=None, timeout=600):
+    """The command's output. If it fails, so does the test, with that output."""
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=cwd,
+        env=os.environ | (env or {}),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+        timeout=timeout,
+    )
+    assert done.returncode == 0, done.stdout[-6000:]
+    return done.stdout
+
+
+def launch_two_ranks(*arguments):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    # `--multi_gpu` with `use_cpu` gives real gloo ranks, where a MULTI_CPU config would silently run one process.
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    return run(*launcher, *address, *arguments, env={"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"})

@@ -1,0 +1,66 @@
+"""One rank of `test_two_ranks.py`. It trains each scenario and writes down what reached the loss."""
+
+import json
+import sys
+from pathlib import Path
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from trl import GRPOConfig, GRPOTrainer
+
+from trl_shaping import EARSTrainer, ShapedGRPOTrainer
+from trl_shaping.methods import VANE
+from trl_shaping.rewards import VANEReward, math_correctness_reward
+
+from . import tiny
+from .watching import watch
+
+# Three groups of two over two ranks. Only the first has signal, so rank 1 has nothing to embed or compare.
+IDLE_RANK_TEXTS = ["Answer: x+x", "Answer: 3x", "no", "no", "Answer: 2x", "Answer: x+x"]
+
+
+def main(model, embedder, folder):
+    def run(name, trainer_class, reward=tiny.token_reward, settings=None, dataset=None, **kwargs):
+        # Six rows a rank and groups of four: the middle group is split.
+        split = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
+        args = GRPOConfig(**tiny.settings(folder / name, **split | (settings or {})))
+        trainer = trainer_class(model, reward, args, dataset or tiny.prompts(), tiny.prompts(3), **kwargs)
+        records = watch(trainer)
+        trainer.train()
+        result = {
+            "world_size": trainer.accelerator.num_processes,
+            "wrapper": type(trainer.model_wrapped).__name__,
+            "logged": list(trainer._logs["advantages"]),
+            "log": trainer.state.log_history[0],
+            "weights": torch.cat([p.flatten() for p in trainer.model.parameters()]).tolist(),
+        }
+        if dataset is None:
+            trainer.evaluate()
+        (folder / f"{name}-{trainer.accelerator.process_index}.json").write_text(
+            json.dumps(result | {"records": records})
+        )
+
+    extractor = {"answer_extractor": tiny.parity_answer}
+    run("stock", GRPOTrainer)
+    run("no_method", ShapedGRPOTrainer)
+    run("ears", EARSTrainer)
+    run("ears_fallback", EARSTrainer, settings={"generation_kwargs": {"prefill_chunk_size": 2}})
+    run("vane", ShapedGRPOTrainer, methods=[VANE(embedding_model=embedder)], **extractor)
+    lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    run("both_lora", EARSTrainer, methods=[VANE(embedding_model="policy")], peft_config=lora, **extractor)
+    reward = VANEReward(tiny.token_reward, embedding_model=embedder, **extractor)
+    run("vane_reward", GRPOTrainer, reward)
+    run(
+        "idle_rank",
+        ShapedGRPOTrainer,
+        math_correctness_reward,
+        {"num_generations": 2, "gradient_accumulation_steps": 1, "max_steps": 1},
+        Dataset.from_dict({"prompt": ["a", "b", "c"], "answer": ["2x"] * 3}),
+        methods=[VANE(embedding_model="policy")],
+        rollout_func=tiny.scripted(IDLE_RANK_TEXTS),
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

@@ -1,0 +1,37 @@
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from .processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def test_the_own_method_example_runs():
+    code = re.findall(r"```python\n(.*?)```", (ROOT / "docs/own-method.md").read_text(encoding="utf-8"), re.DOTALL)
+    namespace = {"__name__": __name__}
+    exec("\n".join(code), namespace)
+    assert namespace["groups"].metrics == {"brevity/excess": pytest.approx(2 / 3)}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
+        target = page.parent / path if path else page
+        assert target.exists()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.slow
+def test_the_first_experiment_notebook_runs(tmp_path):
+    notebook = nbformat.read(ROOT / "notebooks/first_experiment.ipynb", as_version=4)
+    grade = "from trl_shaping.rewards import math_correctness_reward as r; r(['q'], ['Answer: x+x'], answer=['2x'])"
+    notebook.cells += [nbformat.v4.new_code_cell(source) for source in ("float(scores['GRPO'])", grade)]
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
+    grpo, graded = (cell.outputs[-1].data["text/plain"] for cell in notebook.cells[-2:])
+    assert (float(grpo) > 0.7, graded) == (True, "[1.0]")
+    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))

@@ -1,0 +1,134 @@
+"""Tiny real models, data and settings."""
+
+import string
+from functools import cache
+
+import torch
+import transformers
+from datasets import Dataset
+from sentence_transformers import SentenceTransformer
+from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
+
+TAGS = ["<think>", "</think>", "<answer>", "</answer>"]
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ m.content }}{{ eos_token if m.role == 'assistant' else '\\n' }}{% endfor %}"
+    "{% if add_generation_prompt and open_think %}<think>\n{% endif %}"
+)
+EMBEDDER_WINDOW = 32
+
+
+def tokenizer():
+    """One token a character, with the tags as special tokens, which TRL's `completions` drop."""
+    vocabulary = {token: i for i, token in enumerate(["<pad>", "<end>", "<unk>", *TAGS, *string.printable[:97]])}
+    characters = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
+    characters.decoder = decoders.Fuse()
+    characters.add_special_tokens(TAGS)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=characters,
+        pad_token="<pad>",
+        eos_token="<end>",
+        unk_token="<unk>",
+        chat_template=CHAT_TEMPLATE,
+    )
+
+
+def save_policy(folder, architecture="llama", **settings):
+    tok = tokenizer()
+    config = transformers.AutoConfig.for_model(
+        architecture,
+        vocab_size=len(tok),
+        hidden_size=32,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        num_key_value_heads=2,
+        head_dim=16,
+        initializer_range=0.3,  # so that entropy differs between tokens
+        bos_token_id=None,
+        eos_token_id=tok.eos_token_id,
+        pad_token_id=tok.pad_token_id,
+        **settings,
+    )
+    torch.manual_seed(0)
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    # Digits end a completion too, so that lengths differ.
+    model.generation_config.eos_token_id = [tok.eos_token_id, *tok.convert_tokens_to_ids(list("6789"))]
+    model.save_pretrained(folder)
+    tok.save_pretrained(folder)
+    return str(folder)
+
+
+def save_embedder(folder):
+    characters = string.printable[:94]
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", *characters, *(f"##{c}" for c in characters)]
+    pieces = Tokenizer(models.WordPiece({t: i for i, t in enumerate(tokens)}, max_input_chars_per_word=10**6))
+    pieces.normalizer = normalizers.BertNormalizer(lowercase=False)
+    pieces.pre_tokenizer = pre_tokenizers.BertPreTokenizer()
+    pieces.post_processor = processors.BertProcessing(("[SEP]", 3), ("[CLS]", 2))
+    transformers.PreTrainedTokenizerFast(
+        tokenizer_object=pieces, pad_token="[PAD]", unk_token="[UNK]", model_max_length=EMBEDDER_WINDOW
+    ).save_pretrained(folder / "bert")
+    config = transformers.BertConfig(
+        vocab_size=len(tokens), hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2
+    )
+    torch.manual_seed(0)
+    transformers.BertModel(config).save_pretrained(folder / "bert")
+    SentenceTransformer(str(folder / "bert"), device="cpu").save(str(folder / "model"), create_model_card=False)
+    return str(folder / "model")
+
+
+@cache
+def load_embedder(path):
+    return SentenceTransformer(path, device="cpu")
+
+
+def prompts(count=24):
+    return Dataset.from_dict({"prompt": [f"q{'x' * (i % 5)}{i}?" for i in range(count)]})
+
+
+def settings(output_dir, **overrides):
+    return {
+        "output_dir": str(output_dir),
+        "use_cpu": True,
+        "bf16": False,
+        "max_steps": 3,
+        "num_generations": 4,
+        "per_device_train_batch_size": 8,
+        "max_completion_length": 10,
+        "learning_rate": 1e-3,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    } | overrides
+
+
+def score(ids):
+    return None if sum(ids) % 11 == 0 else float(sum(ids) % 3)
+
+
+def token_reward(completion_ids, **kwargs):
+    """Arbitrary but repeatable, and sometimes None."""
+    return [score(ids) for ids in completion_ids]
+
+
+def parity_answer(text):
+    return sum(map(ord, text)) % 3
+
+
+def scripted(texts):
+    """A `rollout_func` that writes `texts` over and over, in the order of the global batch."""
+
+    def rollout(prompts, trainer):
+        tok = trainer.processing_class
+        rendered = [
+            p
+            if isinstance(p, str)
+            else tok.apply_chat_template(p, tokenize=False, add_generation_prompt=True, **trainer.chat_template_kwargs)
+            for p in prompts
+        ]
+        first = trainer.accelerator.process_index * len(prompts)
+        own = [texts[(first + i) % len(texts)] + tok.eos_token for i in range(len(prompts))]
+        return {"prompt_ids": tok(rendered)["input_ids"], "completion_ids": tok(own)["input_ids"], "logprobs": None}
+
+    return rollout
