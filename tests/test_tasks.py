@@ -121,7 +121,7 @@ class TestMaths:
 
     def test_real_dapo(self, data):
         rows = load_task("dapo_math", path=data / "train")
-        assert len(rows) == len(set(texts(rows))) == 17_391
+        assert (len(rows), len(set(texts(rows)))) == (17_391, 17_248)  # some differ only in outer white space
         assert all(re.fullmatch(r"-?\d+", gold) for gold in rows["answer"])
         assert not any("$Answer" in text or "Remember to put" in text for text in texts(rows))
 
