@@ -29,6 +29,14 @@ def require_known(kind: str, name: object, known: Collection[str]) -> None:
         raise InputError(f"Unknown {kind} '{name}'. {suggest(name, known)}".strip())
 
 
+def require_positive(kind: type[int] | type[float], *, or_zero: bool = False, **settings: object) -> None:
+    for name, value in settings.items():
+        is_number = isinstance(value, int | kind) and not isinstance(value, bool)
+        if not (is_number and isinstance(value, int | float) and (value > 0 or (or_zero and value == 0))):
+            wanted = f"{'whole ' * (kind is int)}number {'of at least' if or_zero else 'above'} 0"
+            raise InputError(f"{name} must be a {wanted}, but got {value!r}.")
+
+
 def require_column(names: Collection[str], columns: Collection[str], needed_by: str) -> None:
     """Require at least one of `names` among `columns`."""
     if any(name in columns for name in names):

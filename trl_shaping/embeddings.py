@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ._loading import apart_from_training
 from ._names import InputError
 
 if TYPE_CHECKING:
@@ -77,7 +78,7 @@ def _load(name: str, device: str | torch.device | None) -> "SentenceTransformer"
     from sentence_transformers import SentenceTransformer
 
     try:
-        with torch.random.fork_rng(devices=[]):  # loading must not shift the run's random numbers
+        with apart_from_training():
             return SentenceTransformer(name, device=None if device is None else str(device))
     except OSError as error:
         raise InputError(f"Cannot load the embedding model '{name}': {error}") from error

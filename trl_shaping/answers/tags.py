@@ -3,6 +3,7 @@
 import re
 
 _THINK_TAG = re.compile(r"</?think>")
+_ANSWER_TAG = re.compile(r"</?answer>")
 _BODY = r"(?:(?!</?(?:think|answer)>).)*+"
 _ANSWER_BLOCK = re.compile(rf"<answer>({_BODY})</answer>", re.DOTALL)
 _WELL_FORMED = re.compile(rf"\s*<think>{_BODY}</think>\s*<answer>{_BODY}</answer>\s*", re.DOTALL)
@@ -27,6 +28,22 @@ def after_reasoning(completion: str) -> str:
     """What follows the last think block. Unfinished reasoning is followed by nothing."""
     rest = completion.rpartition("</think>")[2]
     return "" if "<think>" in rest else rest
+
+
+def reasoning_of(completion: str) -> str:
+    """The think blocks, or if they are blank the rest of the text. Never an answer block, and never a tag."""
+    tags = _THINK_TAG.findall(completion)
+    first, *rest = _THINK_TAG.split(completion)
+    inside = [part for tag, part in zip(tags, rest, strict=True) if tag == "<think>"]
+    if tags[:1] == ["</think>"]:  # opened by the prompt
+        inside.insert(0, first)
+    # An answer block that was cut off runs to the end of the text.
+    outside = [_ANSWER_BLOCK.sub("", part).partition("<answer>")[0] for part in _outside_reasoning(completion)]
+    for parts in (inside, outside):
+        text = "\n".join(_ANSWER_TAG.sub("", _ANSWER_BLOCK.sub("", part)).strip() for part in parts).strip()
+        if text:
+            return text
+    return ""
 
 
 def _outside_reasoning(completion: str) -> list[str]:

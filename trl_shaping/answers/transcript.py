@@ -32,11 +32,11 @@ def rebuild_completion(prompt: Text | None, completion: Text) -> str:
     if isinstance(prompt, str):
         tail = prompt
     else:
-        tail = _content(prompt[-1]) if prompt and prompt[-1].get("role") == "assistant" else ""
+        tail = message_text(prompt[-1]) if prompt and prompt[-1].get("role") == "assistant" else ""
     if isinstance(completion, str):
         return _with_opened_think(tail, completion)
     turns = [message for message in completion if message.get("role", "assistant") == "assistant"]
-    text = "".join(_parsed_reasoning(turn) + _content(turn) for turn in turns)
+    text = "".join(_parsed_reasoning(turn) + message_text(turn) for turn in turns)
     return text if turns and _parsed_reasoning(turns[0]) else _with_opened_think(tail, text)
 
 
@@ -44,7 +44,7 @@ def _with_opened_think(prompt_tail: str, text: str) -> str:
     return f"<think>{text}" if prompt_tail.rstrip().endswith("<think>") else text
 
 
-def _content(message: Mapping[str, Any]) -> str:
+def message_text(message: Mapping[str, Any]) -> str:
     content = message.get("content") or ""
     return content if isinstance(content, str) else "".join(block.get("text") or "" for block in content)
 

@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         if {"-h", "--help"} & set(rest):
             print(COMMANDS[command].help(command))
         else:
-            import_module(f".{command}", __name__).run(rest)
+            import_module(f".{command.replace('-', '_')}", __name__).run(rest)
     except InputError as error:
         print(f"trl-shaping: error: {error}", file=sys.stderr)
         raise SystemExit(2) from error

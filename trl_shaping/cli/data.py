@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass
-class DataArguments:
+class TaskArguments:
     dataset_name: str | None = field(default=None, metadata={"help": "A known task, a Hub id or a file."})
     dataset_path: str | None = field(default=None, metadata={"help": "A local copy of a known task."})
     dataset_config: str | None = field(default=None, metadata={"help": "The config name of a Hub data set."})
@@ -24,6 +24,10 @@ class DataArguments:
         default=None, metadata={"help": "A mapping of the task's options, such as '{split_by: item}'."}
     )
     dataset_train_split: str = field(default="train", metadata={"help": "The split to train on."})
+
+
+@dataclass
+class DataArguments(TaskArguments):
     dataset_test_split: str = field(default="test", metadata={"help": "The split to evaluate on."})
     test_split_size: float = field(
         default=0.05, metadata={"help": "The share of prompts to hold out for evaluation if there is no test split."}
@@ -31,7 +35,7 @@ class DataArguments:
     max_eval_samples: int | None = field(default=None, metadata={"help": "Evaluate on a sample of this many rows."})
 
 
-def load_splits(data: DataArguments, evaluates: bool) -> tuple[Dataset, Dataset | None]:
+def load_split(data: TaskArguments, split: str) -> Dataset:
     if data.dataset_name is None:
         raise InputError("dataset_name is not set.")
     options: Any = inline_yaml(data.dataset_options) or {}
@@ -39,31 +43,35 @@ def load_splits(data: DataArguments, evaluates: bool) -> tuple[Dataset, Dataset 
         raise InputError(f"dataset_options must be a mapping, but got {options!r}.")
     if data.dataset_config is not None:
         options = options | {"config": data.dataset_config}
-    train = load_task(data.dataset_name, data.dataset_train_split, data.dataset_path, **options)
+    return load_task(data.dataset_name, split, data.dataset_path, **options)
+
+
+def load_splits(data: DataArguments, evaluates: bool) -> tuple[Dataset, Dataset | None]:
+    train = load_split(data, data.dataset_train_split)
     if not evaluates:
         return train, None
 
     try:
-        test = load_task(data.dataset_name, data.dataset_test_split, data.dataset_path, **options)
+        test = load_split(data, data.dataset_test_split)
     except MissingSplitError:
         if data.dataset_test_split != DataArguments.dataset_test_split:
             raise
         test = train
     if len(test) == len(train) and test["prompt"][:] == train["prompt"][:]:  # a single file is every split
-        train, test = _hold_out(train, data.test_split_size)
+        train, test = hold_out(train, "prompt", data.test_split_size)
+        logger.warning("The data has no test split, so %d of its rows are held out.", len(test))
     if data.max_eval_samples is not None and data.max_eval_samples < len(test):
         test = test.shuffle(seed=0).select(range(data.max_eval_samples))
     return train, test
 
 
-def _hold_out(rows: Dataset, share: float) -> tuple[Dataset, Dataset]:
-    """By prompt, so that a repeated one is never on both sides, and the same for every run's seed."""
-    prompts = [repr(prompt) for prompt in rows["prompt"]]
-    distinct = list(dict.fromkeys(prompts))
+def hold_out(rows: Dataset, column: str, share: float) -> tuple[Dataset, Dataset]:
+    """By `column`, so that a repeated value is never on both sides, and the same for every run's seed."""
+    values = [repr(value) for value in rows[column]]
+    distinct = list(dict.fromkeys(values))
     count = max(1, round(share * len(distinct)))
     if not 0 < share < 1 or count >= len(distinct):
-        raise InputError(f"Cannot hold out test_split_size={share} of {len(distinct)} distinct prompt(s).")
+        raise InputError(f"Cannot hold out test_split_size={share} of {len(distinct)} distinct {column}(s).")
     held_out = set(random.Random(0).sample(distinct, count))
-    logger.warning("The data has no test split, so %d of its %d prompts are held out.", count, len(distinct))
-    train = rows.select([i for i, prompt in enumerate(prompts) if prompt not in held_out])
-    return train, rows.select([i for i, prompt in enumerate(prompts) if prompt in held_out])
+    train = rows.select([i for i, value in enumerate(values) if value not in held_out])
+    return train, rows.select([i for i, value in enumerate(values) if value in held_out])

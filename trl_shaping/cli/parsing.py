@@ -69,7 +69,7 @@ def parse(command: str, arguments: Sequence[str], dataclass_types: Sequence[type
             require_known("flag", flag.partition("=")[0], [f"--{key}" for key in ("config", *keys)])
         raise InputError(f"Unexpected argument '{flag}'. A config file is given as --config FILE.")
 
-    if not torch.accelerator.is_available():  # TRL's default of bf16 on a GPU would stop the run
+    if "use_cpu" in keys and not torch.accelerator.is_available():  # TRL's default of bf16 would stop the run
         config = {"use_cpu": True, "bf16": False} | config
     parser.set_defaults_with_config(**{key: _as_flag_value(parser, key, value) for key, value in config.items()})
     try:

@@ -1,5 +1,6 @@
 """What `train` and `sft` do alike: guard the folder, describe the model, train and save."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -49,10 +50,12 @@ def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
     }
 
 
-def train_and_save(trainer: Any) -> None:
+def train_and_save(trainer: Any, afterwards: Callable[[], None] | None = None) -> None:
     trainer.train(resume_from_checkpoint=_checkpoint(trainer.args))
     trainer.save_model()  # which also pushes to the Hub if the config says so
     trainer.save_state()
+    if afterwards:
+        afterwards()
     trainer.accelerator.print(f"Saved to {trainer.args.output_dir}")
     trainer.end()
 

@@ -13,9 +13,8 @@ class Usage(NamedTuple):
 
 
 _CONFIG_ARGUMENTS = "[--config FILE] [--KEY VALUE ...]"
-_SHARED_KEYS = """
-Every key of the YAML file is also a flag, and a flag wins. --help-all lists them all, with TRL's.
-
+_KEYS_ARE_FLAGS = "\nEvery key of the YAML file is also a flag, and a flag wins. --help-all lists them all.\n"
+_SHARED_KEYS = f"""{_KEYS_ARE_FLAGS}
   --model_name_or_path   a Hub id or a folder
   --dataset_name         mctaco, dapo_math, gsm8k, number_sets, a Hub id or a file
   --dataset_path         a local copy of a known task
@@ -35,6 +34,31 @@ COMMANDS = {
   --vane_outcome, --vane_balance, --vane_intensity, --vane_errors, --vane_clamp_novelty, --vane_embedding_model""",
     ),
     "sft": Usage("Fine-tune on a task's traces and answers.", _CONFIG_ARGUMENTS, _SHARED_KEYS),
+    "traces": Usage(
+        "Collect weak traces and teachers' traces, and write the reward model's targets.",
+        _CONFIG_ARGUMENTS,
+        _KEYS_ARE_FLAGS
+        + """
+  --dataset_name         the task whose questions are used; also --dataset_path and --max_questions
+  --weak_traces          '{model_name_or_path: ...}', '{base_url: ..., model: ...}' or '{file: ...}'
+  --traces_per_question  how many weak traces a model is asked for
+  --teachers             one or more such mappings, each with a name; an endpoint's key is named by api_key_env
+  --teacher_prompt       what teachers are asked, with {question} and {answer}
+  --embedding_model      a sentence-transformers model
+  --output_dir           where the replies and the targets go; a second run carries on from it
+  --retry_unusable       ask again for saved replies that are empty, refused or cut off""",
+    ),
+    "reward-model": Usage(
+        "Train the process reward model on the targets from `traces`.",
+        _CONFIG_ARGUMENTS,
+        _KEYS_ARE_FLAGS
+        + """
+  --model_name_or_path   the backbone: a Hub id or a folder
+  --dataset_name         the output_dir of `traces`, or a file or a Hub id with such rows
+  --test_split_size      the share of questions to hold out
+  --output_dir           where checkpoints and the final model go
+  --use_peft             train with LoRA""",
+    ),
     "quickstart": Usage(
         "Train a tiny model with GRPO, EARS and VANE on a CPU, with no download.",
         "[--output_dir FOLDER] [--seed N] [--warm_start_only]",

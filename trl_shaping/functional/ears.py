@@ -1,11 +1,11 @@
-"""EARS, Eq. 1-8: advantages whose baseline and scale lean towards a group's most uncertain rollouts."""
+"""EARS, Eq. 1-10: advantages that lean towards a group's most uncertain rollouts, and the process reward's heads."""
 
 import math
 
 import torch
 from torch import Tensor
 
-from .._names import InputError
+from .._names import InputError, require_known
 from .groups import EPSILON, checked_rewards, checked_signal, has_signal, narrow, widen
 
 DEFAULT_ALPHA = 0.5
@@ -68,6 +68,18 @@ def ears_advantages(
     if max_advantage is not None:
         advantages = advantages.clamp(-max_advantage, max_advantage)
     return narrow(advantages.where(has_signal(wide)[:, None], 0), rewards)
+
+
+def aggregate_heads(scores: Tensor, *, aggregation: str = "top_mean", top_w: int = 2) -> Tensor:
+    """[..., heads] -> [...]: the mean of the `top_w` highest, or with "median" that of the middle one or two."""
+    require_known("aggregation", aggregation, ("top_mean", "median"))
+    heads = scores.size(-1)
+    ordered = narrow(scores, scores).sort(descending=True).values
+    if aggregation == "median":
+        return ordered[..., (heads - 1) // 2 : heads // 2 + 1].mean(-1)
+    if not isinstance(top_w, int) or not 1 <= top_w <= heads:
+        raise InputError(f"top_w must be between 1 and the number of heads, {heads}, but got {top_w!r}.")
+    return ordered[..., :top_w].mean(-1)
 
 
 def _weights(uncertainty: Tensor, alpha: float, scored: Tensor | None) -> Tensor:

@@ -13,6 +13,7 @@ from ..answers.choices import gold_choices
 from ..answers.golds import GOLD_COLUMNS
 from ..answers.math_extraction import gold_math_answer
 from .inputs import TRAINER_ARGUMENTS, find_golds
+from .process import GatedProcessReward
 from .vane import VANEReward, vane_math_reward, vane_set_reward
 from .verifiable import answer_kind, math_correctness_reward, set_correctness_reward, think_answer_format_reward
 
@@ -37,6 +38,9 @@ def build_reward(entry: object) -> ConfiguredReward:
         raise InputError(f"The reward '{name}' is not callable.")
     if target is VANEReward and "base_reward" in arguments:
         arguments |= _base_rewards(arguments["base_reward"])
+    if target is GatedProcessReward and "gate" in arguments:
+        is_off = arguments["gate"] in (None, False, "none", "off")
+        arguments["gate"] = None if is_off else build_reward(arguments["gate"]).function
     # **kwargs would swallow a misspelt argument. A factory may use them, so there only a misspelt weight is caught.
     is_factory = _is_factory(target)
     for argument in difflib.get_close_matches("weight", map(str, arguments), cutoff=0.8) if is_factory else arguments:
@@ -71,10 +75,10 @@ def check_data(reward: Callable[..., Any], name: str, dataset: Any) -> None:
 def _built_in() -> dict[str, Any]:
     import trl.rewards
 
-    ours = (set_correctness_reward, think_answer_format_reward, math_correctness_reward, VANEReward)
+    ours = (set_correctness_reward, think_answer_format_reward, math_correctness_reward)
     return (
         {name: getattr(trl.rewards, name) for name in trl.rewards.__all__ if not name.endswith("_rewards")}
-        | {reward.__name__: reward for reward in ours}
+        | {reward.__name__: reward for reward in (*ours, GatedProcessReward, VANEReward)}
         | {"vane_math_reward": vane_math_reward, "vane_set_reward": vane_set_reward}
     )
 

@@ -1,9 +1,8 @@
 """VANE as a reward function for stock `GRPOTrainer`."""
 
-import inspect
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,10 +17,9 @@ from ..methods.gathering import LocalRollouts, gather_groups, own_rows, weighted
 from ..methods.stack import MethodStack, log_reward_shaping
 from .inputs import completion_texts, find_golds
 from .verifiable import answer_kind, math_correctness_reward, set_correctness_reward, think_answer_format_reward
+from .wrapping import RewardFunc, calling_trainer, is_plain_function, reward_name, scores_of
 
 EMBEDDING_MODEL_VARIABLE = "TRL_SHAPING_EMBEDDING_MODEL"
-
-RewardFunc = Callable[..., Sequence[float | None]]
 
 
 class VANEReward:
@@ -60,19 +58,16 @@ class VANEReward:
         self._has_own_embedding_model = "embedding_model" in settings
         self._embedder: Embedder | None = None
         self._check()
-        self.__name__ = "vane_" + "+".join(map(_name, self.base_rewards))
+        self.__name__ = "vane_" + "+".join(map(reward_name, self.base_rewards))
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> list[float | None]:
-        # TRL does not pass the group size, but the logging function that it passes is a method of the trainer.
-        log_metric = kwargs.get("log_metric")
-        trainer = getattr(log_metric, "__self__", None)
-        trainer = trainer if hasattr(trainer, "num_generations_eval") else None
+        log_metric, trainer = kwargs.get("log_metric"), calling_trainer(kwargs)
         stack = MethodStack([self.method])
         if "embeddings" in stack.needs and self._embedder is None:
             self._embedder = as_embedder(self._embedding_model(), trainer.accelerator.device if trainer else None)
 
         scores = torch.tensor(gather(self._base_scores(prompts, completions, kwargs)), dtype=torch.float32)
-        rewards = weighted_rewards(scores, torch.tensor(self.reward_weights), list(map(_name, self.base_rewards)))
+        rewards = weighted_rewards(scores, torch.tensor(self.reward_weights), list(map(reward_name, self.base_rewards)))
         rewards = rewards.view(-1, self._group_size(trainer, prompts))
         texts = completion_texts(prompts, completions, **kwargs)
         local = LocalRollouts(
@@ -104,8 +99,7 @@ class VANEReward:
                 f"VANEReward has {len(self.base_rewards)} base reward(s) and {len(self.reward_weights)} weight(s)."
             )
         for reward in self.base_rewards:
-            is_async = any(map(inspect.iscoroutinefunction, (reward, getattr(type(reward), "__call__", None))))  # noqa: B004
-            if not callable(reward) or isinstance(reward, torch.nn.Module) or is_async:
+            if not is_plain_function(reward):
                 raise InputError(
                     f"VANEReward takes plain reward functions, but got {reward!r:.100}. "
                     "For a reward model or an async function, use VANETrainer."
@@ -126,15 +120,8 @@ class VANEReward:
     def _base_scores(
         self, prompts: Sequence[Text], completions: Sequence[Text], kwargs: dict[str, Any]
     ) -> list[tuple[float, ...]]:
-        columns = []
-        for reward in self.base_rewards:
-            scores = reward(prompts=prompts, completions=completions, **kwargs)
-            if len(scores) != len(completions):
-                raise ValueError(
-                    f"'{_name(reward)}' returned {len(scores)} rewards for {len(completions)} completions."
-                )
-            columns.append([math.nan if score is None else float(score) for score in scores])
-        return list(zip(*columns, strict=True))
+        columns = [scores_of(reward, prompts, completions, kwargs) for reward in self.base_rewards]
+        return [tuple(math.nan if score is None else score for score in row) for row in zip(*columns, strict=True)]
 
     def _group_size(self, trainer: Any, prompts: Sequence[Text]) -> int:
         size = self.num_generations
@@ -151,10 +138,6 @@ class VANEReward:
                 "so they are not whole groups."
             )
         return size
-
-
-def _name(reward: Any) -> str:
-    return str(getattr(getattr(reward, "func", reward), "__name__", type(reward).__name__))
 
 
 # For `trl grpo --config`, which names rewards by dotted path and cannot pass arguments.

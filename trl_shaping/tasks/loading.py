@@ -6,7 +6,8 @@ from typing import Any
 
 from datasets import Dataset
 
-from .._names import InputError, named_parameters, require_column, require_known, suggest
+from .._names import InputError, named_parameters, require_known, suggest
+from .layouts import with_prompts
 from .maths import load_dapo_math, load_gsm8k
 from .mctaco import load_mctaco
 from .number_sets import load_number_sets
@@ -25,8 +26,8 @@ def load_task(task: str | Path, split: str | None = None, path: str | Path | Non
     """A data set with the columns `prompt` and `answer`, and `reasoning` where the task has traces.
 
     Args:
-        task: A known name, a Hub id, or a JSON, JSON Lines or Parquet file. The last two must be in TRL's layout, and
-            keep their columns.
+        task: A known name, a Hub id, or a JSON, JSON Lines or Parquet file. The last two keep their columns, and
+            need a `prompt`, or a `question` with or without `options`.
         split: "train" by default. A single file is read whole, whatever the split.
         path: A local copy of a known task, as a file or a folder.
         options: For a known task, `chat=False` gives string prompts in place of chat messages. `mctaco` also takes
@@ -59,8 +60,4 @@ def _load_own(source: str, split: str, options: dict[str, Any]) -> Dataset:
     for option in options:
         require_known(f"'{source}' option", option, () if is_file else ("config",))
     data = read_file(existing(source)) if is_file else read_hub(source, split, **options)
-    require_column(["prompt"], data.column_names, f"'{source}'")
-    for number, prompt in enumerate(data["prompt"], start=1):
-        if not prompt:
-            raise InputError(f"'{source}', row {number}: the prompt is empty.")
-    return data
+    return with_prompts(data, source)

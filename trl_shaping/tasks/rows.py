@@ -2,9 +2,11 @@
 
 import string
 from collections.abc import Iterable, Sequence
+from itertools import compress
 from typing import NamedTuple
 
 from .._names import InputError, suggest
+from ..answers.transcript import Text, message_text
 
 CHOICE_INSTRUCTION = (
     "Select every correct option. Reason inside <think> </think>, then give the letters inside <answer> </answer>."
@@ -28,10 +30,22 @@ def require_split(source: str, split: str, splits: Iterable[str]) -> None:
 
 
 def choice_item(question: str, options: Sequence[str], correct: Sequence[bool], reasoning: str | None = None) -> Item:
-    letters = string.ascii_uppercase[: len(options)]
-    lines = [f"{letter}. {option}" for letter, option in zip(letters, options, strict=True)]
-    answer = ", ".join(letter for letter, is_correct in zip(letters, correct, strict=True) if is_correct)
-    return Item("\n".join([question, *lines, "", CHOICE_INSTRUCTION]), answer, reasoning)
+    answer = ", ".join(compress(string.ascii_uppercase, correct))
+    return Item(choice_prompt(question, options), answer, reasoning)
+
+
+def choice_prompt(question: str, options: Sequence[str]) -> str:
+    lines = [f"{string.ascii_uppercase[i]}. {option}" for i, option in enumerate(options)]
+    return "\n".join([question, *lines, "", CHOICE_INSTRUCTION])
+
+
+def question_of(prompt: Text) -> str:
+    """The text, or the last user message, without our instruction. Saved reward models depend on this."""
+    if not isinstance(prompt, str):
+        asked = [message for message in prompt if message.get("role") == "user"] or prompt
+        prompt = message_text(asked[-1])
+    text = prompt.strip().removesuffix("<think>").rstrip()
+    return text.removesuffix(CHOICE_INSTRUCTION).removesuffix(MATH_INSTRUCTION).rstrip()
 
 
 def math_item(problem: str, answer: str, reasoning: str | None = None) -> Item:

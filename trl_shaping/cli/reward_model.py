@@ -1,0 +1,65 @@
+"""`trl-shaping reward-model`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from datasets import Dataset
+from trl import ModelConfig
+
+from .._names import InputError, require_column
+from ..reward_model.config import ProcessRewardConfig
+from ..reward_model.model_card import results_table
+from ..reward_model.scores import find_teachers, read_scores
+from ..reward_model.targets import TARGETS_FILE, read_targets
+from ..reward_model.trainer import ProcessRewardTrainer
+from ..tasks.sources import FILE_TYPES, existing, read_file, read_hub
+from .data import hold_out
+from .parsing import parse
+from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
+
+
+@dataclass
+class TargetArguments:
+    dataset_name: str | None = field(
+        default=None, metadata={"help": "The output_dir of `traces`, or a file or a Hub id with such rows."}
+    )
+    test_split_size: float = field(
+        default=0.1, metadata={"help": "The share of questions to hold out for evaluation. 0 trains on all."}
+    )
+
+
+def run(arguments: Sequence[str]) -> None:
+    trainer = build_trainer(arguments)
+
+    def evaluate() -> None:
+        metrics = trainer.evaluate()
+        trainer.save_metrics("eval", metrics, combined=False)
+        trainer.accelerator.print(results_table(trainer.teachers, metrics))
+        trainer.create_model_card()
+
+    train_and_save(trainer, afterwards=None if trainer.eval_dataset is None else evaluate)
+
+
+def build_trainer(arguments: Sequence[str]) -> ProcessRewardTrainer:
+    types = (TargetArguments, FolderArguments, ModelConfig, ProcessRewardConfig)
+    data, folder, model, args = parse("reward-model", arguments, types)
+    guard_folder(folder, args)
+    rows = _read(data.dataset_name)
+    require_column(["question"], rows.column_names, f"'{data.dataset_name}'")
+    read_scores(rows, find_teachers(rows, args.teachers))  # before the split, so that an error has the file's row
+    train, test = hold_out(rows, "question", data.test_split_size) if data.test_split_size else (rows, None)
+    if test is None and args.eval_strategy != "no":
+        raise InputError("eval_strategy is set, but test_split_size is 0.")
+    return ProcessRewardTrainer(train_dataset=train, eval_dataset=test, **trainer_arguments(model, args))
+
+
+def _read(name: str | None) -> Dataset:
+    if name is None:
+        raise InputError("dataset_name is not set.")
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return read_targets(existing(path / TARGETS_FILE))
+    if path.suffix.lower() in FILE_TYPES:
+        return read_targets(existing(path)) if path.suffix.lower() == ".parquet" else read_file(existing(path))
+    return read_hub(name, "train")

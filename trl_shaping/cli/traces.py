@@ -1,0 +1,115 @@
+"""`trl-shaping traces`: weak and strong traces for a data set's questions, and their similarity targets."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from .._names import InputError, require_positive
+from ..embeddings import SentenceEmbedder
+from ..reward_model.targets import DEFAULT_TARGET_EMBEDDER, save_targets, similarity_targets
+from ..reward_model.traces.jobs import Job, Source, build_source, file_name, run_jobs
+from ..reward_model.traces.questions import DEFAULT_TEACHER_PROMPT, Question, check_teacher_prompt, distinct_questions
+from ..reward_model.traces.replies import Request
+from ..reward_model.traces.report import REPORT_FILE, write_report
+from ..reward_model.traces.trace_file import TraceFile
+from .data import TaskArguments, load_split
+from .parsing import inline_yaml, parse
+
+_WEAK = "weak"
+
+
+@dataclass
+class TraceArguments:
+    output_dir: str | None = field(default=None, metadata={"help": "Where the replies and the targets go."})
+    weak_traces: str | None = field(
+        default=None, metadata={"help": "A mapping with model_name_or_path, base_url or file."}
+    )
+    teachers: list[str] = field(
+        default_factory=list, metadata={"help": "Mappings with base_url, model_name_or_path or file, and a name."}
+    )
+    traces_per_question: int = field(default=4, metadata={"help": "How many weak traces a model is asked for."})
+    max_questions: int | None = field(default=None, metadata={"help": "Use a fixed sample of this many questions."})
+    teacher_prompt: str = field(
+        default=DEFAULT_TEACHER_PROMPT, metadata={"help": "What teachers are asked, with {question} and {answer}."}
+    )
+    embedding_model: str = field(default=DEFAULT_TARGET_EMBEDDER, metadata={"help": "A sentence-transformers model."})
+    retry_unusable: bool = field(
+        default=False, metadata={"help": "Ask again for saved replies that are empty, refused or cut off."}
+    )
+
+    def __post_init__(self) -> None:
+        for name in ("output_dir", "weak_traces", "teachers"):
+            if not getattr(self, name):
+                raise InputError(f"{name} is not set.")
+        require_positive(int, traces_per_question=self.traces_per_question)
+        if self.max_questions is not None:
+            require_positive(int, max_questions=self.max_questions)
+        check_teacher_prompt(self.teacher_prompt)
+
+
+def run(arguments: Sequence[str]) -> None:
+    args, data = parse("traces", arguments, (TraceArguments, TaskArguments))
+    _, weak = build_source("weak_traces", inline_yaml(args.weak_traces))
+    teachers = [build_source(f"Teacher {i}", inline_yaml(entry)) for i, entry in enumerate(args.teachers, start=1)]
+    names = [_WEAK, *(name for name, _ in teachers)]
+    if len(set(map(file_name, names))) < len(names):
+        raise InputError(f"Give each teacher its own name, other than '{_WEAK}'. They are: {', '.join(names[1:])}.")
+    questions = distinct_questions(load_split(data, data.dataset_train_split))
+    if args.max_questions is not None:
+        random.Random(0).shuffle(questions)  # and not `sample`, so that a larger sample holds every smaller one
+        questions = questions[: args.max_questions]
+
+    folder = Path(args.output_dir)
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / ".lock", timeout=0):
+            _collect(args, folder, questions, weak, dict(teachers))
+    except Timeout as error:
+        raise InputError(f"Another run is writing to '{folder}'. Run `traces` as one process.") from error
+
+
+def _collect(
+    args: TraceArguments, folder: Path, questions: list[Question], weak: Source, teachers: dict[str, Source]
+) -> None:
+    def job(name: str, source: Source, requests: list[Request], **settings: str) -> Job:
+        log = folder / "replies" / f"{file_name(name)}.jsonl"
+        return Job(name, source, requests, log, args.retry_unusable, **settings)
+
+    def teacher_job(name: str, source: Source) -> Job:
+        template = "" if isinstance(source, TraceFile) else args.teacher_prompt  # a file needs no gold
+        requests = [Request(question.text, question.teacher_prompt(template)) for question in questions]
+        return job(name, source, requests, teacher_prompt=template)
+
+    draws = range(args.traces_per_question)
+    weak_job = job(_WEAK, weak, [Request(q.text, q.prompt, draw) for q in questions for draw in draws])
+    teacher_jobs = [teacher_job(name, source) for name, source in teachers.items()]
+    embedder = SentenceEmbedder(args.embedding_model)  # before anything is paid for
+
+    started = [weak_job]
+    try:
+        weak_traces = _run(started, folder)[_WEAK]
+        for each in teacher_jobs:  # a question with no weak trace gives no row
+            each.requests = [request for request in each.requests if request.question in weak_traces]
+        started = [weak_job, *teacher_jobs]
+        strong = _run(teacher_jobs, folder)
+    finally:
+        print(write_report(started, folder))
+    first = {name: {question: traces[0] for question, traces in found.items()} for name, found in strong.items()}
+    targets = similarity_targets(weak_traces, first, embedder)
+    path = save_targets(targets, folder, args.embedding_model)
+    print(f"Saved {len(targets)} rows, for {len(set(targets['question']))} of {len(questions)} questions, to {path}")
+    if failed := sum(len(each.errors) for each in started):
+        print(f"{failed} request(s) got no reply, and the same command asks for them again. See {folder / REPORT_FILE}")
+
+
+def _run(jobs: list[Job], folder: Path) -> dict[str, dict[str, list[str]]]:
+    run_jobs(jobs)
+    traces = {job.name: job.traces() for job in jobs}
+    for job in jobs:
+        if not traces[job.name]:
+            cause = next(iter(job.errors.values()), f"See {folder / REPORT_FILE}.")
+            raise InputError(f"There is no usable trace from '{job.name}'. {cause}")
+    return traces

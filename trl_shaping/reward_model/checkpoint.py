@@ -1,0 +1,92 @@
+"""A reward model on disk: a sequence classifier, or an adapter for one, and a description of its heads and input."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import cached_file, find_adapter_config_file
+
+from .._loading import apart_from_training
+from .._names import InputError
+from .._versions import require_readable
+
+FORMAT_VERSION = 1
+CONFIG_KEY = "process_reward"
+# A config.json beside an adapter would make transformers look there for the base model's weights.
+ADAPTER_DESCRIPTION = "process_reward.json"
+
+
+@dataclass(frozen=True)
+class Description:
+    teachers: list[str]  # one for each head, in order
+    input_template: str
+    max_length: int | None
+
+    @classmethod
+    def from_dict(cls, source: str, stored: dict[str, Any]) -> Self:
+        require_readable(source, stored.get("format_version"), FORMAT_VERSION)
+        return cls(stored["teachers"], stored["input_template"], stored["max_length"])
+
+    def as_dict(self) -> dict[str, Any]:
+        return {"format_version": FORMAT_VERSION, **asdict(self)}
+
+    def write_into(self, config: Any, pad_token_id: int) -> None:
+        setattr(config, CONFIG_KEY, self.as_dict())
+        config.id2label = dict(enumerate(self.teachers))
+        config.label2id = {teacher: head for head, teacher in enumerate(self.teachers)}
+        config.problem_type = "regression"
+        config.get_text_config().pad_token_id = pad_token_id  # how the model finds a row's last token
+
+    def save_beside_adapter(self, folder: Path) -> None:
+        (folder / ADAPTER_DESCRIPTION).write_text(json.dumps(self.as_dict(), indent=2) + "\n")
+
+
+def read_description(checkpoint: str, trust_remote_code: bool = False) -> Description:
+    try:
+        if find_adapter_config_file(checkpoint):
+            stored = json.loads(Path(cached_file(checkpoint, ADAPTER_DESCRIPTION)).read_text())
+        else:
+            config = AutoConfig.from_pretrained(checkpoint, trust_remote_code=trust_remote_code)
+            stored = getattr(config, CONFIG_KEY, None)
+    except (OSError, ValueError) as error:
+        raise InputError(f"Cannot load the reward model '{checkpoint}': {error}") from error
+    if stored is None:
+        raise InputError(
+            f"'{checkpoint}' is not a process reward model: its config has no '{CONFIG_KEY}' entry. "
+            "Train one with `trl-shaping reward-model` or ProcessRewardTrainer."
+        )
+    return Description.from_dict(checkpoint, stored)
+
+
+def load_reward_model(checkpoint: str, dtype: Any, trust_remote_code: bool = False) -> tuple[Any, Any]:
+    """The whole model on the CPU, frozen and in eval mode, and its tokenizer."""
+    description = read_description(checkpoint, trust_remote_code)
+    tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust_remote_code)
+    options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+    with apart_from_training():
+        if find_adapter_config_file(checkpoint):
+            model = _merged(checkpoint, len(description.teachers), options)
+        else:
+            model, report = AutoModelForSequenceClassification.from_pretrained(
+                checkpoint, output_loading_info=True, **options
+            )
+            if report["missing_keys"]:  # transformers would fill them at random
+                raise InputError(f"'{checkpoint}' lacks the weights {', '.join(sorted(report['missing_keys'])):.200}.")
+    description.write_into(model.config, tokenizer.pad_token_id)
+    return model.eval().requires_grad_(False), tokenizer
+
+
+def _merged(adapter: str, heads: int, options: dict[str, Any]) -> Any:
+    from peft import PeftConfig, PeftModel
+
+    config = PeftConfig.from_pretrained(adapter)
+    base = AutoModelForSequenceClassification.from_pretrained(
+        config.base_model_name_or_path,
+        revision=config.revision,
+        num_labels=heads,
+        **options | {"dtype": "float32"},  # a small update would be lost if it were added in half precision
+    )
+    merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
+    return merged if options["dtype"] == "auto" else merged.to(options["dtype"])

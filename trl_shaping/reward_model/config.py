@@ -1,0 +1,43 @@
+"""The reward model trainer's config. A checkpoint's `training_args.bin` refers to it by this module's name."""
+
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from trl.trainer.base_config import _BaseConfig
+
+from .._names import InputError
+from .inputs import DEFAULT_INPUT_TEMPLATE, check_input_template
+
+
+@dataclass
+class ProcessRewardConfig(_BaseConfig):
+    """`TrainingArguments` with TRL's defaults, and the settings of `ProcessRewardTrainer`."""
+
+    _VALID_DICT_FIELDS: ClassVar[list[str]] = [*_BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs"]
+
+    learning_rate: float = field(default=2e-5, metadata={"help": "The initial learning rate."})
+    teachers: list[str] | None = field(
+        default=None, metadata={"help": "The heads' names, for data that has no 'teachers' column."}
+    )
+    input_template: str = field(
+        default=DEFAULT_INPUT_TEMPLATE, metadata={"help": "The model's input, with {question} and {reasoning}."}
+    )
+    max_length: int | None = field(
+        default=None, metadata={"help": "A longer input loses its middle. By default, the model's window."}
+    )
+    disable_dropout: bool = field(default=True, metadata={"help": "Turn off the model's dropout."})
+    model_init_kwargs: dict[str, Any] | str | None = field(
+        default=None, metadata={"help": "Arguments of `from_pretrained`, for a model that is given by name."}
+    )
+    trust_remote_code: bool = field(default=False, metadata={"help": "Allow a model that brings its own code."})
+
+    @property
+    def _loading_options(self) -> dict[str, Any]:
+        """`model_init_kwargs`, which is JSON text only until `__post_init__` has read a flag."""
+        return dict(self.model_init_kwargs) if isinstance(self.model_init_kwargs, dict) else {}
+
+    def __post_init__(self) -> None:
+        check_input_template(self.input_template)
+        if self.max_length is not None and self.max_length < 2:
+            raise InputError(f"max_length must be at least 2, but got {self.max_length}.")
+        super().__post_init__()

@@ -1,0 +1,48 @@
+"""The README of a trained reward model."""
+
+from collections.abc import Mapping, Sequence
+
+from huggingface_hub import ModelCard, ModelCardData
+
+from .checkpoint import Description
+
+_MEASURES = {"mse": "MSE", "mse_of_mean": "MSE of the training mean", "pearson": "Pearson r"}
+
+
+def results_table(teachers: Sequence[str], metrics: Mapping[str, float]) -> str:
+    """In Markdown, from what `evaluate` returns."""
+    lines = [["Head", *_MEASURES.values()], ["---"] * (1 + len(_MEASURES))]
+    for teacher in teachers:
+        values = (metrics.get(f"eval_{measure}/{teacher}") for measure in _MEASURES)
+        lines.append([teacher, *("undefined" if value is None else f"{value:.4f}" for value in values)])
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def model_card(name: str, description: Description, metrics: Mapping[str, float], data: ModelCardData) -> ModelCard:
+    results = f"\n## Evaluation\n\n{results_table(description.teachers, metrics)}\n" if metrics else ""
+    return ModelCard(
+        f"""---
+{data.to_yaml()}
+---
+
+# {name}
+
+A process reward model for EARS (Li, Xu, Hu, Du and Liu, Findings of ACL 2026), trained with trl-shaping. From a
+question and a reasoning trace, each head predicts the cosine between that trace's embedding and one teacher's. It
+measures likeness to the teachers and not correctness, so it is paid only for correct answers.
+
+The heads, in order: {", ".join(description.teachers)}.
+
+```python
+from trl_shaping.rewards import GatedProcessReward
+
+reward = GatedProcessReward("{name}")
+```
+
+With `AutoModelForSequenceClassification`, the logits are the predictions. Pad on the right, and give it this input:
+
+```
+{description.input_template}
+```
+{results}"""
+    )

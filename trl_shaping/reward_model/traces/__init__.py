@@ -1,0 +1,1 @@
+"""Weak and strong reasoning traces, from endpoints, local models and files."""

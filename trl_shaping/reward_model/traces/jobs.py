@@ -1,0 +1,137 @@
+"""Getting one source's replies, without asking again for any that is saved."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from pathlib import Path
+
+from tqdm.auto import tqdm
+
+from ..._names import InputError, call_with
+from .endpoint import Endpoint, NoReplyError
+from .local_model import LocalModel
+from .replies import Reply, Request
+from .reply_log import ReplyLog
+from .trace_file import TraceFile
+
+logger = logging.getLogger(__name__)
+
+Source = Endpoint | LocalModel | TraceFile
+_SOURCES: dict[str, type[Source]] = {"base_url": Endpoint, "model_name_or_path": LocalModel, "file": TraceFile}
+
+
+def build_source(role: str, entry: object) -> tuple[str, Source]:
+    """A config entry's name and source. No message here shows the entry's values, in case one is a key."""
+    if isinstance(entry, Mapping) and "api_key" in entry:
+        raise InputError(f"{role}: put the key in an environment variable, and name that variable in api_key_env.")
+    kinds = [kind for key, kind in _SOURCES.items() if isinstance(entry, Mapping) and isinstance(entry.get(key), str)]
+    if not isinstance(entry, Mapping) or len(kinds) != 1:
+        keys = f", but has {', '.join(map(str, entry))}" if isinstance(entry, Mapping) else ""
+        raise InputError(f"{role} must be a mapping with one of base_url, model_name_or_path and file{keys}.")
+    try:
+        source: Source = call_with(kinds[0].__name__, kinds[0], {k: v for k, v in entry.items() if k != "name"})
+    except InputError as error:
+        raise InputError(f"{role}: {error}") from error
+    return str(entry.get("name") or source.default_name), source
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name.lower())
+
+
+class Job:
+    """Creating one checks all that can be checked without asking anything."""
+
+    def __init__(
+        self, name: str, source: Source, requests: list[Request], log: Path, retry_unusable: bool, **settings: str
+    ) -> None:
+        self.name = name
+        self.source = source
+        self.requests = requests
+        self.errors: dict[str, str] = {}  # by request key
+        self._retry_unusable = retry_unusable
+        self._failures_in_a_row = 0
+        self.gave_up_on: str | None = None
+        self._from_file: dict[str, list[Reply]] = {}
+        if isinstance(source, TraceFile):
+            self.requests = [request for request in requests if request.draw == 0]
+            questions = [request.question for request in self.requests]
+            self._from_file = dict(zip(questions, source.replies(questions), strict=True))
+        else:
+            self._log = ReplyLog(log, source.settings | settings)
+            if self.pending():
+                source.prepare()
+
+    def replies(self, request: Request) -> list[Reply]:
+        if isinstance(self.source, TraceFile):
+            return self._from_file[request.question]
+        reply = self._log.get(request)
+        return [] if reply is None else [reply]
+
+    def traces(self) -> dict[str, list[str]]:
+        """The usable ones, for the questions that have any."""
+        traces: dict[str, list[str]] = {}
+        for request in self.requests:
+            for reply in self.replies(request):
+                if reply.problem is None:
+                    traces.setdefault(request.question, []).append(reply.trace)
+        return traces
+
+    def pending(self) -> list[Request]:
+        if isinstance(self.source, TraceFile):
+            return []
+        saved = ((request, self._log.get(request)) for request in self.requests)
+        return [request for request, reply in saved if reply is None or (self._retry_unusable and reply.problem)]
+
+    def sample(self, model: LocalModel) -> None:
+        pending = self.pending()
+        if pending:
+            for request, reply in tqdm(model.ask_all(pending), self.name, len(pending), unit="trace"):
+                self._log.save(request, reply)
+
+    def ask(self, endpoint: Endpoint, request: Request) -> None:
+        if self._failures_in_a_row >= endpoint.max_failures:
+            self.gave_up_on = self.gave_up_on or list(self.errors.values())[-1]
+        if self.gave_up_on:
+            return
+        try:
+            self._log.save(request, endpoint.ask(request))
+            self._failures_in_a_row = 0
+        except NoReplyError as error:
+            if not self.errors:
+                logger.warning("%s gave no reply to a request. %s", self.name, error)
+            self.errors[request.key] = str(error)
+            self._failures_in_a_row += error.blames_server
+
+
+def run_jobs(jobs: Sequence[Job]) -> None:
+    """Local models one after another, and then all endpoints at once."""
+    for job in jobs:
+        if isinstance(job.source, LocalModel):
+            job.sample(job.source)
+    endpoints = [(job, job.source) for job in jobs if isinstance(job.source, Endpoint) and job.pending()]
+    pools = [ThreadPoolExecutor(endpoint.max_concurrency) for _, endpoint in endpoints]
+    try:
+        calls = [
+            pool.submit(job.ask, endpoint, request)
+            for pool, (job, endpoint) in zip(pools, endpoints, strict=True)
+            for request in job.pending()
+        ]
+        names = ", ".join(job.name for job, _ in endpoints)
+        for call in tqdm(as_completed(calls), names, len(calls), unit="call", disable=not calls):
+            call.result()
+    except BaseException:
+        for pool in pools:
+            pool.shutdown(wait=False, cancel_futures=True)
+        logger.warning("Stopping once the calls that are under way are saved.")
+        raise
+    finally:
+        for pool in pools:
+            pool.shutdown()
+    for job in jobs:
+        if job.gave_up_on:
+            raise InputError(
+                f"Gave up on {job.name}, which keeps failing. {job.gave_up_on}\n"
+                "All replies so far are saved, and the same command asks only for the rest."
+            )

@@ -1,0 +1,54 @@
+"""What a source is asked, what it replies, and whether the reply is a usable trace."""
+
+import hashlib
+import json
+import re
+from typing import NamedTuple
+
+from ...answers.tags import reasoning_of
+from ...answers.transcript import Text
+
+_NORMAL_ENDS = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}
+_FILTERED = ("content_filter", "refusal", "safety", "recitation")
+_SPOKEN_REFUSAL = re.compile(
+    r"(?:(?:I['’]m |I am )?sorry,? (?:but )?|I apologi[sz]e,? (?:but )?|As an AI[^,]{0,30}, )?"
+    r"I(?: cannot| can['’]t| won['’]t| will not|(?:['’]m| am) (?:unable|not able) to) "
+    r"(?:help|assist|comply|provide|answer|fulfil|do that)",
+    re.IGNORECASE,
+)
+_LONGEST_REFUSAL = 400
+
+
+class Request(NamedTuple):
+    question: str
+    prompt: Text
+    draw: int = 0  # tells apart several traces for one prompt
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(json.dumps([self.prompt, self.draw], sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Reply(NamedTuple):
+    """As it was received. It is judged each time that it is read."""
+
+    text: str
+    reasoning: str = ""  # from the server's own field for it
+    refusal: str = ""
+    finish_reason: str | None = None
+
+    @property
+    def trace(self) -> str:
+        return reasoning_of(self.reasoning) or reasoning_of(self.text)
+
+    @property
+    def problem(self) -> str | None:
+        """Why this is no usable trace: "refused", "cut off" or "empty"."""
+        ending, text = (self.finish_reason or "stop").lower(), self.text.strip()
+        spoken = text.rpartition("</think>")[2].strip()
+        says_no = len(spoken) < _LONGEST_REFUSAL and _SPOKEN_REFUSAL.match(spoken)
+        if self.refusal or says_no or ending.startswith(_FILTERED):
+            return "refused"
+        if ending not in _NORMAL_ENDS or ("<think>" in text and "</think>" not in text):
+            return "cut off"
+        return None if self.trace else "empty"

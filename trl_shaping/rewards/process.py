@@ -1,0 +1,125 @@
+"""EARS's correctness-gated process reward (Eq. 9-10)."""
+
+import os
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._names import InputError, require_known, require_positive
+from ..answers.tags import reasoning_of
+from ..answers.transcript import Text
+from ..functional import aggregate_heads
+from ..reward_model.checkpoint import load_reward_model, read_description
+from ..reward_model.inputs import InputEncoder, padded_batch
+from .inputs import completion_texts
+from .verifiable import set_correctness_reward
+from .wrapping import RewardFunc, calling_trainer, is_plain_function, scores_of
+
+_DTYPES = {"auto": "auto", "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+
+class GatedProcessReward:
+    """The mean of a frozen reward model's two highest heads for a correct answer, and exactly 0 for any other.
+
+    It is unweighted: the paper's 0.5 goes in `reward_weights`. The weights load on the first call.
+
+    Args:
+        model_name_or_path: What `ProcessRewardTrainer` saved.
+        aggregation: "top_mean" for the mean of the `top_w` highest heads, or "median".
+        gate: A correctness reward, or None to pay every rollout. Where it gives None, so does this.
+        gate_threshold: The least value of `gate` that counts as correct.
+        require_reasoning: Pay 0 for an empty trace, which the model was not trained on.
+        device: By default the calling trainer's, or else the current accelerator.
+        dtype: By default as saved.
+    """
+
+    def __init__(
+        self,
+        model_name_or_path: str | os.PathLike[str],
+        *,
+        aggregation: str = "top_mean",
+        top_w: int = 2,
+        gate: RewardFunc | None = set_correctness_reward,
+        gate_threshold: float = 1.0,
+        require_reasoning: bool = False,
+        batch_size: int = 8,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype = "auto",
+        trust_remote_code: bool = False,
+    ) -> None:
+        self.__name__ = "gated_process_reward"
+        self._checkpoint = os.fspath(model_name_or_path)
+        self._description = read_description(self._checkpoint, trust_remote_code)
+        self._aggregate = partial(aggregate_heads, aggregation=aggregation, top_w=top_w)
+        self._aggregate(torch.zeros(1, len(self.teachers)))  # which checks the settings against the heads
+        if gate is not None and not is_plain_function(gate):
+            raise InputError(f"gate must be a plain reward function, or None for no gate, but got {gate!r:.100}.")
+        if isinstance(gate_threshold, bool) or not isinstance(gate_threshold, int | float):
+            raise InputError(f"gate_threshold must be a number, but got {gate_threshold!r}.")
+        require_positive(int, batch_size=batch_size)
+        if not isinstance(dtype, torch.dtype):
+            require_known("dtype", dtype, _DTYPES)
+        self.base_rewards = [] if gate is None else [gate]
+        self._gate_threshold = gate_threshold
+        self._require_reasoning = require_reasoning
+        self._batch_size = batch_size
+        self._device = device
+        self._dtype = _DTYPES.get(str(dtype), dtype)
+        self._trust_remote_code = trust_remote_code
+        self._loaded: tuple[Any, InputEncoder] | None = None
+
+    @property
+    def teachers(self) -> list[str]:
+        """The names of the heads, in order."""
+        return list(self._description.teachers)
+
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> list[float | None]:
+        trainer = calling_trainer(kwargs)
+        self._load(trainer.accelerator.device if trainer else None)  # now, so that a fault shows in the first step
+        texts = completion_texts(prompts, completions, **kwargs)
+        verdicts: Sequence[float | None] = [self._gate_threshold] * len(texts)
+        for gate in self.base_rewards:
+            verdicts = scores_of(gate, prompts, completions, kwargs)
+        paid = [
+            i
+            for i, verdict in enumerate(verdicts)
+            if verdict is not None
+            and verdict >= self._gate_threshold
+            and (not self._require_reasoning or reasoning_of(texts[i]))
+        ]
+        heads = self.head_scores([prompts[i] for i in paid], [texts[i] for i in paid])
+        rewards = dict(zip(paid, self._aggregate(heads).tolist(), strict=True))
+        if kwargs.get("log_metric") and texts:
+            kwargs["log_metric"]("process/paid_share", len(paid) / len(texts))
+        return [None if verdict is None else rewards.get(i, 0.0) for i, verdict in enumerate(verdicts)]
+
+    @torch.no_grad()
+    def head_scores(self, questions: Sequence[Text], traces: Sequence[str]) -> Tensor:
+        """[rows, heads], with no gate. It takes prompts or bare questions, and completions or bare traces."""
+        model, encode = self._load(None)
+        rows = list(map(tuple, encode(questions, traces)))
+        distinct = sorted(dict.fromkeys(rows), key=len, reverse=True)  # little padding, and copies tie exactly
+        scores: dict[tuple[int, ...], Tensor] = {}
+        for start in range(0, len(distinct), self._batch_size):
+            batch = distinct[start : start + self._batch_size]
+            inputs = padded_batch(batch, model.config.get_text_config().pad_token_id)
+            logits = model(**{name: tensor.to(model.device) for name, tensor in inputs.items()}).logits.float().cpu()
+            if not logits.isfinite().all():  # TRL would take NaN for "no reward" and carry on
+                raise ValueError(f"The reward model '{self._checkpoint}' gave NaN or infinity in {model.dtype}.")
+            scores.update(zip(batch, logits, strict=True))
+        return torch.stack([scores[row] for row in rows]) if rows else torch.empty(0, len(self.teachers))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_loaded": None}
+
+    def _load(self, trainer_device: torch.device | None) -> tuple[Any, InputEncoder]:
+        if self._loaded is None:
+            model, tokenizer = load_reward_model(self._checkpoint, self._dtype, self._trust_remote_code)
+            model.config.get_text_config().use_cache = False
+            accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+            encode = InputEncoder(tokenizer, self._description.input_template, self._description.max_length)
+            self._loaded = model.to(self._device or trainer_device or accelerator), encode
+        return self._loaded
