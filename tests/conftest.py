@@ -31,3 +31,16 @@ def embedder(tmp_path_factory):
     from .tiny import save_embedder
 
     return save_embedder(tmp_path_factory.mktemp("embedder"))
+
+
+@pytest.fixture(scope="session")
+def reward_model(model, tmp_path_factory):
+    from trl_shaping import ProcessRewardConfig, ProcessRewardTrainer
+
+    from .tiny import reward_settings, targets
+
+    args = ProcessRewardConfig(**reward_settings(tmp_path_factory.mktemp("reward-model"), learning_rate=1e-2))
+    trainer = ProcessRewardTrainer(model, args, targets())
+    trainer.train()
+    trainer.save_model()
+    return args.output_dir

@@ -4,6 +4,10 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
+from trl_shaping.cli import main
+
 ROOT = Path(__file__).parent.parent
 
 
@@ -22,12 +26,22 @@ def run(*command, cwd=ROOT, env=None, timeout=600):
     return done.stdout
 
 
-def launch_two_ranks(*arguments):
+def error_of(arguments, capsys):
+    with pytest.raises(SystemExit) as stop:
+        main(arguments)
+    assert stop.value.code == 2
+    return capsys.readouterr().err
+
+
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+        return probe.getsockname()[1]
+
+
+def launch_two_ranks(*arguments):
     # `--multi_gpu` with `use_cpu` gives real gloo ranks, where a MULTI_CPU config would silently run one process.
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
-    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     loopback = "lo" if sys.platform == "linux" else "lo0"
     return run(*launcher, *address, *arguments, env={"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"})

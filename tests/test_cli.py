@@ -9,14 +9,15 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, ModelConfig, SFTConfig
 
-from trl_shaping.cli import main, sft, train
-from trl_shaping.cli.data import DataArguments
+from trl_shaping import ProcessRewardConfig
+from trl_shaping.cli import main, reward_model, sft, traces, train
+from trl_shaping.cli.data import DataArguments, TaskArguments
 from trl_shaping.cli.parsing import parse
 from trl_shaping.methods import EARS, VANE
 from trl_shaping.trainers.configs import AllMethodsConfig
 
 from . import tiny
-from .processes import ROOT, launch_two_ranks, run
+from .processes import ROOT, error_of, launch_two_ranks, run
 from .test_trainers import Shorter
 
 
@@ -41,13 +42,6 @@ def config(model, tmp_path):
 
 def history(tmp_path):
     return json.loads((tmp_path / "out/trainer_state.json").read_text())["log_history"]
-
-
-def error_of(arguments, capsys):
-    with pytest.raises(SystemExit) as stop:
-        main(arguments)
-    assert stop.value.code == 2
-    return capsys.readouterr().err
 
 
 def constant(completions, value=0.0, **kwargs):
@@ -165,7 +159,7 @@ def test_a_misspelt_command_is_named(capsys):
     assert "Did you mean 'train'?" in error_of(["trian"], capsys)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["sft"], ["quickstart"]])
+@pytest.mark.parametrize("command", [[], ["train"], ["sft"], ["traces"], ["reward-model"], ["quickstart"]])
 def test_help_imports_nothing_heavy(command):
     output = run(sys.executable, "-X", "importtime", "-m", "trl_shaping", *command, "--help")
     imported = {line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time")}
@@ -210,6 +204,11 @@ class TestSFT:
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: path.name)
 def test_committed_configs_parse(path):
-    types = (SFTConfig,) if path.stem.endswith("sft") else (train.ShapingArguments, AllMethodsConfig)
-    data, *_ = parse("train", ["--config", str(path)], (DataArguments, ModelConfig, *types))
-    assert path.stem.startswith(data.dataset_name)
+    types = {
+        "sft": (DataArguments, ModelConfig, SFTConfig),
+        "traces": (TaskArguments, traces.TraceArguments),
+        "model": (reward_model.TargetArguments, ModelConfig, ProcessRewardConfig),
+    }.get(path.stem.rpartition("_")[2], (DataArguments, ModelConfig, train.ShapingArguments, AllMethodsConfig))
+    data, *_, last = parse("train", ["--config", str(path)], types)
+    assert data.dataset_name
+    assert last.output_dir.startswith("runs/")

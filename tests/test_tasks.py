@@ -1,4 +1,3 @@
-import json
 import re
 import threading
 from collections import Counter
@@ -12,6 +11,8 @@ from trl_shaping.cli.sft import with_targets
 from trl_shaping.rewards import math_correctness_reward, set_correctness_reward, think_answer_format_reward
 from trl_shaping.tasks import load_task, maths, mctaco
 
+from .files import write_jsonl
+
 
 def texts(rows):
     return [prompt[0]["content"] for prompt in rows["prompt"]]
@@ -19,12 +20,6 @@ def texts(rows):
 
 def options(prompt):
     return dict(re.findall(r"^([A-D])\. (.*)$", prompt, re.MULTILINE))
-
-
-def write_jsonl(path, rows):
-    path.parent.mkdir(exist_ok=True)
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return path
 
 
 def assert_targets_earn_full_reward(rows, correctness_reward):

@@ -1,5 +1,6 @@
 """Tiny real models, data and settings."""
 
+import random
 import string
 from functools import cache
 
@@ -15,14 +16,15 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt and open_think %}<think>\n{% endif %}"
 )
 EMBEDDER_WINDOW = 32
+TEACHERS = ["long", "short", "vowel", "sometimes"]
 
 
-def tokenizer():
+def tokenizer(special_tags=True):
     """One token a character, with the tags as special tokens, which TRL's `completions` drop."""
     vocabulary = {token: i for i, token in enumerate(["<pad>", "<end>", "<unk>", *TAGS, *string.printable[:97]])}
     characters = Tokenizer(models.BPE(vocabulary, [], unk_token="<unk>"))
     characters.decoder = decoders.Fuse()
-    characters.add_special_tokens(TAGS)
+    (characters.add_special_tokens if special_tags else characters.add_tokens)(TAGS)
     return transformers.PreTrainedTokenizerFast(
         tokenizer_object=characters,
         pad_token="<pad>",
@@ -54,6 +56,20 @@ def save_policy(folder, architecture="llama", **settings):
     # Digits end a completion too, so that lengths differ.
     model.generation_config.eos_token_id = [tok.eos_token_id, *tok.convert_tokens_to_ids(list("6789"))]
     model.save_pretrained(folder)
+    tok.save_pretrained(folder)
+    return str(folder)
+
+
+def save_backbone(folder, architecture):
+    """GPT-2 has absolute positions. DistilBERT reads both ways, and its classifier adds a layer under the heads."""
+    if architecture == "llama":
+        return save_policy(folder)
+    tok = tokenizer()
+    sizes = {"hidden_size": 32, "hidden_dim": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    ids = {"bos_token_id": None, "eos_token_id": tok.eos_token_id, "pad_token_id": tok.pad_token_id}
+    config = transformers.AutoConfig.for_model(architecture, vocab_size=len(tok), initializer_range=0.3, **sizes, **ids)
+    torch.manual_seed(0)
+    transformers.AutoModel.from_config(config).save_pretrained(folder)
     tok.save_pretrained(folder)
     return str(folder)
 
@@ -101,6 +117,21 @@ def settings(output_dir, **overrides):
         "report_to": "none",
         "disable_tqdm": True,
     } | overrides
+
+
+def reward_settings(output_dir, **overrides):
+    values = settings(output_dir, **overrides)
+    return {key: value for key, value in values.items() if key not in ("num_generations", "max_completion_length")}
+
+
+def targets(count=16, seed=0):
+    """Two traces a question, with scores that can be learned from the trace."""
+    rng, rows = random.Random(seed), []
+    for i in range(count):
+        length, letter = rng.choice([2, 20]), rng.choice("ax")
+        scores = [length / 20, 1 - length / 20, float(letter == "a"), float(letter == "x") if i % 3 else None]
+        rows.append({"question": f"q{i // 2}", "reasoning": letter * length, "scores": scores, "teachers": TEACHERS})
+    return Dataset.from_list(rows)
 
 
 def score(ids):

@@ -1,0 +1,14 @@
+# Four models' published MMLU-Pro outputs as teachers. docs/results.md says how to fill data/mmlu_pro_sample.
+dataset_name: data/mmlu_pro_sample/gemini-1.5-pro-002.jsonl
+output_dir: runs/smollm2/mmlu-pro-traces
+
+weak_traces: {model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: float32, temperature: 0.9, max_new_tokens: 192}
+traces_per_question: 3
+
+teachers:
+  - {file: data/mmlu_pro_sample/DeepSeek-Coder-V2.jsonl, column: model_outputs}
+  - {file: data/mmlu_pro_sample/Meta-Llama-3_1-70B-Instruct.jsonl, column: generated_text}
+  - {file: data/mmlu_pro_sample/gemini-1.5-flash-002.jsonl, column: model_outputs}
+  - {file: data/mmlu_pro_sample/gemini-1.5-pro-002.jsonl, column: model_outputs}
+
+embedding_model: sentence-transformers/all-MiniLM-L6-v2
