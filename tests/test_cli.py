@@ -1,4 +1,5 @@
 import json
+import shutil
 import sys
 from dataclasses import fields
 
@@ -11,8 +12,9 @@ from trl import GRPOConfig, ModelConfig, SFTConfig
 
 from trl_shaping import ProcessRewardConfig
 from trl_shaping.cli import main, reward_model, sft, traces, train
-from trl_shaping.cli.data import DataArguments, TaskArguments
+from trl_shaping.cli.eval import EvalArguments, EvalModel
 from trl_shaping.cli.parsing import parse
+from trl_shaping.cli.splits import DataArguments, TaskArguments
 from trl_shaping.methods import EARS, VANE
 from trl_shaping.trainers.configs import AllMethodsConfig
 
@@ -99,6 +101,12 @@ def test_yaml_scalars_mean_what_they_say(config):
     assert trainer.eval_dataset is None
 
 
+def test_a_model_with_no_chat_template_gets_string_prompts(config, model, tmp_path):
+    base = shutil.copytree(model, tmp_path / "base", ignore=shutil.ignore_patterns("chat_template*"))
+    trainer = train.build_trainer(config(model_name_or_path=str(base), dataset_name="number_sets"))
+    assert trainer.train_dataset[0]["prompt"].endswith("\nAssistant:")
+
+
 def test_a_single_file_is_never_evaluated_on_its_training_prompts(config):
     trainer = train.build_trainer(config(eval_strategy="steps", test_split_size=0.2))
     train_prompts, test_prompts = set(trainer.train_dataset["prompt"]), set(trainer.eval_dataset["prompt"])
@@ -159,7 +167,9 @@ def test_a_misspelt_command_is_named(capsys):
     assert "Did you mean 'train'?" in error_of(["trian"], capsys)
 
 
-@pytest.mark.parametrize("command", [[], ["train"], ["sft"], ["traces"], ["reward-model"], ["quickstart"]])
+@pytest.mark.parametrize(
+    "command", [[], ["train"], ["sft"], ["data"], ["eval"], ["traces"], ["reward-model"], ["quickstart"]]
+)
 def test_help_imports_nothing_heavy(command):
     output = run(sys.executable, "-X", "importtime", "-m", "trl_shaping", *command, "--help")
     imported = {line.rpartition("|")[2].strip() for line in output.splitlines() if line.startswith("import time")}
@@ -206,9 +216,9 @@ class TestSFT:
 def test_committed_configs_parse(path):
     types = {
         "sft": (DataArguments, ModelConfig, SFTConfig),
+        "eval": (EvalModel, EvalArguments),
         "traces": (TaskArguments, traces.TraceArguments),
         "model": (reward_model.TargetArguments, ModelConfig, ProcessRewardConfig),
     }.get(path.stem.rpartition("_")[2], (DataArguments, ModelConfig, train.ShapingArguments, AllMethodsConfig))
-    data, *_, last = parse("train", ["--config", str(path)], types)
-    assert data.dataset_name
+    *_, last = parse("train", ["--config", str(path)], types)
     assert last.output_dir.startswith("runs/")

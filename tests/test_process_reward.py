@@ -23,7 +23,7 @@ from trl_shaping.cli import train
 from trl_shaping.functional import aggregate_heads
 from trl_shaping.rewards import GatedProcessReward, math_correctness_reward, set_correctness_reward
 from trl_shaping.tasks import load_task
-from trl_shaping.tasks.rows import question_of
+from trl_shaping.tasks.prompts import question_of
 
 from . import reference, tiny
 from .files import write_jsonl

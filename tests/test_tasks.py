@@ -1,15 +1,19 @@
 import re
 import threading
 from collections import Counter
+from dataclasses import replace
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import datasets
 import pytest
 
+from trl_shaping.cli import main
 from trl_shaping.cli.sft import with_targets
 from trl_shaping.rewards import math_correctness_reward, set_correctness_reward, think_answer_format_reward
-from trl_shaping.tasks import load_task, maths, mctaco
+from trl_shaping.tasks import load_task, mctaco
+from trl_shaping.tasks.catalogue import TASKS
+from trl_shaping.tasks.prompts import CHOICE_INSTRUCTION
 
 from .files import write_jsonl
 
@@ -19,7 +23,7 @@ def texts(rows):
 
 
 def options(prompt):
-    return dict(re.findall(r"^([A-D])\. (.*)$", prompt, re.MULTILINE))
+    return dict(re.findall(r"^([A-E])\. (.*)$", prompt, re.MULTILINE))
 
 
 def assert_targets_earn_full_reward(rows, correctness_reward):
@@ -111,7 +115,7 @@ class TestMaths:
         assert (train[0]["answer"], train[0]["reasoning"]) == ("1200", "So 2.")
         card = "configs:\n- config_name: main\n  data_files:\n  - {split: test, path: test.jsonl}"
         (tmp_path / "gsm8k/README.md").write_text(f"---\n{card}\n---\n")
-        monkeypatch.setattr(maths, "GSM8K_HUB_ID", str(tmp_path / "gsm8k"))
+        monkeypatch.setitem(TASKS, "gsm8k", replace(TASKS["gsm8k"], hub=(str(tmp_path / "gsm8k"), "main", None)))
         assert load_task("gsm8k", "test")["answer"][:] == load_task("gsm8k", "test", tmp_path)["answer"][:] == ["-3"]
 
     def test_real_dapo(self, data):
@@ -125,14 +129,6 @@ class TestMaths:
         assert len(rows) == 1319
         assert all(re.fullmatch(r"-?\d+", gold) for gold in rows["answer"])
         assert_targets_earn_full_reward(rows, math_correctness_reward)
-
-
-def test_a_file_in_trls_layout_keeps_its_values(tmp_path):
-    golds = ["025", 17, ["A", "C"], "2020-01-01", "17", 0.1234567890123456, 10**23]
-    rows = [{"prompt": f"q{i}", "answer": gold, "day": "2020-01-01"} for i, gold in enumerate(golds)]
-    loaded = load_task(write_jsonl(tmp_path / "own.jsonl", rows))
-    assert loaded["day"][:] == ["2020-01-01"] * len(rows)
-    assert loaded["answer"][:] == ["025", "17", "A, C", "2020-01-01", "17", "0.1234567890123456", str(10**23)]
 
 
 @pytest.mark.parametrize(
@@ -151,17 +147,109 @@ def test_bad_arguments_are_named(arguments, message):
         load_task(**arguments)
 
 
-@pytest.mark.parametrize(
-    ("content", "message"),
-    [
-        ('{"promt": "q"}', "Is 'promt' meant to be 'prompt'"),
-        ('{"prompt": "q"}\n{"prompt": ', "line 2 is not JSON"),
-        ('{"prompt": "q"}\n{"answer": "A"}', "row 2: the prompt is empty"),
-        ('{"prompt": "q"}\n{"prompt": [{"role": "user", "content": "q"}]}', "row 2: the prompt"),
-        ("", "no rows"),
-    ],
-)
-def test_a_bad_file_is_named(tmp_path, content, message):
-    (tmp_path / "own.jsonl").write_text(content)
-    with pytest.raises(ValueError, match=message):
-        load_task(tmp_path / "own.jsonl")
+class TestPublishedSets:
+    @pytest.mark.parametrize(
+        ("task", "split", "count"),
+        [("mmlu_multi", "train", 2000), ("mmlu_multi", "test", 1000), ("arc_challenge", None, 1172)],
+    )
+    def test_real_choice_sets(self, data, task, split, count):
+        rows = load_task(task, split, data)
+        assert len(rows) == count
+        assert all(
+            set(gold.split(", ")) <= set(options(text)) for text, gold in zip(texts(rows), rows["answer"], strict=True)
+        )
+        assert_targets_earn_full_reward(rows, set_correctness_reward)
+
+    def test_real_mmlu_multi_splits_are_disjoint_and_seeded(self, data):
+        train, test = (set(texts(load_task("mmlu_multi", split, data))) for split in ("train", "test"))
+        assert not train & test
+        assert {len(options(text)) for text in train | test} == {4}
+        assert test != set(texts(load_task("mmlu_multi", "test", data, seed=1)))
+
+    def test_real_mmlu_pro(self, data):
+        rows = load_task("mmlu_pro", "test", data / "eval")
+        assert (len(rows), set(rows["answer"])) == (12_032, set("ABCDEFGHIJ"))
+
+    @pytest.mark.parametrize("copy", ["eval", "eval/luffy_valid.all.parquet"])
+    @pytest.mark.parametrize(
+        ("task", "count"),
+        [("aime24", 30), ("aime25", 30), ("amc", 83), ("math500", 500), ("minerva", 272), ("olympiadbench", 675)],
+    )
+    def test_real_maths_sets_accept_their_own_golds(self, data, copy, task, count):
+        rows = load_task(task, "test", data / copy)[:]
+        boxed = [f"So it is $\\boxed{{{gold}}}$." for gold in rows["answer"]]
+        assert len(boxed) == count
+        assert sum(math_correctness_reward(rows["prompt"], boxed, answer=rows["answer"])) >= 0.995 * count
+
+    @pytest.mark.parametrize(
+        ("task", "row", "gold"),
+        [
+            ("aime24", {"problem": "Q?", "solution": "So 25.", "answer": "025"}, "025"),
+            ("aime25", {"problem": "Q?", "answer": 70}, "70"),
+            ("amc", {"problem": "Q?", "answer": 142.0}, "142"),
+            ("math500", {"problem": "Q?", "solution": "\\boxed{1}", "answer": "\\$5"}, "\\$5"),
+            ("minerva", {"question": "Q?", "answer": "4.5e33"}, "4.5e33"),
+            ("olympiadbench", {"question": "Q?", "solution": ["So"], "final_answer": ["$1$,$2$"]}, "1,2"),
+            (
+                "arc_challenge",
+                {"question": "Q?", "choices": {"text": ["2", "1"], "label": ["1", "2"]}, "answerKey": "2"},
+                "B",
+            ),
+            ("mmlu_pro", {"question": "Q?", "options": ["x", "None"], "answer": "B", "answer_index": 0}, "B"),
+            ("dapo_math", {"prompt": "Q?", "solution": "3"}, "3"),
+        ],
+    )
+    def test_the_hubs_layouts(self, tmp_path, monkeypatch, caplog, task, row, gold):
+        _, config, split = TASKS[task].hub
+        datasets.Dataset.from_list([row]).to_parquet(tmp_path / "rows.parquet")
+        files = f"- config_name: {config or 'default'}\n  data_files:\n  - {{split: {split}, path: rows.parquet}}"
+        (tmp_path / "README.md").write_text(f"---\nconfigs:\n{files}\n---\n")
+        monkeypatch.setitem(TASKS, task, replace(TASKS[task], hub=(str(tmp_path), config, split)))
+        rows = load_task(task)
+        assert (rows["answer"][:], texts(rows)[0][:3]) == ([gold], "Q?\n")
+        assert "has 1 rows here" in caplog.text
+
+    def test_another_tasks_file_is_not_taken_from_a_folder(self, tmp_path):
+        write_jsonl(tmp_path / "gsm8k_test.jsonl", [{"question": "Q?", "answer": "#### 1"}])
+        with pytest.raises(ValueError, match="holds no file of math500"):
+            load_task("math500", path=tmp_path)
+
+
+class TestPrompts:
+    @pytest.mark.parametrize(
+        ("style", "prompt"),
+        [
+            ({"template": "Q: {question}\nA:", "chat": False}, "Q: Which?\nA. x\nB. y\nA:"),
+            ({"template": "{options}\n{question} \\boxed{}", "chat": False}, "A. x\nB. y\nWhich? \\boxed{}"),
+            (
+                {"chat": False, "system_prompt": "Hi."},
+                f"Hi.\n\nUser: Which?\nA. x\nB. y\n\n{CHOICE_INSTRUCTION}\nAssistant:",
+            ),
+            (
+                {"template": "{question}", "system_prompt": "Hi."},
+                [{"role": "system", "content": "Hi."}, {"role": "user", "content": "Which?\nA. x\nB. y"}],
+            ),
+        ],
+    )
+    def test_styles(self, tmp_path, style, prompt):
+        file = write_jsonl(tmp_path / "own.jsonl", [{"question": "Which?", "options": ["x", "y"], "answer": "A"}])
+        assert load_task(file, **style)[0]["prompt"] == prompt
+
+    def test_a_ready_prompt_changes_only_when_asked(self, tmp_path):
+        chat = [{"role": "user", "content": "q"}]
+        as_text, as_chat = (write_jsonl(tmp_path / f"{i}.jsonl", [{"prompt": p}]) for i, p in enumerate(["q", chat]))
+        assert load_task(as_text)[0]["prompt"] == load_task(as_text, chat=False)[0]["prompt"] == "q"
+        assert load_task(as_text, chat=True)[0]["prompt"] == load_task(as_chat)[0]["prompt"] == chat
+        assert load_task(as_chat, chat=False)[0]["prompt"] == "User: q\nAssistant:"
+
+    def test_a_misspelt_field_is_named(self):
+        with pytest.raises(ValueError, match="Did you mean 'question'"):
+            load_task("number_sets", template="{qestion}")
+
+
+def test_the_data_command_shows_counts_and_prompts(capsys):
+    main(["data", "number_sets", "--show", "2", "--options", "{system_prompt: Hi.}"])
+    shown = capsys.readouterr().out
+    assert "train: 8,000 rows, 8,000 distinct prompts" in shown
+    assert "test: 500 rows" in shown
+    assert (shown.count("[system] Hi.\n[user] Which numbers"), shown.count("[answer] ")) == (2, 2)

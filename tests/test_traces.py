@@ -17,7 +17,7 @@ from trl_shaping.reward_model import similarity_targets
 from trl_shaping.reward_model.targets import read_targets
 from trl_shaping.reward_model.traces.jobs import build_source
 from trl_shaping.reward_model.traces.replies import Reply
-from trl_shaping.sampling import Sampler
+from trl_shaping.sampling import engines
 
 from . import tiny
 from .files import read_jsonl, write_jsonl
@@ -289,13 +289,10 @@ class TestLocalModels:
         assert len({row["text"] for row in weak}) > 2.5 * COUNT
         finished = {Reply(row["text"]).trace for row in weak if row["finish_reason"] == "stop"}
         assert set(read_targets(tmp_path / "out/targets.parquet")["reasoning"]) <= finished
-        monkeypatch.setattr(Sampler, "__init__", lambda *args, **kwargs: pytest.fail("a model was loaded"))
+        monkeypatch.setattr(
+            engines.TransformersEngine, "__init__", lambda *args, **kwargs: pytest.fail("a model was loaded")
+        )
         main(command(weak_traces=local, traces_per_question=3, teachers=[local | {"name": "t"}]))
-
-    def test_greedy_sampling_does_not_depend_on_the_batch(self, model):
-        sampler, prompts = Sampler(model), ["a", "a longer prompt", "xyz"]
-        alone = [sampler.sample([prompt], max_new_tokens=8, seed=1, temperature=0)[0] for prompt in prompts]
-        assert sampler.sample(prompts, max_new_tokens=8, seed=2, temperature=0) == alone
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import inspect
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
@@ -35,6 +36,10 @@ def require_positive(kind: type[int] | type[float], *, or_zero: bool = False, **
         if not (is_number and isinstance(value, int | float) and (value > 0 or (or_zero and value == 0))):
             wanted = f"{'whole ' * (kind is int)}number {'of at least' if or_zero else 'above'} 0"
             raise InputError(f"{name} must be a {wanted}, but got {value!r}.")
+
+
+def file_name(name: str) -> str:
+    return re.sub(r"[^\w.-]+", "_", name.lower())
 
 
 def require_column(names: Collection[str], columns: Collection[str], needed_by: str) -> None:

@@ -1,77 +1,61 @@
-"""A command's training and evaluation data."""
+"""`trl-shaping data`: a task's counts, and some of its prompts as a model would get them."""
 
-import logging
-import random
-from dataclasses import dataclass, field
-from typing import Any
+import argparse
+import contextlib
+from collections import Counter
+from collections.abc import Sequence
 
 from datasets import Dataset
 
-from .._names import InputError
+from ..answers.transcript import Text, message_text
 from ..tasks import load_task
+from ..tasks.catalogue import TASKS
 from ..tasks.rows import MissingSplitError
-from .parsing import inline_yaml
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass
-class TaskArguments:
-    dataset_name: str | None = field(default=None, metadata={"help": "A known task, a Hub id or a file."})
-    dataset_path: str | None = field(default=None, metadata={"help": "A local copy of a known task."})
-    dataset_config: str | None = field(default=None, metadata={"help": "The config name of a Hub data set."})
-    dataset_options: str | None = field(
-        default=None, metadata={"help": "A mapping of the task's options, such as '{split_by: item}'."}
-    )
-    dataset_train_split: str = field(default="train", metadata={"help": "The split to train on."})
+from ..tasks.sources import is_file_name
+from .parsing import inline_mapping
 
 
-@dataclass
-class DataArguments(TaskArguments):
-    dataset_test_split: str = field(default="test", metadata={"help": "The split to evaluate on."})
-    test_split_size: float = field(
-        default=0.05, metadata={"help": "The share of prompts to hold out for evaluation if there is no test split."}
-    )
-    max_eval_samples: int | None = field(default=None, metadata={"help": "Evaluate on a sample of this many rows."})
+def run(arguments: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser("trl-shaping data")
+    parser.add_argument("task")
+    parser.add_argument("--path", "--dataset_path")
+    parser.add_argument("--options", "--dataset_options")
+    parser.add_argument("--split")
+    parser.add_argument("--show", type=int, default=3)
+    args = parser.parse_args(arguments)
+    splits = _load(args.task, args.split, args.path, inline_mapping("--options", args.options))
+    for name, rows in splits.items():
+        print(f"{name}: {_counts(rows)}")
+    rows = next(iter(splits.values()))
+    print(f"Columns: {', '.join(rows.column_names)}")
+    for number, row in enumerate(rows.select(range(min(max(args.show, 0), len(rows)))), start=1):
+        print(f"\n--- Row {number}\n{_rendered(row['prompt'])}")
+        for column in ("reasoning", "answer"):
+            if row.get(column) is not None:
+                print(f"[{column}] {row[column]}")
 
 
-def load_split(data: TaskArguments, split: str) -> Dataset:
-    if data.dataset_name is None:
-        raise InputError("dataset_name is not set.")
-    options: Any = inline_yaml(data.dataset_options) or {}
-    if not isinstance(options, dict):
-        raise InputError(f"dataset_options must be a mapping, but got {options!r}.")
-    if data.dataset_config is not None:
-        options = options | {"config": data.dataset_config}
-    return load_task(data.dataset_name, split, data.dataset_path, **options)
+def _load(task: str, split: str | None, path: str | None, options: dict[str, object]) -> dict[str, Dataset]:
+    # A single file has no splits, except where a known task makes its own from it.
+    is_whole_file = is_file_name(path or "") if task == "gsm8k" else task not in TASKS and is_file_name(task)
+    if split or is_whole_file:
+        return {split or "all": load_task(task, split, path, **options)}
+    splits = {}
+    for name in TASKS[task].sizes if task in TASKS else ("train", "validation", "test"):
+        with contextlib.suppress(MissingSplitError):
+            splits[name] = load_task(task, name, path, **options)
+    return splits or {"all": load_task(task, None, path, **options)}  # which says why there is none
 
 
-def load_splits(data: DataArguments, evaluates: bool) -> tuple[Dataset, Dataset | None]:
-    train = load_split(data, data.dataset_train_split)
-    if not evaluates:
-        return train, None
-
-    try:
-        test = load_split(data, data.dataset_test_split)
-    except MissingSplitError:
-        if data.dataset_test_split != DataArguments.dataset_test_split:
-            raise
-        test = train
-    if len(test) == len(train) and test["prompt"][:] == train["prompt"][:]:  # a single file is every split
-        train, test = hold_out(train, "prompt", data.test_split_size)
-        logger.warning("The data has no test split, so %d of its rows are held out.", len(test))
-    if data.max_eval_samples is not None and data.max_eval_samples < len(test):
-        test = test.shuffle(seed=0).select(range(data.max_eval_samples))
-    return train, test
+def _counts(rows: Dataset) -> str:
+    counts = f"{len(rows):,} rows, {len(set(map(repr, rows['prompt']))):,} distinct prompts"
+    if "answer" not in rows.column_names:
+        return f"{counts}, no answers"
+    common = Counter(map(str, rows["answer"])).most_common(3)
+    return f"{counts}. Commonest answers: {'; '.join(f'{answer:.30} ({count:,})' for answer, count in common)}"
 
 
-def hold_out(rows: Dataset, column: str, share: float) -> tuple[Dataset, Dataset]:
-    """By `column`, so that a repeated value is never on both sides, and the same for every run's seed."""
-    values = [repr(value) for value in rows[column]]
-    distinct = list(dict.fromkeys(values))
-    count = max(1, round(share * len(distinct)))
-    if not 0 < share < 1 or count >= len(distinct):
-        raise InputError(f"Cannot hold out test_split_size={share} of {len(distinct)} distinct {column}(s).")
-    held_out = set(random.Random(0).sample(distinct, count))
-    train = rows.select([i for i, value in enumerate(values) if value not in held_out])
-    return train, rows.select([i for i, value in enumerate(values) if value in held_out])
+def _rendered(prompt: Text) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "\n".join(f"[{message['role']}] {message_text(message)}" for message in prompt)

@@ -12,6 +12,7 @@ import torch
 import yaml
 from trl import TrlParser
 
+from .._decoding import decode
 from .._names import InputError, require_known
 
 
@@ -43,6 +44,13 @@ def inline_yaml(value: Any) -> Any:
     if not (isinstance(value, str) and value.lstrip().startswith("{")):
         return value
     return _load_yaml(value, f"'{value}'")
+
+
+def inline_mapping(setting: str, value: Any) -> dict[str, Any]:
+    mapping = inline_yaml(value) or {}
+    if not isinstance(mapping, dict):
+        raise InputError(f"{setting} must be a mapping, but got {mapping!r}.")
+    return mapping
 
 
 def parse(command: str, arguments: Sequence[str], dataclass_types: Sequence[type]) -> tuple[Any, ...]:
@@ -80,7 +88,7 @@ def parse(command: str, arguments: Sequence[str], dataclass_types: Sequence[type
 
 def _read_config(path: Path) -> dict[str, Any]:
     try:
-        config = _load_yaml(path.read_bytes(), f"'{path}'")
+        config = _load_yaml(decode(path.read_bytes(), str(path)), f"'{path}'")
     except OSError as error:
         raise InputError(f"Cannot read the config '{path}': {error.strerror}.") from error
     if not isinstance(config, dict):
@@ -88,7 +96,7 @@ def _read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _load_yaml(text: str | bytes, source: str) -> Any:
+def _load_yaml(text: str, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:

@@ -14,9 +14,10 @@ from transformers import ProgressCallback
 
 from ..answers.tags import think_answer
 from ..rewards import set_correctness_reward
-from ..sampling import sample_completions
+from ..sampling import LocalModel, Request
 from ..tasks import load_task
 from ..tasks.number_sets import number_item, questions, verdicts
+from ..tasks.prompts import PromptStyle
 from . import sft, train
 from .running import train_and_save
 from .tiny_model import save_tiny_model
@@ -86,7 +87,7 @@ def warm_start(folder: Path, seed: int) -> Path:
         for question in questions("train"):
             item = number_item(question, [verdict and rng.random() >= MISS_RATE for verdict in verdicts(question)])
             row = {
-                "prompt": [{"role": "user", "content": item.prompt}],
+                "prompt": PromptStyle().ask(item.question, item.options),
                 "completion": [{"role": "assistant", "content": think_answer(item.reasoning or "", item.answer)}],
             }
             print(json.dumps(row), file=traces)
@@ -97,7 +98,10 @@ def warm_start(folder: Path, seed: int) -> Path:
 
 def exact_match(checkpoint: Path, seed: int) -> float:
     test = load_task("number_sets", "test")[:]
-    texts = sample_completions(str(checkpoint), test["prompt"], max_new_tokens=MAX_NEW_TOKENS, seed=seed)
+    model = LocalModel(model_name_or_path=str(checkpoint), max_new_tokens=MAX_NEW_TOKENS, seed=seed, batch_size=250)
+    requests = [Request("", prompt) for prompt in test["prompt"]]
+    by_key = {request.key: completion.text for batch in model.sample(requests) for request, completion in batch}
+    texts = [by_key[request.key] for request in requests]
     return set_correctness_reward(test["prompt"], texts, answer=test["answer"]).count(1.0) / len(texts)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from trl import ModelConfig
 
 from .._names import InputError, require_column
@@ -13,10 +13,10 @@ from ..reward_model.model_card import results_table
 from ..reward_model.scores import find_teachers, read_scores
 from ..reward_model.targets import TARGETS_FILE, read_targets
 from ..reward_model.trainer import ProcessRewardTrainer
-from ..tasks.sources import FILE_TYPES, existing, read_file, read_hub
-from .data import hold_out
+from ..tasks.sources import existing, is_file_name, read_file, read_hub
 from .parsing import parse
 from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
+from .splits import hold_out
 
 
 @dataclass
@@ -60,6 +60,7 @@ def _read(name: str | None) -> Dataset:
     path = Path(name).expanduser()
     if path.is_dir():
         return read_targets(existing(path / TARGETS_FILE))
-    if path.suffix.lower() in FILE_TYPES:
-        return read_targets(existing(path)) if path.suffix.lower() == ".parquet" else read_file(existing(path))
-    return read_hub(name, "train")
+    if path.suffix.lower() == ".parquet":
+        return read_targets(existing(path))
+    tables = [read_file(existing(path))] if is_file_name(name) else read_hub(name, "train")
+    return concatenate_datasets([table.dataset() for table in tables])

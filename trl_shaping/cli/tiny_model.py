@@ -8,7 +8,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from ..answers.tags import think_answer
 from ..tasks.number_sets import load_number_sets
-from ..tasks.rows import CHOICE_INSTRUCTION
+from ..tasks.prompts import CHOICE_INSTRUCTION, PromptStyle, question_of
 
 _WORD = r" ?\w+|</?\w+>|[\s\S]"
 _CHAT_TEMPLATE = (
@@ -20,7 +20,7 @@ _CHAT_TEMPLATE = (
 def tiny_tokenizer() -> PreTrainedTokenizerFast:
     splitter = pre_tokenizers.Split(Regex(_WORD), behavior="isolated")
     texts = [
-        item.prompt.removesuffix(CHOICE_INSTRUCTION) + think_answer(item.reasoning or "", item.answer)
+        question_of(PromptStyle().ask(item.question, item.options)) + think_answer(item.reasoning or "", item.answer)
         for item in load_number_sets("train", None)
     ]
     words = sorted({word for word, _ in splitter.pre_tokenize_str("".join(texts))})

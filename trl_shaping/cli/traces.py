@@ -5,18 +5,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from .._names import InputError, require_positive
+from .._journal import sole_writer
+from .._names import InputError, file_name, require_positive
 from ..embeddings import SentenceEmbedder
 from ..reward_model.targets import DEFAULT_TARGET_EMBEDDER, save_targets, similarity_targets
-from ..reward_model.traces.jobs import Job, Source, build_source, file_name, run_jobs
+from ..reward_model.traces.jobs import Job, Source, build_source, run_jobs
 from ..reward_model.traces.questions import DEFAULT_TEACHER_PROMPT, Question, check_teacher_prompt, distinct_questions
-from ..reward_model.traces.replies import Request
 from ..reward_model.traces.report import REPORT_FILE, write_report
 from ..reward_model.traces.trace_file import TraceFile
-from .data import TaskArguments, load_split
+from ..sampling import LocalModel, Request
+from ..sampling.checkpoints import lacks_chat_template
 from .parsing import inline_yaml, parse
+from .splits import TaskArguments, load_split
 
 _WEAK = "weak"
 
@@ -57,18 +57,15 @@ def run(arguments: Sequence[str]) -> None:
     names = [_WEAK, *(name for name, _ in teachers)]
     if len(set(map(file_name, names))) < len(names):
         raise InputError(f"Give each teacher its own name, other than '{_WEAK}'. They are: {', '.join(names[1:])}.")
-    questions = distinct_questions(load_split(data, data.dataset_train_split))
+    as_strings = isinstance(weak, LocalModel) and lacks_chat_template(weak.model_name_or_path, weak.trust_remote_code)
+    questions = distinct_questions(load_split(data, data.dataset_train_split, as_strings))
     if args.max_questions is not None:
         random.Random(0).shuffle(questions)  # and not `sample`, so that a larger sample holds every smaller one
         questions = questions[: args.max_questions]
 
     folder = Path(args.output_dir)
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / ".lock", timeout=0):
-            _collect(args, folder, questions, weak, dict(teachers))
-    except Timeout as error:
-        raise InputError(f"Another run is writing to '{folder}'. Run `traces` as one process.") from error
+    with sole_writer(folder):
+        _collect(args, folder, questions, weak, dict(teachers))
 
 
 def _collect(

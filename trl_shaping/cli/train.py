@@ -11,11 +11,12 @@ from trl import ModelConfig
 from .._names import InputError, call_with, resolve, split_entry
 from ..methods import EARS, VANE, ShapingMethod
 from ..rewards.from_config import build_reward, check_data, entry_weights
+from ..sampling.checkpoints import lacks_chat_template
 from ..trainers import ShapedGRPOTrainer
 from ..trainers.configs import AllMethodsConfig, configured
-from .data import DataArguments, load_splits
 from .parsing import inline_yaml, parse
 from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
+from .splits import DataArguments, load_splits
 
 
 @dataclass
@@ -49,7 +50,8 @@ def build_trainer(arguments: Sequence[str]) -> ShapedGRPOTrainer:
     if args.reward_weights and len(args.reward_weights) != len(rewards):
         raise InputError(f"There are {len(rewards)} reward_funcs but {len(args.reward_weights)} reward_weights.")
 
-    train, test = load_splits(data, evaluates=args.eval_strategy != "no" or args.eval_on_start)
+    as_strings = lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
+    train, test = load_splits(data, args.eval_strategy != "no" or args.eval_on_start, as_strings)
     for reward in rewards:
         for split in filter(None, (train, test)):
             check_data(reward.function, reward.name, split)

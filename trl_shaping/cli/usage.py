@@ -16,7 +16,7 @@ _CONFIG_ARGUMENTS = "[--config FILE] [--KEY VALUE ...]"
 _KEYS_ARE_FLAGS = "\nEvery key of the YAML file is also a flag, and a flag wins. --help-all lists them all.\n"
 _SHARED_KEYS = f"""{_KEYS_ARE_FLAGS}
   --model_name_or_path   a Hub id or a folder
-  --dataset_name         mctaco, dapo_math, gsm8k, number_sets, a Hub id or a file
+  --dataset_name         a known task (see `trl-shaping data --help`), a Hub id or a file
   --dataset_path         a local copy of a known task
   --output_dir           where checkpoints and the final model go
   --use_peft             train a LoRA adapter"""
@@ -34,6 +34,33 @@ COMMANDS = {
   --vane_outcome, --vane_balance, --vane_intensity, --vane_errors, --vane_clamp_novelty, --vane_embedding_model""",
     ),
     "sft": Usage("Fine-tune on a task's traces and answers.", _CONFIG_ARGUMENTS, _SHARED_KEYS),
+    "data": Usage(
+        "Show a task's counts and a few of its prompts.",
+        "TASK [--path PATH] [--split NAME] [--options MAPPING] [--show N]",
+        """
+TASK is a Hub id, a CSV, TSV, JSON, JSON Lines or Parquet file, or one of:
+  mctaco, mmlu_multi, number_sets, dapo_math, gsm8k, aime24, aime25, amc, math500, minerva, olympiadbench,
+  arc_challenge, mmlu_pro
+
+  --path      a local copy of a known task
+  --split     only this split
+  --options   those of load_task, such as '{chat: false, columns: {question: Frage}}'
+  --show      how many rows to print (default: 3)""",
+    ),
+    "eval": Usage(
+        "Evaluate a model or an adapter on tasks, or score existing completions.",
+        _CONFIG_ARGUMENTS,
+        _KEYS_ARE_FLAGS
+        + """
+  --model_name_or_path   a Hub id or a folder, of a model or a LoRA adapter
+  --tasks                one or more known tasks, Hub ids, files or '{name: ..., num_samples: ...}'
+  --dataset_path         a folder with local copies of the known tasks
+  --completions          a file to score, in place of a model
+  --output_dir           where the samples and results.json go; a second run carries on from it
+  --num_samples          samples a question (default: 32 for AIME and AMC, else 1)
+  --trained_on           mctaco or mmlu_multi, for EM-OOD
+  --temperature, --top_p, --max_new_tokens, --batch_size, --max_questions, --use_vllm""",
+    ),
     "traces": Usage(
         "Collect weak traces and teachers' traces, and write the reward model's targets.",
         _CONFIG_ARGUMENTS,

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 from .._templates import check_template, fill
 from ..answers.tags import reasoning_of
 from ..answers.transcript import Text
-from ..tasks.rows import question_of
+from ..tasks.prompts import question_of
 
 logger = logging.getLogger(__name__)
 

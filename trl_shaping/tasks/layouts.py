@@ -1,25 +1,105 @@
-"""Prompts for rows that have a question instead."""
+"""A table in TRL's or verl's layout, or as question, options and answer, to rows of `prompt` and `answer`."""
+
+from dataclasses import dataclass, replace
+from typing import Any
 
 from datasets import Dataset
 
-from .._names import InputError, require_column
-from .rows import choice_prompt, math_item
+from .._names import InputError, require_known
+from ..answers.choices import TEN_OPTIONS
+from ..answers.transcript import Text
+from .cells import Options, is_blank, options_of, prompt_of, text_of
+from .golds import ANSWER_FORMATS, choice_golds, open_golds
+from .prompts import PromptStyle, question_of
+from .roles import ColumnMapping, Roles, find_roles, mapped_names
+from .table import Table
 
 
-def with_prompts(rows: Dataset, source: str) -> Dataset:
-    """Rows in TRL's layout as they are. Others get a chat prompt from their `question`, and `options` if any."""
-    require_column(["prompt", "question"], rows.column_names, f"'{source}'")
-    column = "prompt" if "prompt" in rows.column_names else "question"
-    for number, value in enumerate(rows[column], start=1):
-        if not value or not isinstance(value, str if column == "question" else str | list):
-            raise InputError(f"'{source}', row {number}: the {column} is empty or is not text.")
-    if column == "prompt":
-        return rows
-    prompts = []
-    for number, row in enumerate(rows, start=1):
-        options = row.get("options")
-        if options is not None and not (isinstance(options, list) and 1 < len(options) <= 26):
-            raise InputError(f"'{source}', row {number}: the options must be a list of 2 to 26 texts.")
-        text = choice_prompt(row["question"], options) if options else math_item(row["question"], "").prompt
-        prompts.append([{"role": "user", "content": text}])
-    return rows.add_column("prompt", prompts)
+@dataclass(frozen=True, kw_only=True)
+class Layout:
+    """How to read a user's table. `load_task` describes the fields."""
+
+    columns: ColumnMapping | None = None
+    answer_format: str | None = None
+    decimal: str | None = None
+    encoding: str | None = None
+
+    def __post_init__(self) -> None:
+        mapped_names(self.columns)
+        if self.answer_format is not None:
+            require_known("answer_format", self.answer_format, ANSWER_FORMATS)
+        if self.decimal is not None:
+            require_known("decimal mark", self.decimal, (".", ","))
+
+
+def own_rows(table: Table, layout: Layout, style: PromptStyle) -> Dataset:
+    """The other columns are kept, for rewards that need them."""
+    roles, options = _roles_and_options(table, layout.columns)
+    columns: dict[str, list[Any]] = {"prompt": _prompts(table, roles, options, style)}
+    if roles.answer and layout.answer_format == "raw":
+        columns["answer"] = list(table.column(roles.answer))
+    elif roles.answer and options:
+        columns["answer"] = choice_golds(table, roles.answer, options, layout.answer_format)
+    elif roles.answer:
+        columns["answer"] = open_golds(table, roles.answer, layout.answer_format, layout.decimal)
+    if roles.reasoning:
+        columns["reasoning"] = list(
+            table.read(lambda cell: None if is_blank(cell) else text_of(cell, "reasoning"), roles.reasoning)
+        )
+    if any(len(row.texts) > len(TEN_OPTIONS) for row in options):  # or the reward would overlook a wrong K
+        columns["letters"] = ["ABCDEFGHIJKLMNOPQRSTUVWXYZ"] * len(table)
+    return table.dataset(columns, renamed=roles.columns)
+
+
+def questions_in(table: Table, columns: ColumnMapping | None = None) -> list[str]:
+    """Each row's question with its options, in the form that rows of different files are matched by."""
+    roles, options = _roles_and_options(table, {"answer": None, "reasoning": None, **(columns or {})})
+    return list(map(matchable, _prompts(table, roles, options, PromptStyle())))
+
+
+def matchable(prompt: Text) -> str:
+    return " ".join(question_of(prompt).split())
+
+
+def read_questions(table: Table, roles: Roles) -> list[str]:
+    def question(text: Any, context: Any = None) -> str:
+        lead = "" if is_blank(context) else text_of(context, "context") + "\n"
+        return lead + text_of(text, "question")
+
+    return list(table.read(question, *filter(None, (roles.question, roles.context))))
+
+
+def read_options(table: Table, roles: Roles) -> list[Options]:
+    """For every row, or an empty list if no row has any."""
+    options = list(table.read(options_of, *roles.options))
+    lacking = [index for index, row in enumerate(options) if not row.texts]
+    if 0 < len(lacking) < len(options):
+        raise table.error(lacking[0], "there are no options, but other rows have them")
+    return [] if lacking else options
+
+
+def _roles_and_options(table: Table, columns: ColumnMapping | None) -> tuple[Roles, list[Options]]:
+    roles = find_roles(table, columns)
+    options = read_options(table, roles)
+    if roles.prompt and options:
+        prompts = list(table.read(prompt_of, roles.prompt))
+        shown = (text in prompt for prompt, row in zip(prompts, options, strict=True) for text in row.texts)
+        if all(isinstance(prompt, str) for prompt in prompts) and not all(shown):  # it is only the question
+            roles = replace(roles, prompt=None, question=roles.prompt)
+    return roles, options
+
+
+def _prompts(table: Table, roles: Roles, options: list[Options], style: PromptStyle) -> list[Text]:
+    if roles.prompt is None:
+        questions = read_questions(table, roles)
+        return [style.ask(question, options[i].texts if options else ()) for i, question in enumerate(questions)]
+    kinds = set()
+
+    def restyled(cell: Any) -> Text:
+        prompt = prompt_of(cell)
+        kinds.add(isinstance(prompt, str))
+        if len(kinds) > 1:
+            raise InputError("the prompts must be all strings or all lists of messages")
+        return style.restyle(prompt)
+
+    return list(table.read(restyled, roles.prompt))

@@ -1,51 +1,68 @@
 """From a task's name, a Hub id or a file to a data set."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 
 from .._names import InputError, named_parameters, require_known, suggest
-from .layouts import with_prompts
-from .maths import load_dapo_math, load_gsm8k
-from .mctaco import load_mctaco
-from .number_sets import load_number_sets
-from .rows import Item
-from .sources import FILE_TYPES, existing, read_file, read_hub
+from .catalogue import TASKS
+from .layouts import Layout, own_rows
+from .prompts import PromptStyle
+from .roles import mapped_names
+from .rows import require_split
+from .sources import existing, is_file_name, read_file, read_hub
 
-TASKS: dict[str, Callable[..., list[Item]]] = {
-    "dapo_math": load_dapo_math,
-    "gsm8k": load_gsm8k,
-    "mctaco": load_mctaco,
-    "number_sets": load_number_sets,
-}
+_STYLE = [field.name for field in fields(PromptStyle)]
+_LAYOUT = [field.name for field in fields(Layout)]
+_OF_KNOWN_TASKS = ["seed", "split_by"]
+OPTIONS = (*_STYLE, *_LAYOUT, *_OF_KNOWN_TASKS, "config")
 
 
 def load_task(task: str | Path, split: str | None = None, path: str | Path | None = None, **options: Any) -> Dataset:
     """A data set with the columns `prompt` and `answer`, and `reasoning` where the task has traces.
 
     Args:
-        task: A known name, a Hub id, or a JSON, JSON Lines or Parquet file. The last two keep their columns, and
-            need a `prompt`, or a `question` with or without `options`.
-        split: "train" by default. A single file is read whole, whatever the split.
+        task: A known name, a Hub id, or a CSV, TSV, JSON, JSON Lines or Parquet file. The last two keep their columns.
+        split: "train" by default, or "test" for a task that has no other. A single file is read whole.
         path: A local copy of a known task, as a file or a folder.
-        options: For a known task, `chat=False` gives string prompts in place of chat messages. `mctaco` also takes
-            `split_by` and `seed`, and `number_sets` takes `seed`. A Hub id takes `config`.
+
+    Options for any task:
+        chat: Whether prompts are messages, or strings for a base model. Ours are messages by default.
+        template: The prompt's text, with {question} and optionally {options}.
+        system_prompt: A text to put first.
+
+    Options for your own data:
+        columns: A mapping from "prompt", "question", "context", "options", "answer" or "reasoning" to your column.
+        answer_format: "letters", "text", "index0", "index1", or "raw" to leave the golds as they are.
+        decimal: "," or ".", the decimal mark in the golds.
+        encoding: That of a text file.
+        config: That of a Hub data set.
+
+    `mctaco` also takes `split_by`. It, `mmlu_multi` and `number_sets` take `seed`.
     """
-    task, split = str(task), split or "train"
-    if task not in TASKS:
-        if path is not None:
-            raise InputError(f"Only a known task takes a path, and '{task}' is not one. {suggest(task, TASKS)}")
-        return _load_own(task, split, options)
+    task = str(task)
+    if task in TASKS:
+        return _load_known(task, split, None if path is None else existing(path), options)
+    if path is not None:
+        raise InputError(f"Only a known task takes a path, and '{task}' is not one. {suggest(task, TASKS)}")
+    return _load_own(task, split or "train", options)
+
+
+def _load_known(name: str, split: str | None, path: Path | None, options: dict[str, Any]) -> Dataset:
+    task = TASKS[name]
+    own = [option for option in _OF_KNOWN_TASKS if option in named_parameters(task.read)]
     for option in options:
-        require_known(f"{task} option", option, {"chat", *named_parameters(TASKS[task])} - {"split", "path"})
-    chat = options.pop("chat", True)
-    items = TASKS[task](split, None if path is None else existing(path), **options)
+        require_known(f"{name} option", option, [*_STYLE, *own])
+    style, split = PromptStyle(**_among(options, _STYLE)), split or next(iter(task.sizes))
+    require_split(name, split, task.sizes)
+    items = task.items(name, split, path, **_among(options, own))
     if not items:
-        raise InputError(f"The {split} split of {task} has no rows in '{path}'.")
+        raise InputError(f"The {split} split of {name} has no rows in '{path}'.")
     columns: dict[str, list[Any]] = {
-        "prompt": [[{"role": "user", "content": item.prompt}] if chat else f"{item.prompt}\n" for item in items],
+        "prompt": [style.ask(item.question, item.options, task.has_one_answer) for item in items],
         "answer": [item.answer for item in items],
     }
     if any(item.reasoning is not None for item in items):
@@ -54,10 +71,24 @@ def load_task(task: str | Path, split: str | None = None, path: str | Path | Non
 
 
 def _load_own(source: str, split: str, options: dict[str, Any]) -> Dataset:
-    is_file = Path(source).is_file() or source.lower().endswith((*FILE_TYPES, ".csv", ".tsv"))
+    is_file = is_file_name(source)
     if not (is_file or "/" in source or Path(source).is_dir()):
         raise InputError(f"Unknown task '{source}', and there is no such file. {suggest(source, TASKS)}")
     for option in options:
-        require_known(f"'{source}' option", option, () if is_file else ("config",))
-    data = read_file(existing(source)) if is_file else read_hub(source, split, **options)
-    return with_prompts(data, source)
+        require_known(f"'{source}' option", option, [*_STYLE, *_LAYOUT, *(() if is_file else ("config",))])
+    style, layout = PromptStyle(**_among(options, _STYLE)), Layout(**_among(options, _LAYOUT))
+    reading: dict[str, Any] = {"encoding": layout.encoding, "header_names": mapped_names(layout.columns)}
+    if is_file:
+        tables = [read_file(existing(source), **reading)]
+    else:
+        tables = read_hub(source, split, options.get("config"), **reading)
+    try:
+        return concatenate_datasets([own_rows(table, layout, style) for table in tables])
+    except InputError:
+        raise
+    except ValueError as error:
+        raise InputError(f"The files of '{source}' do not fit together: {error}") from error
+
+
+def _among(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:
+    return {name: options[name] for name in names if name in options}

@@ -7,8 +7,9 @@ from pathlib import Path
 
 from datasets import DownloadManager
 
+from .._decoding import decode
 from .._names import InputError, require_known
-from .rows import Item, choice_item, require_split
+from .rows import Item, choice_item
 
 # The Hub's copy is a loading script, which `datasets` no longer runs.
 SOURCE = "https://raw.githubusercontent.com/CogComp/MCTACO/0ba9b790ad5a87ab3eef0f0cb7819408192f9729/dataset"
@@ -20,7 +21,6 @@ _Candidates = list[tuple[str, bool]]
 
 def load_mctaco(split: str, path: Path | None, *, split_by: str = "passage", seed: int = 0) -> list[Item]:
     """`split_by="item"` is the paper's random split, in which most test passages are also trained on."""
-    require_split("mctaco", split, ("train", "test"))
     require_known("split_by", split_by, ("passage", "item"))
     rng = random.Random(seed)
     by_passage: dict[str, list[Item]] = defaultdict(list)
@@ -57,11 +57,7 @@ def _files(path: Path | None) -> list[Path]:
 def _read_questions(files: list[Path]) -> dict[tuple[str, str], _Candidates]:
     questions = defaultdict(list)
     for file in files:
-        try:
-            lines = file.read_text(encoding="utf-8-sig").split("\n")
-        except UnicodeDecodeError as error:
-            raise InputError(f"'{file}' is not UTF-8 text: {error}.") from error
-        for number, line in enumerate(lines, start=1):
+        for number, line in enumerate(decode(file.read_bytes(), str(file)).split("\n"), start=1):
             if not line.strip():
                 continue
             fields = line.split("\t")  # quotation marks are part of the text

@@ -1,17 +1,26 @@
-"""Finding and reading the files behind a task."""
+"""Finding and opening the files behind a task."""
 
-import json
+import gzip
+import zipfile
+import zlib
+from collections.abc import Collection, Sequence
 from pathlib import Path
-from typing import Any
 
 import datasets
-from datasets import Dataset
+from datasets import Dataset, DownloadManager
 
+from .._decoding import decode
 from .._names import InputError
-from ..answers.golds import GOLD_COLUMNS, gold_as_text
+from .delimited import read_delimited
+from .json_rows import read_json
+from .roles import HEADER_NAMES
 from .rows import MissingSplitError, require_split
+from .table import Table, squashed
 
-FILE_TYPES = (".jsonl", ".json", ".parquet")
+_JSON = (".jsonl", ".json", ".ndjson")
+_DELIMITED = {".csv": ",", ".tsv": "\t", ".txt": "\t"}
+_TEXT_TYPES = (*_DELIMITED, *_JSON)
+FILE_TYPES = (*_TEXT_TYPES, ".parquet", ".gz", ".zip")
 
 
 def existing(path: str | Path) -> Path:
@@ -21,75 +30,93 @@ def existing(path: str | Path) -> Path:
     return path
 
 
-def read_file(path: Path) -> Dataset:
-    suffix = path.suffix.lower()
-    if suffix not in FILE_TYPES:
-        raise InputError(f"Cannot read '{path}': a data file must end in {', '.join(FILE_TYPES)}.")
-    try:
-        if suffix == ".parquet":
-            return Dataset.from_parquet(str(path))
-        return _from_records(_json_records(path))
-    except (ValueError, TypeError, OSError, OverflowError, RecursionError) as error:
-        raise InputError(f"Cannot read '{path}': {error}") from error
+def is_file_name(name: str) -> bool:
+    return Path(name).expanduser().is_file() or name.lower().endswith((*FILE_TYPES, ".xlsx", ".xls"))
 
 
-def read_hub(hub_id: str, split: str, config: str | None = None) -> Dataset:
+def read_file(
+    path: Path, *, encoding: str | None = None, header_names: Collection[str] = (), name: str | None = None
+) -> Table:
+    """`header_names` are further names to know a header by. `name` stands in for that of a cached download."""
+    name, header_names = name or str(path), [*HEADER_NAMES, *header_names]
     try:
-        splits = datasets.load_dataset(hub_id, config)
+        if name.lower().endswith(".parquet"):
+            return Table(name, Dataset.from_parquet(str(path)))
+        suffix, raw = _unpacked(path, name)
+    except InputError:
+        raise
+    except (ValueError, OSError, EOFError, zlib.error, zipfile.BadZipFile, datasets.exceptions.DatasetsError) as error:
+        raise InputError(f"Cannot read '{name}': {error.__cause__ or error}") from error
+    text = decode(raw, name, encoding)
+    if suffix in _JSON:
+        return read_json(text, name, header_names)
+    return read_delimited(text, name, header_names, _DELIMITED[suffix])
+
+
+def read_hub(
+    hub_id: str,
+    split: str,
+    config: str | None = None,
+    *,
+    encoding: str | None = None,
+    header_names: Collection[str] = (),
+) -> list[Table]:
+    """A Hub id, or a folder laid out as a Hub repository."""
+    try:
+        builder = datasets.load_dataset_builder(hub_id, config)
+        splits = {str(name): files for name, files in (builder.config.data_files or {}).items()}
+        require_split(hub_id, split, splits)
+        if builder.name not in ("csv", "json") or not all(file.lower().endswith(FILE_TYPES) for file in splits[split]):
+            return [Table(hub_id, datasets.load_dataset(hub_id, config, split=split))]
+        # `datasets` would guess types, and read "None" as missing and "025" as 25.
+        copies = DownloadManager().download(list(splits[split]))
+    except InputError:
+        raise
     except Exception as error:  # the Hub's clients have no common class of error
         raise InputError(f"Cannot load the data set '{hub_id}': {error}") from error
-    require_split(hub_id, split, splits)
-    return splits[split]
+    return [
+        read_file(Path(copy), encoding=encoding, header_names=header_names, name=file)
+        for file, copy in zip(splits[split], copies, strict=True)
+    ]
 
 
-def read_local_copy(path: Path, keyword: str, split: str, *, only_split: bool = False) -> Dataset:
-    """A file as it is, or from a folder the files that are named for the split."""
+def local_files(path: Path, keywords: Sequence[str], split: str | None, foreign: Collection[str]) -> list[Path]:
+    """A file as it is. From a folder, the files named for the first keyword that any is, or else for no other task.
+
+    Args:
+        split: If the task has several, the one that the files must be named for.
+        foreign: The keywords of the other tasks.
+    """
     if path.is_file():
-        return read_file(path)
-    files = sorted(file for file in path.rglob("*") if file.suffix.lower() in FILE_TYPES)
-    files = [file for file in files if keyword in file.name.lower()] or files
-    if not only_split:
-        files = [file for file in files if split in str(file.relative_to(path)).lower()]
+        return [path]
+    names = {
+        file: squashed(str(file.relative_to(path)))
+        for file in sorted(path.rglob("*"))
+        if file.suffix.lower() in FILE_TYPES
+        and file.suffix.lower() != ".txt"
+        and "/." not in f"/{file.relative_to(path)}"
+    }
+    names = {file: name for file, name in names.items() if "datasetinfo" not in name}
+    matches = ([file for file, name in names.items() if keyword in name] for keyword in keywords)
+    files = next(filter(None, matches), [f for f, name in names.items() if not any(word in name for word in foreign)])
+    for_split = [file for file in files if (split or "test") in names[file]]
+    files = for_split if split else for_split or files
     if not files:
-        raise MissingSplitError(f"'{path}' holds no {', '.join(FILE_TYPES)} file for the split '{split}'.")
-    if len(files) > 1:
-        raise InputError(f"'{path}' holds several files that could be meant. Name one: {', '.join(map(str, files))}.")
-    return read_file(files[0])
+        raise MissingSplitError(f"'{path}' holds no file of {keywords[0]}" + (f"'s {split} split." if split else "."))
+    shallowest = min(len(file.parts) for file in files)
+    return [file for file in files if len(file.parts) == shallowest]
 
 
-def _json_records(path: Path) -> list[Any]:
-    """Not `datasets`' reader, which turns a gold such as "2020-01-01" into a timestamp."""
-    text = path.read_text(encoding="utf-8-sig")
-    if text.lstrip().startswith("["):
-        return list(json.loads(text))
-    records = []
-    for number, line in enumerate(text.split("\n"), start=1):
-        try:
-            if line.strip():
-                records.append(json.loads(line))
-        except json.JSONDecodeError as error:
-            raise ValueError(f"line {number} is not JSON ({error.msg}).") from error
-    return records
-
-
-def _from_records(records: list[Any]) -> Dataset:
-    if not records:
-        raise ValueError("it has no rows.")
-    for number, record in enumerate(records, start=1):
-        if not isinstance(record, dict):
-            raise ValueError(f"row {number} is not a JSON object.")
-    names = dict.fromkeys(name for record in records for name in record)
-    columns = {name: [record.get(name) for record in records] for name in names}
-    for number, prompt in enumerate(columns.get("prompt", []), start=1):
-        if prompt is not None and isinstance(prompt, str) != isinstance(columns["prompt"][0], str):
-            raise ValueError(f"row {number}: the prompts must be all strings or all lists of messages.")
-    golds = {name: _of_one_type(columns[name]) for name in GOLD_COLUMNS if name in columns}
-    return Dataset.from_dict(columns | golds, on_mixed_types="use_json")
-
-
-def _of_one_type(golds: list[Any]) -> list[Any]:
-    """Golds as text if Arrow could not hold them as they are: those of mixed types, and integers past 64 bits."""
-    types = {type(gold) for gold in golds if gold is not None}
-    if len(types) <= 1 and not any(isinstance(gold, int) and abs(gold) >= 2**63 for gold in golds):
-        return golds
-    return [None if gold is None else gold_as_text(gold) for gold in golds]
+def _unpacked(path: Path, name: str) -> tuple[str, bytes]:
+    """The file's kind and its bytes, from inside a .gz or a .zip too."""
+    suffix = Path(name).suffix.lower()
+    if suffix == ".zip":
+        with zipfile.ZipFile(path) as archive:
+            members = [m for m in archive.namelist() if m.lower().endswith(_TEXT_TYPES) and "__MACOSX" not in m]
+            if len(members) != 1:
+                raise InputError(f"'{name}' must hold one data file, but holds {len(members)}.")
+            return Path(members[0]).suffix.lower(), archive.read(members[0])
+    kind = Path(Path(name).stem).suffix.lower() if suffix == ".gz" else suffix
+    if kind not in _TEXT_TYPES:
+        raise InputError(f"Cannot read '{name}'. Save it as CSV, TSV, JSON, JSON Lines or Parquet, with that ending.")
+    return kind, gzip.decompress(path.read_bytes()) if suffix == ".gz" else path.read_bytes()

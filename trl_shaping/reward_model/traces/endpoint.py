@@ -9,7 +9,8 @@ from typing import Any
 import openai
 
 from ..._names import InputError, require_positive
-from .replies import Reply, Request
+from ...sampling import Request
+from .replies import Reply
 
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _FAULTS_OF_ONE_REQUEST = (400, 413, 422)

@@ -1,18 +1,17 @@
 """Getting one source's replies, without asking again for any that is saved."""
 
 import logging
-import re
 from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from tqdm.auto import tqdm
 
+from ..._journal import Journal
 from ..._names import InputError, call_with
+from ...sampling import LocalModel, Request
 from .endpoint import Endpoint, NoReplyError
-from .local_model import LocalModel
-from .replies import Reply, Request
-from .reply_log import ReplyLog
+from .replies import Reply
 from .trace_file import TraceFile
 
 logger = logging.getLogger(__name__)
@@ -36,10 +35,6 @@ def build_source(role: str, entry: object) -> tuple[str, Source]:
     return str(entry.get("name") or source.default_name), source
 
 
-def file_name(name: str) -> str:
-    return re.sub(r"[^\w.-]+", "_", name.lower())
-
-
 class Job:
     """Creating one checks all that can be checked without asking anything."""
 
@@ -59,15 +54,15 @@ class Job:
             questions = [request.question for request in self.requests]
             self._from_file = dict(zip(questions, source.replies(questions), strict=True))
         else:
-            self._log = ReplyLog(log, source.settings | settings)
+            self._log = Journal(log, source.settings | settings, Reply._fields)
             if self.pending():
                 source.prepare()
 
     def replies(self, request: Request) -> list[Reply]:
         if isinstance(self.source, TraceFile):
             return self._from_file[request.question]
-        reply = self._log.get(request)
-        return [] if reply is None else [reply]
+        record = self._log.get(request.key)
+        return [] if record is None else [Reply(**record)]
 
     def traces(self) -> dict[str, list[str]]:
         """The usable ones, for the questions that have any."""
@@ -81,14 +76,16 @@ class Job:
     def pending(self) -> list[Request]:
         if isinstance(self.source, TraceFile):
             return []
-        saved = ((request, self._log.get(request)) for request in self.requests)
-        return [request for request, reply in saved if reply is None or (self._retry_unusable and reply.problem)]
+        saved = ((request, self.replies(request)) for request in self.requests)
+        return [request for request, replies in saved if not replies or (self._retry_unusable and replies[0].problem)]
 
     def sample(self, model: LocalModel) -> None:
         pending = self.pending()
-        if pending:
-            for request, reply in tqdm(model.ask_all(pending), self.name, len(pending), unit="trace"):
-                self._log.save(request, reply)
+        with tqdm(desc=self.name, total=len(pending), unit="trace", disable=not pending) as progress:
+            for batch in model.sample(pending):
+                self._log.save(*(_record(request, Reply(text, finish_reason=end)) for request, (text, end) in batch))
+                progress.update(len(batch))
+        model.unload()
 
     def ask(self, endpoint: Endpoint, request: Request) -> None:
         if self._failures_in_a_row >= endpoint.max_failures:
@@ -96,13 +93,17 @@ class Job:
         if self.gave_up_on:
             return
         try:
-            self._log.save(request, endpoint.ask(request))
+            self._log.save(_record(request, endpoint.ask(request)))
             self._failures_in_a_row = 0
         except NoReplyError as error:
             if not self.errors:
                 logger.warning("%s gave no reply to a request. %s", self.name, error)
             self.errors[request.key] = str(error)
             self._failures_in_a_row += error.blames_server
+
+
+def _record(request: Request, reply: Reply) -> dict[str, object]:
+    return {"key": request.key, "question": request.question, **reply._asdict()}
 
 
 def run_jobs(jobs: Sequence[Job]) -> None:

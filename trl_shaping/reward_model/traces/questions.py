@@ -8,7 +8,7 @@ from ..._names import InputError
 from ..._templates import check_template, fill
 from ...answers.golds import GOLD_COLUMNS, gold_as_text
 from ...answers.transcript import Text
-from ...tasks.rows import question_of
+from ...tasks.prompts import question_of
 
 # The rules are those of the EARS paper's Table 4.
 DEFAULT_TEACHER_PROMPT = """\

@@ -1,12 +1,9 @@
-"""What a source is asked, what it replies, and whether the reply is a usable trace."""
+"""What a source replies, and whether that is a usable trace."""
 
-import hashlib
-import json
 import re
 from typing import NamedTuple
 
 from ...answers.tags import reasoning_of
-from ...answers.transcript import Text
 
 _NORMAL_ENDS = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}
 _FILTERED = ("content_filter", "refusal", "safety", "recitation")
@@ -17,16 +14,6 @@ _SPOKEN_REFUSAL = re.compile(
     re.IGNORECASE,
 )
 _LONGEST_REFUSAL = 400
-
-
-class Request(NamedTuple):
-    question: str
-    prompt: Text
-    draw: int = 0  # tells apart several traces for one prompt
-
-    @property
-    def key(self) -> str:
-        return hashlib.sha256(json.dumps([self.prompt, self.draw], sort_keys=True).encode()).hexdigest()[:32]
 
 
 class Reply(NamedTuple):

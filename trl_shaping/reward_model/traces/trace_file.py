@@ -4,13 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from ..._names import InputError, require_column
-from ...answers.transcript import rebuild_completion
-from ...tasks.layouts import with_prompts
-from ...tasks.rows import question_of
+from ..._names import InputError
+from ...tasks.layouts import matchable, questions_in
+from ...tasks.roles import ColumnMapping, mapped_names
 from ...tasks.sources import existing, read_file
+from ...tasks.texts import texts_in
 from .replies import Reply
 
 _TRACE_COLUMNS = ("reasoning", "trace", "completion", "response", "text")
@@ -18,10 +17,10 @@ _TRACE_COLUMNS = ("reasoning", "trace", "completion", "response", "text")
 
 @dataclass(kw_only=True)
 class TraceFile:
-    """`column` holds a text, a list of texts or chat messages. It may be left out if one has a usual name."""
-
     file: str
     column: str | None = None
+    columns: ColumnMapping | None = None
+    encoding: str | None = None
 
     @property
     def default_name(self) -> str:
@@ -29,38 +28,15 @@ class TraceFile:
 
     def replies(self, questions: Sequence[str]) -> list[list[Reply]]:
         """For each question, all that the file has."""
-        rows = with_prompts(read_file(existing(self.file)), self.file)
-        column = self._trace_column(rows.column_names)
+        table = read_file(existing(self.file), encoding=self.encoding, header_names=mapped_names(self.columns))
         found: dict[str, list[Reply]] = defaultdict(list)
-        for number, row in enumerate(rows, start=1):
-            ending = row.get("finish_reason")
-            found[_matchable(question_of(row["prompt"]))] += [
-                Reply(text, finish_reason=ending if isinstance(ending, str) else None)
-                for text in self._texts(row[column], number)
-            ]
-        matched = [found.get(_matchable(question), []) for question in questions]
+        rows = zip(questions_in(table, self.columns), texts_in(table, self.column, _TRACE_COLUMNS), strict=True)
+        for question, texts in rows:
+            found[question] += [Reply(text, finish_reason=ending) for text, ending in texts]
+        matched = [found.get(matchable(question), []) for question in questions]
         if not any(matched):
             raise InputError(
                 f"No question in '{self.file}' is among the data set's. The file's first is "
-                f"{next(iter(found))!r:.200}, and the data set's is {_matchable(questions[0])!r:.200}."
+                f"{next(iter(found))!r:.200}, and the data set's is {matchable(questions[0])!r:.200}."
             )
         return matched
-
-    def _trace_column(self, columns: list[str]) -> str:
-        names = [self.column] if self.column else [name for name in _TRACE_COLUMNS if name in columns]
-        if len(names) != 1:
-            raise InputError(f"Set 'column' to the one that holds the traces in '{self.file}': {', '.join(columns)}.")
-        require_column(names, columns, f"'{self.file}'")
-        return names[0]
-
-    def _texts(self, cell: Any, number: int) -> list[str]:
-        parts = cell if isinstance(cell, list) else [cell]
-        if all(isinstance(part, str | None) for part in parts):
-            return [part or "" for part in parts]
-        if all(isinstance(part, dict) and "content" in part for part in parts):
-            return [rebuild_completion(None, parts)]
-        raise InputError(f"'{self.file}', row {number}: a trace must be text or chat messages, but is {cell!r:.100}.")
-
-
-def _matchable(question: str) -> str:
-    return " ".join(question.split())

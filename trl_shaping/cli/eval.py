@@ -1,0 +1,98 @@
+"""`trl-shaping eval`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from .._journal import sole_writer
+from .._names import InputError, file_name, require_known
+from ..evaluation.results import (
+    OTHER_MULTI_ANSWER_TASK,
+    RESULTS_FILE,
+    averages,
+    guard_results,
+    save_results,
+    score_task,
+    table,
+)
+from ..evaluation.samples import sample, sampling_settings
+from ..evaluation.task_entries import EvalTask, load_entry
+from ..sampling import LocalModel
+from ..sampling.checkpoints import lacks_chat_template
+from .parsing import inline_mapping, inline_yaml, parse
+
+
+@dataclass
+class EvalArguments:
+    tasks: list[str] = field(
+        default_factory=list,
+        metadata={"help": "Known tasks, Hub ids or files, each alone or as a mapping with 'name' and its settings."},
+    )
+    output_dir: str | None = field(default=None, metadata={"help": "Where the samples and the results go."})
+    completions: str | None = field(default=None, metadata={"help": "A file to score, in place of a model."})
+    column: str | None = field(default=None, metadata={"help": "The column that holds that file's completions."})
+    dataset_path: str | None = field(default=None, metadata={"help": "A folder with local copies of the known tasks."})
+    dataset_options: str | None = field(default=None, metadata={"help": "A mapping of options for every task."})
+    num_samples: int | None = field(
+        default=None, metadata={"help": "Samples a question. By default 32 for AIME and AMC, and 1 for the rest."}
+    )
+    max_questions: int | None = field(default=None, metadata={"help": "Use a fixed sample of each task's questions."})
+    trained_on: str | None = field(
+        default=None, metadata={"help": "mctaco or mmlu_multi. Exact match on the other is reported as EM-OOD."}
+    )
+
+
+@dataclass(kw_only=True)
+class EvalModel(LocalModel):
+    """With the VANE paper's sampling."""
+
+    max_new_tokens: int = field(default=8192, metadata={"help": "The limit on a completion's length."})
+    temperature: float = field(default=0.6, metadata={"help": "0 is greedy."})
+    top_p: float = field(default=0.95, metadata={"help": "The share of the probability to sample from."})
+
+
+def run(arguments: Sequence[str]) -> None:
+    args, model = parse("eval", arguments, (EvalArguments, EvalModel))
+    if not args.output_dir:
+        raise InputError("output_dir is not set.")
+    model.vllm_kwargs = inline_mapping("vllm_kwargs", model.vllm_kwargs)
+    tasks = _load_tasks(args, model)
+    sampled = [task for task in tasks if task.samples is None]
+    if len(sampled) != (len(tasks) if model.model_name_or_path else 0):
+        raise InputError("Set either model_name_or_path, or completions for every task.")
+    if sampled:
+        model.prepare()
+
+    folder = Path(args.output_dir)
+    settings = sampling_settings(model) if sampled else {"completions": [task.file for task in tasks]}
+    results = {}
+    with sole_writer(folder):
+        guard_results(folder, settings)
+        for task in tasks:
+            file = folder / "samples" / f"{file_name(task.label)}.jsonl"
+            samples = task.samples or sample(model, task.questions, task.num_samples, file)
+            results[task.label] = score_task(task.label, task.grader, task.questions, samples)
+        overall = averages(results, args.trained_on)
+        save_results(folder, settings, results, overall)
+    print(f"{table(results, overall)}\nSaved to {folder / RESULTS_FILE}")
+
+
+def _load_tasks(args: EvalArguments, model: LocalModel) -> list[EvalTask]:
+    entries = [inline_yaml(entry) for entry in args.tasks] or [args.completions] * bool(args.completions)
+    if not entries:
+        raise InputError("Set tasks, or completions to a file that has its own golds.")
+    if args.completions and len(entries) > 1:
+        raise InputError("With several tasks, give each its file, as in '{name: aime24, completions: FILE}'.")
+    shared = {name: getattr(args, name) for name in ("completions", "column", "num_samples", "max_questions")}
+    defaults = {name: value for name, value in (shared | {"path": args.dataset_path}).items() if value is not None}
+    if lacks_chat_template(model.model_name_or_path or None, model.trust_remote_code):
+        defaults["chat"] = False
+    tasks = [load_entry(entry, defaults | inline_mapping("dataset_options", args.dataset_options)) for entry in entries]
+    labels = [task.label for task in tasks]
+    if len(set(map(file_name, labels))) < len(labels):
+        raise InputError(f"Two tasks have one name: {', '.join(labels)}. Give one a 'label'.")
+    if args.trained_on is not None:
+        require_known("trained_on", args.trained_on, OTHER_MULTI_ANSWER_TASK)
+        if OTHER_MULTI_ANSWER_TASK[args.trained_on] not in labels:
+            raise InputError(f"EM-OOD needs {OTHER_MULTI_ANSWER_TASK[args.trained_on]} among the tasks.")
+    return tasks

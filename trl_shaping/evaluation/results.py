@@ -1,0 +1,133 @@
+"""From verdicts to each task's metrics, the papers' averages, a table and a file."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from .._journal import require_same_settings
+from .._names import InputError
+from .._versions import require_readable
+from ..answers.choices import gold_choices
+from ..tasks.prompts import question_of
+from ..tasks.texts import Texts
+from .grading import Graded, grade
+from .intervals import Estimate, estimate
+from .metrics import load_metric
+from .samples import Question
+
+RESULTS_FILE = "results.json"
+FORMAT_VERSION = 1
+
+OTHER_MULTI_ANSWER_TASK = {"mctaco": "mmlu_multi", "mmlu_multi": "mctaco"}
+_VANE_AVERAGES = {
+    "id_average": ("aime24", "aime25", "amc", "math500", "minerva", "olympiadbench"),
+    "ood_average": ("arc_challenge", "mmlu_pro"),
+}
+
+
+@dataclass(frozen=True)
+class TaskResult:
+    summary: dict[str, Any]
+    per_question: dict[str, list[float]]
+    questions: list[dict[str, Any]]
+
+
+def score_task(name: str, grader: str, questions: Sequence[Question], samples: Sequence[Texts]) -> TaskResult:
+    golds = [question.gold for question in questions]
+    graded = grade(grader, golds, [[text for text, _ in row] for row in samples], name)
+    verdicts = [[bool(one.is_correct) for one in row] for row in graded]
+    fewest, most = min(map(len, verdicts)), max(map(len, verdicts))
+    sizes = sorted({2**power for power in range(fewest.bit_length())} | {fewest})
+    values = load_metric("pass_at_k").compute(predictions=verdicts, k=sizes, per_question=True)
+    average = values.pop("avg")
+    if fewest == most > 1:
+        values = {f"avg@{most}": average} | values
+    if grader == "set":
+        values = _set_metrics(golds, graded) | (values if most > 1 else {})
+
+    flat, endings = [one for row in graded for one in row], [ending for row in samples for _, ending in row]
+    summary = {
+        "grader": grader,
+        "questions": len(questions),
+        "samples": len(flat),
+        "unreadable": fmean(one.answer is None for one in flat),
+        "cut_off": fmean(ending == "length" for ending in endings) if any(endings) else None,
+        "grader_failures": sum(one.is_correct is None for one in flat),
+        "metrics": {metric: estimate(column) for metric, column in values.items()},
+    }
+    details = [
+        {"question": question_of(q.prompt), "gold": q.gold, "answers": [one.answer for one in row], "correct": correct}
+        for q, row, correct in zip(questions, graded, verdicts, strict=True)
+    ]
+    return TaskResult(summary, values | {"avg": average}, details)
+
+
+def averages(results: Mapping[str, TaskResult], trained_on: str | None) -> dict[str, Estimate]:
+    """Each only if all of its tasks are there. Avg@n and Pass@1 are the same number."""
+    groups = dict(_VANE_AVERAGES) | ({"em_ood": (OTHER_MULTI_ANSWER_TASK[trained_on],)} if trained_on else {})
+    return {
+        name: estimate(*(results[task].per_question["avg"] for task in tasks))
+        for name, tasks in groups.items()
+        if all(task in results for task in tasks)
+    }
+
+
+def read_results(folder: Path) -> dict[str, Any]:
+    file = folder / RESULTS_FILE
+    try:
+        results: dict[str, Any] = json.loads(file.read_bytes())
+        require_readable(file, results["format_version"], FORMAT_VERSION)
+    except (OSError, json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
+        raise InputError(f"'{file}' does not hold the results of an evaluation: {error}") from error
+    return results
+
+
+def guard_results(folder: Path, settings: dict[str, Any]) -> None:
+    if (folder / RESULTS_FILE).exists():
+        require_same_settings(folder / RESULTS_FILE, read_results(folder)["settings"], settings)
+
+
+def save_results(
+    folder: Path, settings: dict[str, Any], results: Mapping[str, TaskResult], overall: Mapping[str, Estimate]
+) -> None:
+    content = {
+        "format_version": FORMAT_VERSION,
+        "settings": settings,
+        "averages": overall,
+        "tasks": {name: result.summary for name, result in results.items()},
+        "questions": {name: result.questions for name, result in results.items()},
+    }
+    unfinished = folder / f"{RESULTS_FILE}.part"
+    unfinished.write_text(json.dumps(content, indent=1) + "\n")
+    unfinished.replace(folder / RESULTS_FILE)
+
+
+def table(results: Mapping[str, TaskResult], overall: Mapping[str, Estimate]) -> str:
+    def lines() -> Iterator[str]:
+        for name, result in results.items():
+            summary = result.summary
+            notes = [f"{summary[key]:.1%} {key.replace('_', ' ')}" for key in ("unreadable", "cut_off") if summary[key]]
+            notes += [f"{summary['grader_failures']} hit the grader's limits"] * bool(summary["grader_failures"])
+            yield ", ".join([f"{name}: {summary['questions']} questions", f"{summary['samples']} samples", *notes])
+            yield from (_line(f"  {metric}", value) for metric, value in summary["metrics"].items())
+        yield from (_line(name, value) for name, value in overall.items())
+
+    return "\n".join(["In per cent, with 95% intervals", *lines()])
+
+
+def _line(name: str, value: Estimate) -> str:
+    return f"{name:<14}{100 * value['value']:6.1f}  [{100 * value['low']:.1f}, {100 * value['high']:.1f}]"
+
+
+def _set_metrics(golds: Sequence[str], graded: Sequence[Sequence[Graded]]) -> dict[str, list[float]]:
+    """A question's value is the mean over its samples."""
+    values = load_metric("set_match").compute(
+        predictions=[one.answer.split(", ") if one.answer else [] for row in graded for one in row],
+        references=[sorted(gold_choices(gold)) for gold, row in zip(golds, graded, strict=True) for _ in row],
+        per_question=True,
+    )
+    streams = {metric: iter(column) for metric, column in values.items()}
+    return {metric: [fmean(next(stream) for _ in row) for row in graded] for metric, stream in streams.items()}

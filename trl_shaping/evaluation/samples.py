@@ -1,0 +1,86 @@
+"""A task's completions: sampled and saved as they come, or read from a file."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from .._journal import Journal
+from .._names import InputError
+from ..answers.transcript import Text, rebuild_completion
+from ..sampling import LocalModel, Request
+from ..tasks.layouts import Layout, matchable, own_rows, questions_in
+from ..tasks.prompts import PromptStyle, question_of
+from ..tasks.roles import mapped_names
+from ..tasks.sources import existing, read_file
+from ..tasks.table import Table
+from ..tasks.texts import Texts, texts_in
+
+_COMPLETION_COLUMNS = ("completion", "completions", "response", "responses", "generated_text", "model_outputs")
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: Text
+    gold: str
+
+
+def sampling_settings(model: LocalModel) -> dict[str, Any]:
+    return model.settings | {"max_new_tokens": model.max_new_tokens}
+
+
+def sample(model: LocalModel, questions: Sequence[Question], count: int, file: Path) -> list[Texts]:
+    """`count` completions for each question. Those that `file` already holds are not made again."""
+    journal = Journal(file, sampling_settings(model), ("completion", "finish_reason"))
+    requests = [[Request(question_of(q.prompt), q.prompt, draw) for draw in range(count)] for q in questions]
+    distinct = {request.key: request for row in requests for request in row}
+    pending = [request for key, request in distinct.items() if journal.get(key) is None]
+    with tqdm(desc=file.stem, total=len(distinct), initial=len(distinct) - len(pending), unit="sample") as progress:
+        for batch in model.sample(pending):
+            journal.save(
+                *(
+                    {"key": request.key, "prompt": request.prompt, "completion": text, "finish_reason": ending}
+                    for request, (text, ending) in batch
+                )
+            )
+            progress.update(len(batch))
+    records = [[journal.get(request.key) or {} for request in row] for row in requests]
+    return [[(record["completion"], record["finish_reason"]) for record in row] for row in records]
+
+
+def read_with_golds(file: str, column: str | None, layout: Layout) -> tuple[list[Question], list[Texts]]:
+    """A file that is its own task. Rows with the same prompt and gold are samples of one question."""
+    table = _read(file, layout)
+    rows = own_rows(table, layout, PromptStyle())
+    if "answer" not in rows.column_names:
+        raise InputError(f"'{file}' has no golds. Add an 'answer' column, or name the task that it answers.")
+    questions: dict[tuple[str, str], tuple[Question, Texts]] = {}
+    texts = texts_in(table, column, _COMPLETION_COLUMNS)
+    for index, (prompt, gold) in enumerate(zip(rows["prompt"], rows["answer"], strict=True)):
+        if not texts[index]:
+            raise table.error(index, "there is no completion")
+        _, samples = questions.setdefault((repr(prompt), repr(gold)), (Question(prompt, gold), []))
+        samples += [(rebuild_completion(prompt, text), ending) for text, ending in texts[index]]
+    return [question for question, _ in questions.values()], [samples for _, samples in questions.values()]
+
+
+def read_for(questions: Sequence[Question], file: str, column: str | None) -> list[Texts]:
+    """A file's completions for a task's questions, all of which must have one."""
+    table = _read(file, Layout())
+    found: dict[str, Texts] = defaultdict(list)
+    for question, texts in zip(questions_in(table), texts_in(table, column, _COMPLETION_COLUMNS), strict=True):
+        found[question] += texts
+    wanted = [matchable(question.prompt) for question in questions]
+    if missing := [question for question in wanted if not found.get(question)]:
+        raise InputError(
+            f"'{file}' has no completion for {len(missing)} of the task's {len(wanted)} questions, such as "
+            f"{missing[0]!r:.200}. To score only what it has, give it golds and name no task."
+        )
+    return [found[question] for question in wanted]
+
+
+def _read(file: str, layout: Layout) -> Table:
+    return read_file(existing(file), encoding=layout.encoding, header_names=mapped_names(layout.columns))

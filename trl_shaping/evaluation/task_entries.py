@@ -1,0 +1,80 @@
+"""The entries of an evaluation's `tasks`, loaded and checked before anything is sampled."""
+
+import random
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from .._names import InputError, call_with, require_known, require_positive, split_entry
+from ..tasks import load_task
+from ..tasks.catalogue import TASKS
+from ..tasks.layouts import Layout
+from ..tasks.loading import OPTIONS
+from ..tasks.sources import is_file_name
+from ..tasks.texts import Texts
+from .grading import GRADERS, check_golds, grader_for
+from .samples import Question, read_for, read_with_golds
+
+_PAPERS_SAMPLES = {"aime24": 32, "aime25": 32, "amc": 32}  # the VANE paper's Avg@32
+
+
+@dataclass(kw_only=True)
+class Entry:
+    """What is said of one task. An entry's other keys are options of `load_task`."""
+
+    split: str = "test"
+    path: str | None = None
+    label: str | None = None
+    num_samples: int | None = None
+    max_questions: int | None = None
+    grader: str | None = None
+    completions: str | None = None
+    column: str | None = None
+
+    def __post_init__(self) -> None:
+        counts = {"num_samples": self.num_samples, "max_questions": self.max_questions}
+        require_positive(int, or_zero=False, **{name: count for name, count in counts.items() if count is not None})
+        if self.grader is not None:
+            require_known("grader", self.grader, GRADERS)
+
+
+@dataclass(frozen=True)
+class EvalTask:
+    label: str
+    grader: str
+    questions: list[Question]
+    num_samples: int
+    file: str | None  # of existing completions
+    samples: list[Texts] | None  # from that file
+
+
+def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
+    """`defaults` holds keys and options for entries that do not set them. Its `path` is for known tasks only."""
+    name, given = split_entry("task", entry)
+    takes_path = name in TASKS and name != "number_sets"
+    options = {key: value for key, value in defaults.items() if key != "path" or takes_path} | given
+    for key in given:
+        require_known(f"setting of {name}:", key, [*(field.name for field in fields(Entry)), *OPTIONS])
+    own = Entry(**{field.name: options.pop(field.name) for field in fields(Entry) if field.name in options})
+    samples = None
+    if own.completions == name:
+        questions, samples = read_with_golds(name, own.column, call_with(f"'{name}'", Layout, options))
+    else:
+        rows = load_task(name, own.split, own.path, **options)
+        if "answer" not in rows.column_names:
+            raise InputError(f"'{name}' has no golds to evaluate against. Its columns: {', '.join(rows.column_names)}.")
+        questions = list(map(Question, rows["prompt"], rows["answer"]))
+    golds = [question.gold for question in questions]
+    if not all(isinstance(gold, str) for gold in golds):
+        raise InputError(f"The golds of '{name}' must be text, so answer_format='raw' cannot be evaluated.")
+    grader = own.grader or ("set" if name in ("mctaco", "mmlu_multi", "number_sets") else grader_for(golds))
+    check_golds(grader, golds, name)
+
+    order = list(range(len(questions)))
+    random.Random(0).shuffle(order)
+    kept = sorted(order[: own.max_questions])
+    questions, samples = [questions[i] for i in kept], samples and [samples[i] for i in kept]
+    if own.completions and samples is None:
+        samples = read_for(questions, own.completions, own.column)
+    label = str(own.label or (Path(name).stem if is_file_name(name) else name))
+    return EvalTask(label, grader, questions, own.num_samples or _PAPERS_SAMPLES.get(name, 1), own.completions, samples)

@@ -1,0 +1,89 @@
+"""From prompts' token ids to completions' token ids. Neither engine uses the checkpoint's own sampling defaults."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM
+
+from .._names import InputError
+from .checkpoints import adapter_config
+
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM accepts as a maximum
+
+
+class Sampling(NamedTuple):
+    max_new_tokens: int
+    temperature: float  # 0 is greedy
+    top_p: float
+    end_ids: list[int]
+
+
+class Generated(NamedTuple):
+    ids: list[int]
+    is_finished: bool
+
+
+class TransformersEngine:
+    def __init__(self, checkpoint: str, device: str | None, **options: Any) -> None:
+        device_map = device or ("auto" if torch.accelerator.is_available() else None)
+        self._model = AutoModelForCausalLM.from_pretrained(checkpoint, device_map=device_map, **options)
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:
+        width, pad = max(map(len, prompts)), (sampling.end_ids or [0])[0]
+        ids = torch.tensor([[pad] * (width - len(row)) + row for row in prompts], device=self._model.device)
+        mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=ids.device)
+        random = {"do_sample": True, "temperature": float(sampling.temperature), "top_k": 0, "top_p": sampling.top_p}
+        with torch.random.fork_rng(devices=[]):
+            torch.manual_seed(seeds[0])
+            output = self._model.generate(
+                input_ids=ids,
+                attention_mask=mask,
+                **(random if sampling.temperature else {"do_sample": False}),
+                repetition_penalty=1.0,
+                use_cache=True,
+                max_new_tokens=self._room(width, sampling.max_new_tokens),
+                eos_token_id=sampling.end_ids or None,
+                pad_token_id=pad,
+            )
+        rows = output[:, width:].tolist()
+        ends = [next((t for t, token in enumerate(row) if token in sampling.end_ids), None) for row in rows]
+        return [Generated(row[:end], end is not None) for row, end in zip(rows, ends, strict=True)]
+
+    def _room(self, prompt_tokens: int, wanted: int) -> int:
+        """Rotary positions carry on past the window, but a table of positions, as in GPT-2, ends there."""
+        config = self._model.config.get_text_config()
+        window = None if getattr(config, "rope_parameters", None) else getattr(config, "max_position_embeddings", None)
+        if window and prompt_tokens >= window:
+            raise InputError(f"A prompt has {prompt_tokens} tokens, but the model's window is {window}.")
+        return min(wanted, window - prompt_tokens) if window else wanted
+
+
+class VLLMEngine:
+    def __init__(self, checkpoint: str, **options: Any) -> None:
+        try:
+            import vllm
+            from vllm.lora.request import LoRARequest
+        except ImportError as error:
+            raise InputError("use_vllm needs vLLM. Install it with: pip install 'trl-shaping[vllm]'") from error
+        self._vllm, self._lora = vllm, None
+        if adapter := adapter_config(checkpoint):
+            rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
+            most = next((allowed for allowed in _LORA_RANKS if allowed >= rank), rank)
+            options = {"enable_lora": True, "max_lora_rank": most} | options
+            folder = checkpoint if Path(checkpoint).is_dir() else snapshot_download(checkpoint)
+            self._lora, checkpoint = LoRARequest("adapter", 1, folder), adapter["base_model_name_or_path"]
+        self._llm = vllm.LLM(model=checkpoint, **{"generation_config": "vllm"} | options)
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:
+        shared = {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop_token_ids": sampling.end_ids}
+        # A seed each, since equal prompts with one seed would give equal samples.
+        settings = [self._vllm.SamplingParams(max_tokens=sampling.max_new_tokens, seed=s, **shared) for s in seeds]
+        outputs = self._llm.generate(
+            [{"prompt_token_ids": ids} for ids in prompts],
+            sampling_params=settings,
+            lora_request=self._lora,
+            use_tqdm=False,
+        )
+        return [Generated(list(out.outputs[0].token_ids), out.outputs[0].finish_reason == "stop") for out in outputs]

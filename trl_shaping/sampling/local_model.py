@@ -1,0 +1,117 @@
+"""A model or a LoRA adapter that is sampled in this process."""
+
+import gc
+import hashlib
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from .._names import InputError, require_positive
+from ..answers.transcript import Text, decode_completions
+from .checkpoints import end_token_ids, load_tokenizer, weights_fingerprint
+from .engines import Sampling, TransformersEngine, VLLMEngine
+
+
+class Request(NamedTuple):
+    question: str
+    prompt: Text
+    draw: int = 0  # tells apart several completions of one prompt
+
+    @property
+    def key(self) -> str:
+        """Saved replies and samples are found by this, so it must not change."""
+        return hashlib.sha256(json.dumps([self.prompt, self.draw], sort_keys=True).encode()).hexdigest()[:32]
+
+
+class Completion(NamedTuple):
+    text: str  # exactly as written
+    finish_reason: str  # "stop" or "length"
+
+
+def _setting(default: Any, help: str) -> Any:
+    return field(default=default, metadata={"help": help})
+
+
+@dataclass(kw_only=True)
+class LocalModel:
+    model_name_or_path: str = _setting("", "A Hub id or a folder, of a model or a LoRA adapter.")
+    max_new_tokens: int = _setting(1024, "The limit on a completion's length.")
+    temperature: float = _setting(1.0, "0 is greedy.")
+    top_p: float = _setting(1.0, "The share of the probability to sample from.")
+    seed: int = _setting(0, "The seed of the sampling.")
+    batch_size: int | None = _setting(None, "How many completions are made and saved at once: 16, or 1024 with vLLM.")
+    device: str | None = _setting(None, "For transformers. By default, the model is spread over the accelerators.")
+    dtype: str = _setting("auto", "By default as saved.")
+    trust_remote_code: bool = _setting(False, "Allow a model that brings its own code.")
+    use_vllm: bool = _setting(False, "Sample with vLLM.")
+    vllm_kwargs: str | None = _setting(None, "A mapping of arguments for vllm.LLM, such as tensor_parallel_size.")
+
+    def __post_init__(self) -> None:
+        require_positive(int, max_new_tokens=self.max_new_tokens, batch_size=self.batch_size or 1)
+        require_positive(float, or_zero=True, temperature=self.temperature)
+        require_positive(int, or_zero=True, seed=self.seed)
+        if not isinstance(self.top_p, int | float) or not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, but got {self.top_p!r}.")
+        self._tokenizer: Any = None
+        self._engine: TransformersEngine | VLLMEngine | None = None
+
+    @property
+    def default_name(self) -> str:
+        return self.model_name_or_path.rstrip("/").rpartition("/")[2]
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What a finished completion depends on."""
+        own = {name: getattr(self, name) for name in ("model_name_or_path", "temperature", "top_p", "seed")}
+        return own | {"weights_fingerprint": weights_fingerprint(self.model_name_or_path)}
+
+    def prepare(self) -> None:
+        """Finds a wrong name early. The weights wait until they are needed."""
+        try:
+            self._tokenizer = self._tokenizer or load_tokenizer(self.model_name_or_path, self.trust_remote_code)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot load the model '{self.model_name_or_path}': {error}") from error
+
+    def sample(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Completion]]]:
+        """Batch by batch. Given the requests that an earlier call had left, it gives what that call would have."""
+        if not requests:
+            return
+        self.prepare()
+        end_ids = end_token_ids(self.model_name_or_path, self._tokenizer)
+        sampling = Sampling(self.max_new_tokens, self.temperature, self.top_p, end_ids)
+        requests = sorted(requests, key=lambda request: -len(request.question))  # little padding
+        size = self.batch_size or (1024 if self.use_vllm else 16)
+        for start in range(0, len(requests), size):
+            batch = requests[start : start + size]
+            prompts = [self._encode(request.prompt) for request in batch]
+            seeds = [self.seed + int(request.key[:12], 16) for request in batch]
+            rows = self._loaded().generate(prompts, sampling, seeds)
+            texts = decode_completions(self._tokenizer, prompts, [row.ids for row in rows], end_ids)
+            endings = ["stop" if row.is_finished else "length" for row in rows]
+            yield list(zip(batch, map(Completion, texts, endings), strict=True))
+
+    def unload(self) -> None:
+        self._engine = None
+        gc.collect()
+
+    def _encode(self, prompt: Text) -> list[int]:
+        if isinstance(prompt, str):
+            return list(self._tokenizer(prompt)["input_ids"])
+        if self._tokenizer.chat_template is None:
+            raise InputError(f"'{self.model_name_or_path}' has no chat template, so it cannot be given chat prompts.")
+        return list(self._tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False))
+
+    def _loaded(self) -> TransformersEngine | VLLMEngine:
+        options: dict[str, Any] = {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}
+        extra: Any = self.vllm_kwargs or {}
+        if not isinstance(extra, dict):
+            raise InputError(f"vllm_kwargs must be a mapping, but got {extra!r}.")
+        try:
+            if self._engine is None and self.use_vllm:
+                self._engine = VLLMEngine(self.model_name_or_path, **options | extra)
+            elif self._engine is None:
+                self._engine = TransformersEngine(self.model_name_or_path, self.device, **options)
+        except (OSError, ValueError) as error:
+            raise InputError(f"Cannot load the model '{self.model_name_or_path}': {error}") from error
+        return self._engine

@@ -1,0 +1,103 @@
+"""From one cell to a text, a list of options or a chat."""
+
+import ast
+import json
+import math
+import re
+import string
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from .._names import InputError
+from ..answers.transcript import Text
+from .table import check_limits
+
+_SPREADSHEET_ERROR = re.compile(r"#(?:NAME\?|VALUE!|REF!|DIV/0!|ERROR!)")
+_OWN_LABEL = re.compile(r"\(?([A-Za-z])[.):] +(.+)", re.DOTALL)
+_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
+
+
+class Options(NamedTuple):
+    texts: list[str]
+    labels: list[str] | None = None  # the data's own, which its golds use
+
+
+def is_blank(value: Any) -> bool:
+    return value is None or value == [] or (isinstance(value, str) and not value.strip()) or _is_nan(value)
+
+
+def text_of(value: Any, what: str) -> str:
+    if is_blank(value):
+        raise InputError(f"the {what} is empty")
+    if isinstance(value, list | Mapping):
+        raise InputError(f"the {what} must be text, but is {value!r:.80}")
+    if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
+        value = int(value)
+    text = str(value).replace("\r\n", "\n").strip()
+    if _SPREADSHEET_ERROR.fullmatch(text):
+        raise InputError(f"the {what} is {text}, which a spreadsheet has put in place of the value")
+    return text
+
+
+def unpacked(value: Any) -> Any:
+    """A list or a mapping that a CSV holds as JSON or as Python wrote it. Anything else comes back as it is."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    for parse in (json.loads, _python_literal):
+        try:
+            parsed = parse(value.strip())
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+        check_limits(parsed)
+        return parsed if isinstance(parsed, list | dict) else value
+    return value
+
+
+def prompt_of(value: Any) -> Text:
+    if is_blank(value):
+        raise InputError("the prompt is empty")
+    if isinstance(value, str) and not _CHAT_AS_TEXT.match(value):
+        return value
+    chat = unpacked(value)
+    if not (isinstance(chat, list) and all(isinstance(m, Mapping) and "role" in m and "content" in m for m in chat)):
+        raise InputError(f"the prompt must be text or messages with a role and content, but is {value!r:.80}")
+    return chat
+
+
+def options_of(*cells: Any) -> Options:
+    """From a cell for each option, or one cell that lists them. A row may have none, or 2 to 26."""
+    values, labels = list(cells), None
+    if len(cells) == 1 and not is_blank(cells[0]):
+        values, labels = _listed(unpacked(cells[0]))
+    while values and is_blank(values[-1]):
+        values.pop()
+    if len(values) == 1 or len(values) > len(string.ascii_uppercase):
+        raise InputError(f"there must be 2 to 26 options, but there are {len(values)}")
+    texts = [text_of(value, f"option {string.ascii_uppercase[i]}") for i, value in enumerate(values)]
+    own = [_OWN_LABEL.fullmatch(text) for text in texts]
+    if all(match and match[1].upper() == string.ascii_uppercase[i] for i, match in enumerate(own)):
+        texts = [match[2] for match in own if match]
+    return Options(texts, labels and [str(label) for label in labels[: len(texts)]])
+
+
+def _listed(value: Any) -> tuple[list[Any], list[Any] | None]:
+    if isinstance(value, list) and all(isinstance(part, Mapping) and {"text", "label"} <= set(part) for part in value):
+        value = {"text": [part["text"] for part in value], "label": [part["label"] for part in value]}
+    if isinstance(value, Mapping) and isinstance(value.get("text"), list):
+        return list(value["text"]), value.get("label")
+    if isinstance(value, Mapping):
+        labels = sorted((label for label in value if value[label] is not None), key=lambda k: (len(str(k)), str(k)))
+        return [value[label] for label in labels], labels
+    if isinstance(value, list):
+        return list(value), None
+    raise InputError(f'the options must be a list such as ["x", "y"], or have a column each, but are {value!r:.80}')
+
+
+def _python_literal(text: str) -> Any:
+    if re.search(r"""['"]\s+['"]""", text):  # as NumPy prints an array, which Python would join into one string
+        raise ValueError
+    return ast.literal_eval(text)
+
+
+def _is_nan(value: Any) -> bool:
+    return isinstance(value, float) and math.isnan(value)

@@ -1,0 +1,138 @@
+"""A column of golds as bare strings. The whole column is read one way, and refused if two ways fit and disagree."""
+
+import re
+import string
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from .._names import InputError
+from ..answers.choices import TEN_OPTIONS, read_bare_list
+from ..answers.math_extraction import gold_math_answer
+from .cells import Options, is_blank, text_of, unpacked
+from .table import Table
+
+ANSWER_FORMATS = ("letters", "text", "index0", "index1", "raw")
+
+_COMMA_DECIMAL = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:[. \u00a0\u202f]\d{3})+),\d+(?:[eE][-+]?\d+)?")
+_WORKED = re.compile(r"\\boxed|####")
+
+
+def choice_golds(table: Table, column: str, options: Sequence[Options], answer_format: str | None) -> list[str]:
+    golds = list(table.read(_required, column))
+    readings = {
+        name: [read(gold, row) for gold, row in zip(golds, options, strict=True)]
+        for name, read in _READINGS.items()
+        if answer_format in (None, name)
+    }
+    if answer_format is None and all(row.labels for row in options) and all(readings["letters"]):
+        readings = {"letters": readings["letters"]}
+    best = max(readings, key=lambda name: sum(map(bool, readings[name])))
+    for index, chosen in enumerate(readings[best]):
+        if not chosen:
+            raise table.error(
+                index,
+                f"the answer {golds[index]!r:.80} is not among the row's {len(options[index].texts)} options, "
+                f"when the answers are read as '{best}'",
+            )
+    for name, other in readings.items():
+        if all(other) and other != readings[best]:
+            index = next(i for i, chosen in enumerate(other) if chosen != readings[best][i])
+            raise table.error(
+                index,
+                f"the answer {golds[index]!r:.80} could be {_spelt(readings[best][index])} or {_spelt(other[index])}. "
+                f"Pass answer_format='{best}' or '{name}'",
+            )
+    return [_spelt(chosen) for chosen in readings[best]]
+
+
+def open_golds(table: Table, column: str, answer_format: str | None, decimal: str | None) -> list[str]:
+    """For rows with no options. If every gold is a set of the letters A to J, they are all spelt alike."""
+    golds = list(table.read(_required, column))
+    if answer_format in (None, "letters"):
+        ten = Options(list(TEN_OPTIONS))
+        sets = [_by_letter(gold, ten) for gold in golds] if _by_letter(golds[0], ten) or answer_format else [set()]
+        if all(sets):
+            return list(map(_spelt, sets))
+        if answer_format:
+            raise table.error(sets.index(set()), "the answer is not a set of the letters A to J")
+    elif answer_format != "text":
+        raise InputError(f"answer_format='{answer_format}' needs options, but '{table.source}' has none.")
+    return list(table.read(lambda gold: _with_decimal_point(bare_gold(gold), table.delimiter, decimal), column))
+
+
+def bare_gold(gold: Any) -> str:
+    """From a number, a text, a list of parts, a worked solution or verl's mapping."""
+    if isinstance(gold, Mapping) and "ground_truth" in gold:
+        return bare_gold(gold["ground_truth"])
+    if isinstance(gold, Mapping):
+        raise InputError(
+            "the answer is a mapping. Name a field, as in columns={'answer': 'gold.value'}, or pass answer_format='raw'"
+        )
+    if isinstance(gold, list) and gold:
+        return ", ".join(map(bare_gold, gold))
+    text = text_of(gold, "answer")
+    return gold_math_answer(text) if _WORKED.search(text) else text
+
+
+def _required(gold: Any) -> Any:
+    if is_blank(gold):
+        raise InputError("the answer is empty. If rows may lack one, pass answer_format='raw'")
+    return text_of(gold, "answer") if isinstance(gold, str) else gold
+
+
+def _with_decimal_point(gold: str, delimiter: str | None, decimal: str | None) -> str:
+    if decimal == "." or not _COMMA_DECIMAL.fullmatch(gold):
+        return gold
+    if decimal == ",":
+        return re.sub(r"[.\s]", "", gold).replace(",", ".")
+    if delimiter in (";", "\t"):  # as spreadsheets write where the comma is the decimal mark
+        raise InputError(
+            f"the answer '{gold}' may have a decimal comma. Pass decimal=',' if so, and decimal='.' if not"
+        )
+    return gold
+
+
+def _parts(gold: Any) -> list[str]:
+    gold = unpacked(gold)
+    parts = gold if isinstance(gold, list) else [gold]
+    return (
+        []
+        if any(is_blank(p) or isinstance(p, list | Mapping) for p in parts)
+        else [text_of(p, "answer") for p in parts]
+    )
+
+
+def _by_letter(gold: Any, options: Options) -> set[int]:
+    text, letters = ", ".join(_parts(gold)), string.ascii_uppercase[: len(options.texts)]
+    if options.labels and [label.upper() for label in options.labels] != list(letters):
+        return _positions(re.split(r"[\s,;]+", text), options.labels)
+    if not re.fullmatch(r"""[A-Za-z\s,;.:/&|()\[\]{}"']+""", text):  # "-a" and "$b$" are maths
+        return set()
+    is_run = text.isalpha() and len(set(text.upper())) == len(text)
+    return _positions(read_bare_list(text.upper() if is_run else text, letters) or (), letters)
+
+
+def _by_text(gold: Any, options: Options) -> set[int]:
+    whole = [] if isinstance(gold, list | Mapping) else [text_of(gold, "answer")]
+    return _positions(whole, options.texts) or _positions(_parts(gold), options.texts)
+
+
+def _by_index(first: int) -> Callable[[Any, Options], set[int]]:
+    def read(gold: Any, options: Options) -> set[int]:
+        numbers = [number.removesuffix(".0") for number in re.split(r"[\s,;]+", ",".join(_parts(gold)))]
+        return _positions(numbers, [str(first + i) for i in range(len(options.texts))])
+
+    return read
+
+
+def _positions(wanted: Iterable[str], among: Sequence[str]) -> set[int]:
+    """Empty unless every one is found."""
+    found = [{i for i, candidate in enumerate(among) if candidate == part} for part in wanted]
+    return set().union(*found) if all(found) else set()
+
+
+def _spelt(positions: set[int]) -> str:
+    return ", ".join(string.ascii_uppercase[position] for position in sorted(positions))
+
+
+_READINGS = {"letters": _by_letter, "text": _by_text, "index0": _by_index(0), "index1": _by_index(1)}

@@ -1,0 +1,75 @@
+"""JSON and JSON Lines. Not `datasets`' reader, which turns a gold such as "2020-01-01" into a timestamp."""
+
+import json
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from .._names import InputError
+from .table import MAX_NESTING, Table, check_limits, squashed
+
+_SPACE = re.compile(r"[\s,]*")  # a comma is left at each line's end when an array loses its brackets
+
+
+def read_json(text: str, source: str, header_names: Collection[str]) -> Table:
+    """One object after another, an array of them, or one object that wraps such an array."""
+    lines, records = map(list, zip(*_values(text, source), strict=True)) if text.strip(", \t\n") else ([], [])
+    if len(records) == 1 and (inner := _array_in(records[0], header_names)) is not None:
+        lines, records = [], inner
+
+    columns: dict[str, list[Any]] = {}
+    first_spelling: dict[str, str] = {}
+    column_of: dict[str, str] = {}
+    for index, record in enumerate(records):
+        try:
+            if not isinstance(record, dict):
+                raise InputError("it is not a JSON object")
+            check_limits(record)
+        except InputError as error:
+            line = f" (line {lines[index]})" if lines else ""
+            raise InputError(f"'{source}', row {index + 1}{line}: {error}.") from None
+        for key, value in record.items():
+            if key not in column_of:  # `Answer` in one row is `answer` in another, unless a row has both
+                twin = first_spelling.setdefault(squashed(key) or key, key)
+                column_of[key] = key if twin in record else twin
+            if column_of[key] not in columns:
+                columns[column_of[key]] = [None] * len(records)
+            columns[column_of[key]][index] = value
+    return Table(source, columns, lines or None)
+
+
+def _values(text: str, source: str) -> Iterator[tuple[int, Any]]:
+    """Each top-level value, with the line that it starts on."""
+    decoder, line, counted, end = json.JSONDecoder(object_pairs_hook=_object), 1, 0, 0
+    while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
+        line, counted = line + text.count("\n", counted, start), start
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except json.JSONDecodeError as error:
+            found = f", line {error.lineno}" * (error.lineno != line)
+            raise InputError(f"'{source}', line {line} is not JSON ({error.msg}{found}).") from error
+        except RecursionError as error:
+            raise InputError(f"'{source}', line {line}: values are nested over {MAX_NESTING} deep.") from error
+        except ValueError as error:
+            raise InputError(f"'{source}', line {line}: {error}") from error
+        yield line, value
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"an object has the key '{key}' twice.")
+            seen.add(key)
+    return record
+
+
+def _array_in(value: Any, header_names: Collection[str]) -> list[Any] | None:
+    if not isinstance(value, dict):
+        return value if isinstance(value, list) else None
+    if set(map(squashed, value)) & set(map(squashed, header_names)):
+        return None
+    arrays = [part for part in value.values() if isinstance(part, list) and part and isinstance(part[0], dict)]
+    return arrays[0] if len(arrays) == 1 else None

@@ -1,0 +1,124 @@
+"""Which column is the question, which the answer, and so on."""
+
+import re
+import string
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+
+from .._names import InputError, require_column, require_known
+from .table import Table, squashed
+
+# The first tier that has a column decides. Columns of one tier that differ are too close to call.
+_TIERS = {
+    "prompt": [["prompt"]],
+    "question": [["question", "problem"], ["question_text", "query"]],
+    "context": [["context", "passage"]],
+    "options": [["options", "choices"]],
+    "answer": [
+        ["answer"],
+        ["final_answer", "correct_answer", "correct_answers", "answers", "answer_key", "gold", "ground_truth"],
+        ["solution"],
+    ],
+    "reasoning": [["reasoning"]],
+}
+_VERL_GOLD = "reward_model.ground_truth"
+_OPTION_COLUMN = re.compile(r"(option|choice|answer|opt|)([a-z])|(option|choice|answer|opt)(\d{1,2})")
+_UNSAFE_GOLD_NAMES = ("label", "labels", "target", "correct", "key", "output", "answer_index")
+
+HEADER_NAMES = [name for tiers in _TIERS.values() for tier in tiers for name in tier]
+
+ColumnMapping = Mapping[str, str | Sequence[str] | None]
+
+
+@dataclass(frozen=True)
+class Roles:
+    prompt: str | None
+    question: str | None
+    context: str | None
+    options: Sequence[str]  # one column of lists, or a column for each option
+    answer: str | None
+    reasoning: str | None
+
+    @property
+    def columns(self) -> list[str]:
+        return [*filter(None, (self.prompt, self.question, self.context, self.answer, self.reasoning)), *self.options]
+
+
+def mapped_names(mapping: ColumnMapping | None) -> list[str]:
+    if not isinstance(mapping, Mapping | None):
+        raise InputError(f"columns must be a mapping such as {{'question': 'Frage'}}, but got {mapping!r}.")
+    for role, names in (mapping or {}).items():
+        require_known("role in columns", role, [field.name for field in fields(Roles)])
+        is_list = role == "options" and isinstance(names, list | tuple) and all(isinstance(n, str) for n in names)
+        if not (is_list or isinstance(names, str | None)):
+            raise InputError(f"columns['{role}'] must name a column, but got {names!r}.")
+    return [name for names in (mapping or {}).values() for name in ([names] if isinstance(names, str) else names or ())]
+
+
+def find_roles(table: Table, mapping: ColumnMapping | None = None) -> Roles:
+    """A role in `mapping` is taken as given, and None there means that the data has none."""
+    mapping = dict(mapping or {})
+    if mapping.get("question"):
+        mapping.setdefault("prompt", None)
+    taken = set(map(table.require, mapped_names(mapping)))
+
+    def column(role: str) -> str | None:
+        if role in mapping:
+            return table.require(str(mapping[role])) if mapping[role] else None
+        if role == "answer" and not table.find("answer") and _has_verl_gold(table):
+            return _VERL_GOLD
+        found = ([name for name in table.find(*tier) if name not in taken] for tier in _TIERS[role])
+        return _only(table, role, next(filter(None, found), []))
+
+    prompt = column("prompt")
+    question = None if prompt else column("question")
+    if not (prompt or question):
+        require_column(
+            ["prompt", "question"], [n for n in table.names if n not in ("prompt", "question")], f"'{table.source}'"
+        )
+    given = mapping.get("options")
+    if isinstance(given, list | tuple):
+        options = list(map(table.require, given))
+    else:
+        listed = column("options")
+        options = [listed] if listed else [] if "options" in mapping else _option_columns(table, taken)
+    roles = Roles(
+        prompt, question, None if prompt else column("context"), options, column("answer"), column("reasoning")
+    )
+    if question and not roles.answer and "answer" not in mapping and (unsafe := table.find(*_UNSAFE_GOLD_NAMES)):
+        raise InputError(
+            f"'{table.source}' has no column 'answer'. If '{unsafe[0]}' holds the golds, pass "
+            f"columns={{'answer': '{unsafe[0]}'}}, and otherwise columns={{'answer': None}}."
+        )
+    return roles
+
+
+def _has_verl_gold(table: Table) -> bool:
+    return "reward_model" in table.names and next(table.column(_VERL_GOLD)) is not None
+
+
+def _only(table: Table, role: str, names: list[str]) -> str | None:
+    for other in names[1:]:
+        if any(one != two for one, two in zip(table.column(names[0]), table.column(other), strict=True)):
+            raise InputError(
+                f"In '{table.source}', either '{names[0]}' or '{other}' could be the {role}. "
+                f"Choose, as in columns={{'{role}': '{other}'}}."
+            )
+    return names[0] if names else None
+
+
+def _option_columns(table: Table, taken: set[str]) -> list[str]:
+    """A run such as A, B, C or option_1, option_2, in the order of its labels."""
+    runs: dict[tuple[str, bool], dict[int, str]] = {}
+    for name in table.names:
+        if name not in taken and squashed(name) != "answers" and (match := _OPTION_COLUMN.fullmatch(squashed(name))):
+            position = string.ascii_lowercase.index(match[2]) + 1 if match[2] else int(match[4])
+            runs.setdefault((match[1] or match[3] or "", bool(match[2])), {})[position] = name
+    found = [[run[i] for i in sorted(run)] for run in runs.values() if len(run) > 1 and min(run) <= 1]
+    whole = [run for run in runs.values() if len(run) > 1 and min(run) <= 1 and max(run) - min(run) == len(run) - 1]
+    if len(found) > 1 or len(whole) < len(found):
+        raise InputError(
+            f"In '{table.source}', the option columns are unclear: {', '.join(name for run in found for name in run)}. "
+            "List them in order, as in columns={'options': ['A', 'B']}, or pass columns={'options': None}."
+        )
+    return found[0] if found else []
