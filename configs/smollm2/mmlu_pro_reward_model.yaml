@@ -4,7 +4,7 @@ dataset_name: runs/smollm2/mmlu-pro-traces
 test_split_size: 0.2
 output_dir: runs/smollm2/mmlu-pro-reward-model
 
-num_train_epochs: 2
+num_train_epochs: 1
 per_device_train_batch_size: 1  # no padding, which a CPU pays for in full
 gradient_accumulation_steps: 8
 per_device_eval_batch_size: 1

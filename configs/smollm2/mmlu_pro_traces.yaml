@@ -2,8 +2,13 @@
 dataset_name: data/mmlu_pro_sample/gemini-1.5-pro-002.jsonl
 output_dir: runs/smollm2/mmlu-pro-traces
 
-weak_traces: {model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct, dtype: float32, temperature: 0.9, max_new_tokens: 192}
-traces_per_question: 3
+weak_traces:
+  model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
+  dtype: float32
+  temperature: 0.9
+  max_new_tokens: 192
+  batch_size: 32
+traces_per_question: 2
 
 teachers:
   - {file: data/mmlu_pro_sample/DeepSeek-Coder-V2.jsonl, column: model_outputs}
