@@ -79,6 +79,13 @@ def test_lora_saves_an_adapter(config, tmp_path):
     assert any(weight.any() for name, weight in adapter.named_parameters() if "lora_B" in name)
 
 
+def test_an_overwritten_run_leaves_no_weights_to_mix_with_the_new_ones(config, tmp_path):
+    for lora, kept in ((True, "adapter_model"), (False, "model"), (True, "adapter_model")):
+        main(["train", *config(use_peft=lora, overwrite_output_dir=True, max_steps=1)])
+        assert [file.stem for file in (tmp_path / "out").glob("*.safetensors")] == [kept]
+        assert (tmp_path / "out/config.json").exists() != (tmp_path / "out/adapter_config.json").exists()
+
+
 def test_accelerate_launches_the_script_on_two_ranks(config, tmp_path):
     launch_two_ranks("scripts/train.py", *config(method="ears", per_device_train_batch_size=2))  # half a group each
     assert history(tmp_path)[0]["ears/alpha"] == 0.5

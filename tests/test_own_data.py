@@ -206,6 +206,8 @@ CHOICES = "question,A,B,C,answer\nq,x,y,z,A\n"
         ("own.csv", "question\n" + "x" * 1_000_001, "line 2: a field has over 1,000,000"),
         ("own.jsonl", json.dumps({"prompt": "x" * 1_000_001}), "row 1 .*a field has over 1,000,000"),
         ("own.jsonl", '{"prompt": "q", "x": ' + "[" * 40 + "]" * 40 + "}", "nested over 32"),
+        ("own.csv", "question" + ",x" * 1000, "over 1,000 columns"),
+        ("own.jsonl", "".join(f'{{"k{i}": 1}}' for i in range(1001)), "row 1001: there are over 1,000"),
         ("own.jsonl", "[" * 1_000_000, "nested over 32"),
         ("own.jsonl", '{"promt": "q"}', "Is 'promt' meant to be 'prompt'"),
         ("own.jsonl", '{"prompt": "q"}\n{"prompt": ', "line 2 is not JSON"),

@@ -133,6 +133,23 @@ class TestSaving:
         torch.testing.assert_close(scores, plain_scores(trainer.model, tokenizer, rows), atol=1e-4, rtol=0)
 
 
+def test_saving_for_the_hub_puts_no_adapter_beside_the_merged_model(build, tmp_path):
+    build(peft_config=LoraConfig()).save_model(_internal_call=True)  # as `push_to_hub` does
+    assert [file.name for file in (tmp_path / "out").glob("*config.json") if "token" not in file.name] == [
+        "config.json"
+    ]
+
+
+def test_one_teacher_is_enough(build, tmp_path):
+    rows = targets().map(lambda row: {"scores": row["scores"][:1], "teachers": ["only"]})
+    trainer = build(data=rows)
+    trainer.train()
+    trainer.save_model()
+    assert "eval_mse/only" in trainer.evaluate(rows)
+    paid = GatedProcessReward(tmp_path / "out", gate=None)(rows["question"][:1], rows["reasoning"][:1])
+    assert paid == pytest.approx(trainer.predict(rows).predictions[0].tolist(), abs=1e-5)
+
+
 def test_teachers_are_named_by_the_config_or_numbered(build):
     rows = targets().remove_columns("teachers")
     assert build(data=rows).teachers == ["teacher_1", "teacher_2", "teacher_3", "teacher_4"]

@@ -12,7 +12,7 @@ from ..tasks import load_task
 from ..tasks.catalogue import TASKS
 from ..tasks.rows import MissingSplitError
 from ..tasks.sources import is_file_name
-from .parsing import inline_mapping
+from .yaml_text import inline_mapping
 
 
 def run(arguments: Sequence[str]) -> None:

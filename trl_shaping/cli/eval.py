@@ -19,7 +19,8 @@ from ..evaluation.samples import sample, sampling_settings
 from ..evaluation.task_entries import EvalTask, load_entry
 from ..sampling import LocalModel
 from ..sampling.checkpoints import lacks_chat_template
-from .parsing import inline_mapping, inline_yaml, parse
+from .parsing import parse
+from .yaml_text import inline_mapping, inline_yaml
 
 
 @dataclass

@@ -11,6 +11,8 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 from .._names import InputError
 
 _SIGNS_OF_A_RUN = ("checkpoint-*", "*.safetensors", "trainer_state.json")
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
 
 
 @dataclass
@@ -52,12 +54,22 @@ def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
 
 def train_and_save(trainer: Any, afterwards: Callable[[], None] | None = None) -> None:
     trainer.train(resume_from_checkpoint=_checkpoint(trainer.args))
+    if trainer.args.should_save:
+        _remove_older_model(Path(trainer.args.output_dir), trainer.model.config.name_or_path)
     trainer.save_model()  # which also pushes to the Hub if the config says so
     trainer.save_state()
     if afterwards:
         afterwards()
     trainer.accelerator.print(f"Saved to {trainer.args.output_dir}")
     trainer.end()
+
+
+def _remove_older_model(folder: Path, base_model: str) -> None:
+    """transformers would combine an overwritten run's adapter with the new weights, or its weights with the new one."""
+    is_base = folder.resolve() == Path(base_model).resolve()
+    for pattern in _ADAPTER_FILES + (() if is_base else _MODEL_FILES):
+        for file in folder.glob(pattern):
+            file.unlink()
 
 
 def _checkpoint(args: TrainingArguments) -> str | bool | None:

@@ -9,7 +9,7 @@ from datasets import Dataset
 from .._names import InputError
 from ..tasks import load_task
 from ..tasks.rows import MissingSplitError
-from .parsing import inline_mapping
+from .yaml_text import inline_mapping
 
 logger = logging.getLogger(__name__)
 

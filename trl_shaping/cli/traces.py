@@ -15,8 +15,9 @@ from ..reward_model.traces.report import REPORT_FILE, write_report
 from ..reward_model.traces.trace_file import TraceFile
 from ..sampling import LocalModel, Request
 from ..sampling.checkpoints import lacks_chat_template
-from .parsing import inline_yaml, parse
+from .parsing import parse
 from .splits import TaskArguments, load_split
+from .yaml_text import inline_yaml
 
 _WEAK = "weak"
 

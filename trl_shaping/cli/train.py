@@ -14,9 +14,10 @@ from ..rewards.from_config import build_reward, check_data, entry_weights
 from ..sampling.checkpoints import lacks_chat_template
 from ..trainers import ShapedGRPOTrainer
 from ..trainers.configs import AllMethodsConfig, configured
-from .parsing import inline_yaml, parse
+from .parsing import parse
 from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
 from .splits import DataArguments, load_splits
+from .yaml_text import inline_yaml
 
 
 @dataclass

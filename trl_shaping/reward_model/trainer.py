@@ -12,6 +12,7 @@ from datasets import Dataset
 from huggingface_hub import ModelCardData
 from torch import Tensor
 from transformers import AutoTokenizer, EvalPrediction, set_seed
+from transformers.trainer_utils import HubStrategy
 from trl.trainer.base_trainer import _BaseTrainer
 from trl.trainer.utils import disable_dropout_in_model
 
@@ -68,6 +69,8 @@ class ProcessRewardTrainer(_BaseTrainer):
 
         set_seed(args.seed)
         model = build_model(model, len(teachers), args, peft_config, quantization_config)
+        if is_peft_model(model):  # a pushed checkpoint's adapter would be applied again on top of the merged model
+            args.hub_strategy = HubStrategy.END
         if args.disable_dropout:
             disable_dropout_in_model(model)
         tokenizer = processing_class or AutoTokenizer.from_pretrained(
@@ -123,7 +126,7 @@ class ProcessRewardTrainer(_BaseTrainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         is_adapter = is_peft_model(model)
         # transformers builds an adapter's base with two labels, so only a merged model loads without arguments.
-        merges = is_adapter and not _internal_call
+        merges = is_adapter and not (_internal_call and output_dir)  # `push_to_hub` names no folder
         saved_to = folder / "adapter" if merges else folder
         super().save_model(str(saved_to), _internal_call=True)
         if self.args.should_save:

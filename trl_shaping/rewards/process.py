@@ -29,6 +29,7 @@ class GatedProcessReward:
     Args:
         model_name_or_path: What `ProcessRewardTrainer` saved.
         aggregation: "top_mean" for the mean of the `top_w` highest heads, or "median".
+        top_w: 2 by default, or 1 for a model with one head.
         gate: A correctness reward, or None to pay every rollout. Where it gives None, so does this.
         gate_threshold: The least value of `gate` that counts as correct.
         require_reasoning: Pay 0 for an empty trace, which the model was not trained on.
@@ -41,7 +42,7 @@ class GatedProcessReward:
         model_name_or_path: str | os.PathLike[str],
         *,
         aggregation: str = "top_mean",
-        top_w: int = 2,
+        top_w: int | None = None,
         gate: RewardFunc | None = set_correctness_reward,
         gate_threshold: float = 1.0,
         require_reasoning: bool = False,
@@ -53,6 +54,7 @@ class GatedProcessReward:
         self.__name__ = "gated_process_reward"
         self._checkpoint = os.fspath(model_name_or_path)
         self._description = read_description(self._checkpoint, trust_remote_code)
+        top_w = min(2, len(self.teachers)) if top_w is None else top_w
         self._aggregate = partial(aggregate_heads, aggregation=aggregation, top_w=top_w)
         self._aggregate(torch.zeros(1, len(self.teachers)))  # which checks the settings against the heads
         if gate is not None and not is_plain_function(gate):

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._names import InputError, suggest
-from .table import MAX_FIELD_CHARACTERS, Table, folded, squashed
+from .table import MAX_COLUMNS, MAX_FIELD_CHARACTERS, Table, folded, squashed
 
 logger = logging.getLogger(__name__)
 
@@ -28,6 +28,8 @@ def read_delimited(text: str, source: str, header_names: Collection[str], prefer
             logger.warning("'%s': the header is on line %d. Above it, not read: %.80s", source, start + 1, title[0])
         (_, header), *records = _records(lines, start, delimiter, source)
 
+    if len(header) > MAX_COLUMNS:
+        raise InputError(f"'{source}', line {start + 1}: there are over {MAX_COLUMNS:,} columns.")
     names = [folded(cell) or cell for cell in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
         raise InputError(f"'{source}', line {start + 1}: the header has '{repeated[0]}' twice.")

@@ -32,7 +32,7 @@ def choice_golds(table: Table, column: str, options: Sequence[Options], answer_f
             raise table.error(
                 index,
                 f"the answer {golds[index]!r:.80} is not among the row's {len(options[index].texts)} options, "
-                f"when the answers are read as '{best}'",
+                f"when the answers are read as '{best}'. If those are no options, pass columns={{'options': None}}",
             )
     for name, other in readings.items():
         if all(other) and other != readings[best]:

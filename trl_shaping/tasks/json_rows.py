@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from typing import Any
 
 from .._names import InputError
-from .table import MAX_NESTING, Table, check_limits, squashed
+from .table import MAX_COLUMNS, MAX_NESTING, Table, check_limits, squashed
 
 _SPACE = re.compile(r"[\s,]*")  # a comma is left at each line's end when an array loses its brackets
 
@@ -33,6 +33,8 @@ def read_json(text: str, source: str, header_names: Collection[str]) -> Table:
                 twin = first_spelling.setdefault(squashed(key) or key, key)
                 column_of[key] = key if twin in record else twin
             if column_of[key] not in columns:
+                if len(columns) == MAX_COLUMNS:
+                    raise InputError(f"'{source}', row {index + 1}: there are over {MAX_COLUMNS:,} different keys.")
                 columns[column_of[key]] = [None] * len(records)
             columns[column_of[key]][index] = value
     return Table(source, columns, lines or None)

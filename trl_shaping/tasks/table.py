@@ -11,6 +11,7 @@ from .._names import InputError, require_column
 
 MAX_FIELD_CHARACTERS = 1_000_000
 MAX_NESTING = 32
+MAX_COLUMNS = 1000
 
 T = TypeVar("T")
 
