@@ -16,6 +16,7 @@ from trl_shaping.functional import has_signal, inverted_groups
 from trl_shaping.methods import VANE
 from trl_shaping.methods.gathering import LocalRollouts, gather_groups
 
+from . import reference
 from .files import read_jsonl
 from .processes import ROOT, run
 
@@ -65,5 +66,8 @@ def test_minilm_inverts_some_real_groups_unless_novelty_is_clamped(data):
     groups = gather_groups(
         rewards, local, needs=VANE().needs, wanted=has_signal(rewards), read_answer=answer_reader("math")
     )
+    signals = zip(rewards.tolist(), (row["pred"] for row in rows), groups.embeddings.tolist(), strict=True)
+    expected = torch.tensor([reference.vane(*group) for group in signals])
+    assert torch.equal(inverted_groups(rewards, VANE().shape_rewards(groups)), inverted_groups(rewards, expected))
     inverted = [inverted_groups(rewards, VANE(clamp_novelty=clamp).shape_rewards(groups)) for clamp in (False, True)]
-    assert (len(rows), inverted[0].sum(), inverted[1].sum()) == (10, 2, 0)
+    assert (len(rows), inverted[0].sum(), inverted[1].sum()) == (10, 1, 0)
