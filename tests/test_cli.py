@@ -102,10 +102,10 @@ def test_flags_take_lists_and_mappings(config):
 
 
 def test_yaml_scalars_mean_what_they_say(config):
-    text = "eval_strategy: no\nears_max_advantage: 1e1\nears_decay: .inf\nvane_clamp_novelty: yes\nvane_balance: 1\n"
+    text = "eval_strategy: no\nears_max_advantage: 1e1\nears_decay: .inf\nvane_clamp_novelty: yes\nvane_balance: 1\nrun_name: 7\n"
     trainer = train.build_trainer(config(text, method=["vane", "ears"], use_cpu=None, bf16=None))
     assert trainer.methods == (VANE(balance=1, clamp_novelty=True), EARS(decay=float("inf"), max_advantage=10))
-    assert trainer.eval_dataset is None
+    assert (trainer.eval_dataset, trainer.args.run_name) == (None, "7")
 
 
 def test_a_model_with_no_chat_template_gets_string_prompts(config, model, tmp_path):
@@ -193,6 +193,15 @@ def test_help_names_every_method_key(capsys):
     full = capsys.readouterr().out
     ours = {field.name for field in fields(AllMethodsConfig)} - {field.name for field in fields(GRPOConfig)}
     assert [key for key in ours if f"--{key}" not in short or f"--{key}" not in full] == []
+
+
+@pytest.mark.parametrize(
+    ("command", "key"), [("eval", "use_vllm"), ("traces", "teachers"), ("reward-model", "max_length")]
+)
+def test_every_command_lists_all_its_keys(capsys, command, key):
+    with pytest.raises(SystemExit, match="0"):
+        main([command, "--help-all"])
+    assert f"--{key}" in capsys.readouterr().out
 
 
 class TestSFT:

@@ -7,11 +7,17 @@ import os
 import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import field
 from typing import Any
 
 
 class InputError(ValueError):
     """A fault in a setting or in data. The command line prints its message without a traceback."""
+
+
+def setting(default: Any, help: str) -> Any:
+    """A dataclass field that is also a config key and a flag."""
+    return field(default=default, metadata={"help": help})
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

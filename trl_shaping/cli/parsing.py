@@ -54,6 +54,8 @@ def _as_flag_value(parser: argparse.ArgumentParser, key: str, value: Any) -> Any
         raise InputError(f"'{key}' has no value in the config.")
     if action.nargs == "+":
         return value if isinstance(value, list | None) else [value]
+    if action.type is str and type(value) in (int, float):  # as in `output_dir: 2026`
+        return str(value)
     takes_number = action.type in (int, float)
     if takes_number and (isinstance(value, bool | list | dict) or (action.type is int and value != _whole(value))):
         raise InputError(f"'{key}' must be a {'whole ' * (action.type is int)}number, but got {value!r}.")

@@ -4,10 +4,10 @@ import gc
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from .._names import InputError, require_positive
+from .._names import InputError, require_positive, setting
 from ..answers.transcript import Text, decode_completions
 from .checkpoints import end_token_ids, load_tokenizer, weights_fingerprint
 from .engines import Sampling, TransformersEngine, VLLMEngine
@@ -29,23 +29,19 @@ class Completion(NamedTuple):
     finish_reason: str  # "stop" or "length"
 
 
-def _setting(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
-
-
 @dataclass(kw_only=True)
 class LocalModel:
-    model_name_or_path: str = _setting("", "A Hub id or a folder, of a model or a LoRA adapter.")
-    max_new_tokens: int = _setting(1024, "The limit on a completion's length.")
-    temperature: float = _setting(1.0, "0 is greedy.")
-    top_p: float = _setting(1.0, "The share of the probability to sample from.")
-    seed: int = _setting(0, "The seed of the sampling.")
-    batch_size: int | None = _setting(None, "How many completions are made and saved at once: 16, or 1024 with vLLM.")
-    device: str | None = _setting(None, "For transformers. By default, the model is spread over the accelerators.")
-    dtype: str = _setting("auto", "By default as saved.")
-    trust_remote_code: bool = _setting(False, "Allow a model that brings its own code.")
-    use_vllm: bool = _setting(False, "Sample with vLLM.")
-    vllm_kwargs: str | None = _setting(None, "A mapping of arguments for vllm.LLM, such as tensor_parallel_size.")
+    model_name_or_path: str = setting("", "A Hub id or a folder, of a model or a LoRA adapter.")
+    max_new_tokens: int = setting(1024, "The limit on a completion's length.")
+    temperature: float = setting(1.0, "0 is greedy.")
+    top_p: float = setting(1.0, "The share of the probability to sample from.")
+    seed: int = setting(0, "The seed of the sampling.")
+    batch_size: int | None = setting(None, "How many completions are made and saved at once: 16, or 1024 with vLLM.")
+    device: str | None = setting(None, "For transformers. By default, the model is spread over the accelerators.")
+    dtype: str = setting("auto", "By default as saved.")
+    trust_remote_code: bool = setting(False, "Allow a model that brings its own code.")
+    use_vllm: bool = setting(False, "Sample with vLLM.")
+    vllm_kwargs: str | None = setting(None, "A mapping of arguments for vllm.LLM, such as tensor_parallel_size.")
 
     def __post_init__(self) -> None:
         require_positive(int, max_new_tokens=self.max_new_tokens, batch_size=self.batch_size or 1)

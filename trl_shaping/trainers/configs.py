@@ -1,23 +1,20 @@
 """The trainers' configs. A checkpoint's `training_args.bin` refers to these classes by this module's name."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any, TypeVar
+from dataclasses import dataclass, fields
+from typing import TypeVar
 
 from trl import GRPOConfig
 
+from .._names import setting
 from ..embeddings import DEFAULT_EMBEDDING_MODEL
 from ..methods import EARS, VANE
 
 Method = TypeVar("Method", EARS, VANE)
 
 
-def _setting(default: Any, help: str) -> Any:
-    return field(default=default, metadata={"help": help})
-
-
 def configured(method: type[Method], args: GRPOConfig | None) -> Method:
     """The method with the `ears_*` or `vane_*` settings of `args`. A plain `GRPOConfig` gives the defaults."""
-    keys = {setting.name: f"{method.__name__.lower()}_{setting.name}" for setting in fields(method)}
+    keys = {field.name: f"{method.__name__.lower()}_{field.name}" for field in fields(method)}
     return method(**{name: getattr(args, key) for name, key in keys.items() if hasattr(args, key)})
 
 
@@ -25,7 +22,7 @@ def configured(method: type[Method], args: GRPOConfig | None) -> Method:
 class ShapedGRPOConfig(GRPOConfig):
     """`GRPOConfig`, and the settings that all shaping methods share."""
 
-    answer_extractor: str = _setting(
+    answer_extractor: str = setting(
         "auto",
         "How to tell answers apart, for VANE's SSS and for K_eff: 'choices', 'math', or the dotted path of a function "
         "from a completion's text to its answer. 'auto' follows the reward functions, and failing that the gold.",
@@ -36,15 +33,15 @@ class ShapedGRPOConfig(GRPOConfig):
 class EARSConfig(ShapedGRPOConfig):
     """`ShapedGRPOConfig`, and the settings of EARS."""
 
-    ears_alpha: float = _setting(EARS.alpha, "How strongly the weights favour uncertain rollouts at step 0.")
-    ears_decay: float = _setting(
+    ears_alpha: float = setting(EARS.alpha, "How strongly the weights favour uncertain rollouts at step 0.")
+    ears_decay: float = setting(
         EARS.decay, "Alpha reaches 0 after 1/decay of the run. 0 keeps it constant, and inf makes it 0 from the start."
     )
-    ears_top_k: int = _setting(EARS.top_k, "How many of the likeliest tokens a token's entropy is taken over.")
-    ears_unbiased_std: bool = _setting(
+    ears_top_k: int = setting(EARS.top_k, "How many of the likeliest tokens a token's entropy is taken over.")
+    ears_unbiased_std: bool = setting(
         EARS.unbiased_std, "Correct the weighted variance for its sample size, so that alpha 0 gives TRL's advantage."
     )
-    ears_max_advantage: float | None = _setting(EARS.max_advantage, "Clip advantages to plus or minus this.")
+    ears_max_advantage: float | None = setting(EARS.max_advantage, "Clip advantages to plus or minus this.")
 
     def __post_init__(self) -> None:
         configured(EARS, self)
@@ -55,16 +52,16 @@ class EARSConfig(ShapedGRPOConfig):
 class VANEConfig(ShapedGRPOConfig):
     """`ShapedGRPOConfig`, and the settings of VANE."""
 
-    vane_outcome: str = _setting(
+    vane_outcome: str = setting(
         VANE.outcome, "Outcome novelty: 'sss' for how rare the answer is, or 'rsd' for how far out the reward is."
     )
-    vane_balance: float = _setting(VANE.balance, "The weight of outcome novelty. Semantic novelty has the rest.")
-    vane_intensity: float = _setting(VANE.intensity, "The size of the novelty term beside the reward.")
-    vane_errors: str = _setting(
+    vane_balance: float = setting(VANE.balance, "The weight of outcome novelty. Semantic novelty has the rest.")
+    vane_intensity: float = setting(VANE.intensity, "The size of the novelty term beside the reward.")
+    vane_errors: str = setting(
         VANE.errors, "What novelty does to a below-mean rollout: 'penalize', 'ignore' or 'reward'."
     )
-    vane_clamp_novelty: bool = _setting(VANE.clamp_novelty, "Floor the hybrid novelty score at 0.")
-    vane_embedding_model: str = _setting(
+    vane_clamp_novelty: bool = setting(VANE.clamp_novelty, "Floor the hybrid novelty score at 0.")
+    vane_embedding_model: str = setting(
         DEFAULT_EMBEDDING_MODEL, "A sentence-transformers model, or 'policy' for the policy's own hidden states."
     )
 

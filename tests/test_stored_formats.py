@@ -1,0 +1,49 @@
+"""What version 1 of each format holds, written out here so that a change to a reader cannot move it."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from trl_shaping._journal import Journal
+from trl_shaping.evaluation.results import read_results
+from trl_shaping.reward_model.checkpoint import Description
+from trl_shaping.reward_model.targets import read_targets
+from trl_shaping.reward_model.traces.replies import Reply
+from trl_shaping.sampling import Request
+from trl_shaping.tasks.prompts import question_of
+
+from .files import write_jsonl
+
+
+def test_a_saved_reply_is_found_by_its_request(tmp_path):
+    reply = {"text": "A", "reasoning": "so", "refusal": "", "finish_reason": "stop"}
+    lines = [
+        {"format_version": 1, "settings": {"model": "m"}},
+        {"key": "b963054438a2c1adf5814be3bbabcc54", "question": "é?"} | reply,
+    ]
+    journal = Journal(write_jsonl(tmp_path / "replies.jsonl", lines), {"model": "m"}, Reply._fields)
+    assert journal.get(Request("é?", [{"role": "user", "content": "é?"}], 1).key) == reply
+
+
+def test_targets(tmp_path):
+    rows = [{"question": "q", "reasoning": "so", "scores": [0.5, None], "teachers": ["a", "b"]}]
+    pq.write_table(pa.Table.from_pylist(rows, metadata={"trl_shaping_targets_version": "1"}), tmp_path / "t.parquet")
+    assert read_targets(tmp_path / "t.parquet").to_list() == rows
+
+
+def test_a_reward_models_description_and_the_questions_that_it_was_trained_on():
+    stored = {"format_version": 1, "teachers": ["a"], "input_template": "{reasoning}", "max_length": 9}
+    assert Description.from_dict("model", stored) == Description(["a"], "{reasoning}", 9)
+    instructions = [
+        "Select every correct option. Reason inside <think> </think>, then give the letters",
+        "Select the one correct option. Reason inside <think> </think>, then give its letter",
+        "Reason step by step inside <think> </think>, then give the final answer",
+    ]
+    assert {question_of(f"User: q\n\n{text} inside <answer> </answer>.\nAssistant:") for text in instructions} == {"q"}
+
+
+def test_evaluation_results(tmp_path):
+    stored = {"format_version": 1, "settings": {}, "averages": {}, "tasks": {"t": {"questions": 1}}, "questions": {}}
+    (tmp_path / "results.json").write_text(json.dumps(stored))
+    assert read_results(tmp_path) == stored
