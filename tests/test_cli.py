@@ -102,8 +102,8 @@ def test_flags_take_lists_and_mappings(config):
 
 
 def test_yaml_scalars_mean_what_they_say(config):
-    text = "eval_strategy: no\nears_max_advantage: 1e1\nears_decay: .inf\nvane_clamp_novelty: yes\nvane_balance: 1\nrun_name: 7\n"
-    trainer = train.build_trainer(config(text, method=["vane", "ears"], use_cpu=None, bf16=None))
+    text = "eval_strategy: no\nears_max_advantage: 1e1\nears_decay: .inf\nvane_clamp_novelty: yes\nvane_balance: 1\n"
+    trainer = train.build_trainer(config(text, method=["vane", "ears"], run_name=7, use_cpu=None, bf16=None))
     assert trainer.methods == (VANE(balance=1, clamp_novelty=True), EARS(decay=float("inf"), max_advantage=10))
     assert (trainer.eval_dataset, trainer.args.run_name) == (None, "7")
 
