@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._journal import sole_writer
-from .._names import InputError, file_name, require_known
+from .._names import InputError, file_name, require_known, setting
 from ..evaluation.results import (
     OTHER_MULTI_ANSWER_TASK,
     RESULTS_FILE,
@@ -29,27 +29,23 @@ class EvalArguments:
         default_factory=list,
         metadata={"help": "Known tasks, Hub ids or files, each alone or as a mapping with 'name' and its settings."},
     )
-    output_dir: str | None = field(default=None, metadata={"help": "Where the samples and the results go."})
-    completions: str | None = field(default=None, metadata={"help": "A file to score, in place of a model."})
-    column: str | None = field(default=None, metadata={"help": "The column that holds that file's completions."})
-    dataset_path: str | None = field(default=None, metadata={"help": "A folder with local copies of the known tasks."})
-    dataset_options: str | None = field(default=None, metadata={"help": "A mapping of options for every task."})
-    num_samples: int | None = field(
-        default=None, metadata={"help": "Samples a question. By default 32 for AIME and AMC, and 1 for the rest."}
-    )
-    max_questions: int | None = field(default=None, metadata={"help": "Use a fixed sample of each task's questions."})
-    trained_on: str | None = field(
-        default=None, metadata={"help": "mctaco or mmlu_multi. Exact match on the other is reported as EM-OOD."}
-    )
+    output_dir: str | None = setting(None, "Where the samples and the results go.")
+    completions: str | None = setting(None, "A file to score, in place of a model.")
+    column: str | None = setting(None, "The column that holds that file's completions.")
+    dataset_path: str | None = setting(None, "A folder with local copies of the known tasks.")
+    dataset_options: str | None = setting(None, "A mapping of options for every task.")
+    num_samples: int | None = setting(None, "Samples a question. By default 32 for AIME and AMC, and 1 for the rest.")
+    max_questions: int | None = setting(None, "Use a fixed sample of each task's questions.")
+    trained_on: str | None = setting(None, "mctaco or mmlu_multi. Exact match on the other is reported as EM-OOD.")
 
 
 @dataclass(kw_only=True)
 class EvalModel(LocalModel):
     """With the VANE paper's sampling."""
 
-    max_new_tokens: int = field(default=8192, metadata={"help": "The limit on a completion's length."})
-    temperature: float = field(default=0.6, metadata={"help": "0 is greedy."})
-    top_p: float = field(default=0.95, metadata={"help": "The share of the probability to sample from."})
+    max_new_tokens: int = setting(8192, "The limit on a completion's length.")
+    temperature: float = setting(0.6, "0 is greedy.")
+    top_p: float = setting(0.95, "The share of the probability to sample from.")
 
 
 def run(arguments: Sequence[str]) -> None:

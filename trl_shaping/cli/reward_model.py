@@ -1,13 +1,13 @@
 """`trl-shaping reward-model`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from datasets import Dataset, concatenate_datasets
 from trl import ModelConfig
 
-from .._names import InputError, require_column
+from .._names import InputError, setting
 from ..reward_model.config import ProcessRewardConfig
 from ..reward_model.model_card import results_table
 from ..reward_model.scores import find_teachers, read_scores
@@ -21,12 +21,8 @@ from .splits import hold_out
 
 @dataclass
 class TargetArguments:
-    dataset_name: str | None = field(
-        default=None, metadata={"help": "The output_dir of `traces`, or a file or a Hub id with such rows."}
-    )
-    test_split_size: float = field(
-        default=0.1, metadata={"help": "The share of questions to hold out for evaluation. 0 trains on all."}
-    )
+    dataset_name: str | None = setting(None, "The output_dir of `traces`, or a file or a Hub id with such rows.")
+    test_split_size: float = setting(0.1, "The share of questions to hold out for evaluation. 0 trains on all.")
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -46,7 +42,6 @@ def build_trainer(arguments: Sequence[str]) -> ProcessRewardTrainer:
     data, folder, model, args = parse("reward-model", arguments, types)
     guard_folder(folder, args)
     rows = _read(data.dataset_name)
-    require_column(["question"], rows.column_names, f"'{data.dataset_name}'")
     read_scores(rows, find_teachers(rows, args.teachers))  # before the split, so that an error has the file's row
     train, test = hold_out(rows, "question", data.test_split_size) if data.test_split_size else (rows, None)
     if test is None and args.eval_strategy != "no":

@@ -1,14 +1,14 @@
 """What `train` and `sft` do alike: guard the folder, describe the model, train and save."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
-from .._names import InputError
+from .._names import InputError, setting
 
 _SIGNS_OF_A_RUN = ("checkpoint-*", "*.safetensors", "trainer_state.json")
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -17,9 +17,7 @@ _MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.js
 
 @dataclass
 class FolderArguments:
-    overwrite_output_dir: bool = field(
-        default=False, metadata={"help": "Train into an output_dir that already holds a run."}
-    )
+    overwrite_output_dir: bool = setting(False, "Train into an output_dir that already holds a run.")
 
 
 def guard_folder(folder: FolderArguments, args: TrainingArguments) -> None:

@@ -2,11 +2,11 @@
 
 import logging
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from datasets import Dataset
 
-from .._names import InputError
+from .._names import InputError, setting
 from ..tasks import load_task
 from ..tasks.rows import MissingSplitError
 from .yaml_text import inline_mapping
@@ -16,22 +16,18 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class TaskArguments:
-    dataset_name: str | None = field(default=None, metadata={"help": "A known task, a Hub id or a file."})
-    dataset_path: str | None = field(default=None, metadata={"help": "A local copy of a known task."})
-    dataset_config: str | None = field(default=None, metadata={"help": "The config name of a Hub data set."})
-    dataset_options: str | None = field(
-        default=None, metadata={"help": "A mapping of the task's options, such as '{split_by: item}'."}
-    )
-    dataset_train_split: str = field(default="train", metadata={"help": "The split to train on."})
+    dataset_name: str | None = setting(None, "A known task, a Hub id or a file.")
+    dataset_path: str | None = setting(None, "A local copy of a known task.")
+    dataset_config: str | None = setting(None, "The config name of a Hub data set.")
+    dataset_options: str | None = setting(None, "A mapping of the task's options, such as '{split_by: item}'.")
+    dataset_train_split: str = setting("train", "The split to train on.")
 
 
 @dataclass
 class DataArguments(TaskArguments):
-    dataset_test_split: str = field(default="test", metadata={"help": "The split to evaluate on."})
-    test_split_size: float = field(
-        default=0.05, metadata={"help": "The share of prompts to hold out for evaluation if there is no test split."}
-    )
-    max_eval_samples: int | None = field(default=None, metadata={"help": "Evaluate on a sample of this many rows."})
+    dataset_test_split: str = setting("test", "The split to evaluate on.")
+    test_split_size: float = setting(0.05, "The share of prompts to hold out for evaluation if there is no test split.")
+    max_eval_samples: int | None = setting(None, "Evaluate on a sample of this many rows.")
 
 
 def load_split(data: TaskArguments, split: str, as_strings: bool = False) -> Dataset:

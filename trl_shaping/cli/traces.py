@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from .._journal import sole_writer
-from .._names import InputError, file_name, require_positive
+from .._names import InputError, file_name, require_positive, setting
 from ..embeddings import SentenceEmbedder
 from ..reward_model.targets import DEFAULT_TARGET_EMBEDDER, save_targets, similarity_targets
 from ..reward_model.traces.jobs import Job, Source, build_source, run_jobs
@@ -24,22 +24,16 @@ _WEAK = "weak"
 
 @dataclass
 class TraceArguments:
-    output_dir: str | None = field(default=None, metadata={"help": "Where the replies and the targets go."})
-    weak_traces: str | None = field(
-        default=None, metadata={"help": "A mapping with model_name_or_path, base_url or file."}
-    )
+    output_dir: str | None = setting(None, "Where the replies and the targets go.")
+    weak_traces: str | None = setting(None, "A mapping with model_name_or_path, base_url or file.")
     teachers: list[str] = field(
         default_factory=list, metadata={"help": "Mappings with base_url, model_name_or_path or file, and a name."}
     )
-    traces_per_question: int = field(default=4, metadata={"help": "How many weak traces a model is asked for."})
-    max_questions: int | None = field(default=None, metadata={"help": "Use a fixed sample of this many questions."})
-    teacher_prompt: str = field(
-        default=DEFAULT_TEACHER_PROMPT, metadata={"help": "What teachers are asked, with {question} and {answer}."}
-    )
-    embedding_model: str = field(default=DEFAULT_TARGET_EMBEDDER, metadata={"help": "A sentence-transformers model."})
-    retry_unusable: bool = field(
-        default=False, metadata={"help": "Ask again for saved replies that are empty, refused or cut off."}
-    )
+    traces_per_question: int = setting(4, "How many weak traces a model is asked for.")
+    max_questions: int | None = setting(None, "Use a fixed sample of this many questions.")
+    teacher_prompt: str = setting(DEFAULT_TEACHER_PROMPT, "What teachers are asked, with {question} and {answer}.")
+    embedding_model: str = setting(DEFAULT_TARGET_EMBEDDER, "A sentence-transformers model.")
+    retry_unusable: bool = setting(False, "Ask again for saved replies that are empty, refused or cut off.")
 
     def __post_init__(self) -> None:
         for name in ("output_dir", "weak_traces", "teachers"):

@@ -5,7 +5,7 @@ from typing import Any, ClassVar
 
 from trl.trainer.base_config import _BaseConfig
 
-from .._names import InputError
+from .._names import InputError, setting
 from .inputs import DEFAULT_INPUT_TEMPLATE, check_input_template
 
 
@@ -15,21 +15,17 @@ class ProcessRewardConfig(_BaseConfig):
 
     _VALID_DICT_FIELDS: ClassVar[list[str]] = [*_BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs"]
 
-    learning_rate: float = field(default=2e-5, metadata={"help": "The initial learning rate."})
+    learning_rate: float = setting(2e-5, "The initial learning rate.")
     teachers: list[str] | None = field(
         default=None, metadata={"help": "The heads' names, for data that has no 'teachers' column."}
     )
-    input_template: str = field(
-        default=DEFAULT_INPUT_TEMPLATE, metadata={"help": "The model's input, with {question} and {reasoning}."}
-    )
-    max_length: int | None = field(
-        default=None, metadata={"help": "A longer input loses its middle. By default, the model's window."}
-    )
-    disable_dropout: bool = field(default=True, metadata={"help": "Turn off the model's dropout."})
+    input_template: str = setting(DEFAULT_INPUT_TEMPLATE, "The model's input, with {question} and {reasoning}.")
+    max_length: int | None = setting(None, "A longer input loses its middle. By default, the model's window.")
+    disable_dropout: bool = setting(True, "Turn off the model's dropout.")
     model_init_kwargs: dict[str, Any] | str | None = field(
         default=None, metadata={"help": "Arguments of `from_pretrained`, for a model that is given by name."}
     )
-    trust_remote_code: bool = field(default=False, metadata={"help": "Allow a model that brings its own code."})
+    trust_remote_code: bool = setting(False, "Allow a model that brings its own code.")
 
     @property
     def _loading_options(self) -> dict[str, Any]:
