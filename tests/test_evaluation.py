@@ -138,6 +138,12 @@ class TestScoringAFile:
         file = write_jsonl(tmp_path / "own.jsonl", [{"prompt": "q", "answer": "B", "response": texts}])
         assert run_eval("--completions", file)["questions"]["own"][0]["answers"] == ["B"] * 4 + [None] * 2
 
+    def test_a_wrong_option_past_the_tenth_is_wrong_as_in_training(self, run_eval, tmp_path):
+        texts = ["<answer>A, C, K</answer>", "<answer>A, C</answer>"]
+        row = {"question": "q", "options": [f"o{i}" for i in range(12)], "answer": "AC", "response": texts}
+        results = run_eval("--completions", write_jsonl(tmp_path / "own.jsonl", [row]))
+        assert results["questions"]["own"][0]["correct"] == [False, True]
+
     def test_uneven_counts_weigh_each_question_once(self, run_eval, tmp_path):
         rows = [
             {"prompt": p, "answer": 0.5, "completion": f"Answer: {a}"} for p, a in [("p", "1/2"), ("q", 1), ("q", 2)]

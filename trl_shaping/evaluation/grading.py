@@ -11,6 +11,7 @@ from ..answers.choices import extract_choices, gold_choices, option_letters, rea
 from ..answers.math_extraction import extract_math_answer, gold_math_answer
 from ..answers.math_grader import shared_grader
 from ..answers.tags import after_reasoning, answer_block
+from .samples import Question
 
 GRADERS = ("set", "choice", "math")
 
@@ -37,11 +38,11 @@ def check_golds(grader: str, golds: Sequence[str], task: str) -> None:
             raise InputError(f"{task}, question {number}: {error}") from error
 
 
-def grade(grader: str, golds: Sequence[str], texts: Sequence[Sequence[str]], task: str) -> list[list[Graded]]:
-    rows = tqdm(zip(golds, texts, strict=True), f"Grading {task}", len(golds), delay=2)
+def grade(grader: str, questions: Sequence[Question], texts: Sequence[Sequence[str]], task: str) -> list[list[Graded]]:
+    rows = tqdm(zip(questions, texts, strict=True), f"Grading {task}", len(questions), delay=2)
     if grader == "math":
-        return [_grade_maths(gold, row) for gold, row in rows]
-    return [[_grade_options(gold, text, is_strict=grader == "set") for text in row] for gold, row in rows]
+        return [_grade_maths(question.gold, row) for question, row in rows]
+    return [[_grade_options(question, text, is_strict=grader == "set") for text in row] for question, row in rows]
 
 
 def _grade_maths(gold: str, texts: Sequence[str]) -> list[Graded]:
@@ -50,10 +51,11 @@ def _grade_maths(gold: str, texts: Sequence[str]) -> list[Graded]:
     return list(map(Graded, answers, verdicts))
 
 
-def _grade_options(gold: str, text: str, is_strict: bool) -> Graded:
-    options = gold_choices(gold)
-    chosen = extract_choices(text, option_letters(options))
+def _grade_options(question: Question, text: str, is_strict: bool) -> Graded:
+    options = gold_choices(question.gold)
+    letters = "".join(question.letters or option_letters(options)).upper()
+    chosen = extract_choices(text, letters)
     if not is_strict and answer_block(text) is None:  # single-answer benchmarks have conventions of their own
-        final = read_bare_list(extract_math_answer(text) or "", option_letters(options))
+        final = read_bare_list(extract_math_answer(text) or "", letters)
         chosen = final or frozenset(_SPOKEN_CHOICE.findall(after_reasoning(text))[-1:])
     return Graded(", ".join(sorted(chosen)) or None, chosen == options)

@@ -37,7 +37,7 @@ class TaskResult:
 
 def score_task(name: str, grader: str, questions: Sequence[Question], samples: Sequence[Texts]) -> TaskResult:
     golds = [question.gold for question in questions]
-    graded = grade(grader, golds, [[text for text, _ in row] for row in samples], name)
+    graded = grade(grader, questions, [[text for text, _ in row] for row in samples], name)
     verdicts = [[bool(one.is_correct) for one in row] for row in graded]
     fewest, most = min(map(len, verdicts)), max(map(len, verdicts))
     sizes = sorted({2**power for power in range(fewest.bit_length())} | {fewest})

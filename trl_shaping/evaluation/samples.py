@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from datasets import Dataset
 from tqdm.auto import tqdm
 
 from .._journal import Journal
@@ -26,6 +27,12 @@ _COMPLETION_COLUMNS = ("completion", "completions", "response", "responses", "ge
 class Question:
     prompt: Text
     gold: str
+    letters: str | None = None  # the option letters, if the data names them
+
+
+def questions_of(rows: Dataset) -> list[Question]:
+    letters = rows["letters"] if "letters" in rows.column_names else [None] * len(rows)
+    return list(map(Question, rows["prompt"], rows["answer"], letters))
 
 
 def sampling_settings(model: LocalModel) -> dict[str, Any]:
@@ -59,11 +66,11 @@ def read_with_golds(file: str, column: str | None, layout: Layout) -> tuple[list
         raise InputError(f"'{file}' has no golds. Add an 'answer' column, or name the task that it answers.")
     questions: dict[tuple[str, str], tuple[Question, Texts]] = {}
     texts = texts_in(table, column, _COMPLETION_COLUMNS)
-    for index, (prompt, gold) in enumerate(zip(rows["prompt"], rows["answer"], strict=True)):
+    for index, question in enumerate(questions_of(rows)):
         if not texts[index]:
             raise table.error(index, "there is no completion")
-        _, samples = questions.setdefault((repr(prompt), repr(gold)), (Question(prompt, gold), []))
-        samples += [(rebuild_completion(prompt, text), ending) for text, ending in texts[index]]
+        _, samples = questions.setdefault((repr(question.prompt), repr(question.gold)), (question, []))
+        samples += [(rebuild_completion(question.prompt, text), ending) for text, ending in texts[index]]
     return [question for question, _ in questions.values()], [samples for _, samples in questions.values()]
 
 

@@ -13,7 +13,7 @@ from ..tasks.loading import OPTIONS
 from ..tasks.sources import is_file_name
 from ..tasks.texts import Texts
 from .grading import GRADERS, check_golds, grader_for
-from .samples import Question, read_for, read_with_golds
+from .samples import Question, questions_of, read_for, read_with_golds
 
 _PAPERS_SAMPLES = {"aime24": 32, "aime25": 32, "amc": 32}  # the VANE paper's Avg@32
 
@@ -63,7 +63,7 @@ def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
         rows = load_task(name, own.split, own.path, **options)
         if "answer" not in rows.column_names:
             raise InputError(f"'{name}' has no golds to evaluate against. Its columns: {', '.join(rows.column_names)}.")
-        questions = list(map(Question, rows["prompt"], rows["answer"]))
+        questions = questions_of(rows)
     golds = [question.gold for question in questions]
     if not all(isinstance(gold, str) for gold in golds):
         raise InputError(f"The golds of '{name}' must be text, so answer_format='raw' cannot be evaluated.")
