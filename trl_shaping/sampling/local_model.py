@@ -1,4 +1,4 @@
-"""A model or a LoRA adapter that is sampled in this process."""
+"""A model or a LoRA adapter that is sampled here or by its vLLM server."""
 
 import gc
 import hashlib
@@ -11,6 +11,9 @@ from .._names import InputError, require_positive, setting
 from ..answers.transcript import Text, decode_completions
 from .checkpoints import end_token_ids, load_tokenizer, weights_fingerprint
 from .engines import Sampling, TransformersEngine, VLLMEngine
+from .vllm_server import VLLMServerEngine
+
+Engine = TransformersEngine | VLLMEngine | VLLMServerEngine
 
 
 class Request(NamedTuple):
@@ -42,6 +45,8 @@ class LocalModel:
     trust_remote_code: bool = setting(False, "Allow a model that brings its own code.")
     use_vllm: bool = setting(False, "Sample with vLLM.")
     vllm_kwargs: str | None = setting(None, "A mapping of arguments for vllm.LLM, such as tensor_parallel_size.")
+    vllm_server_base_url: str | None = setting(None, "Sample from a running `vllm serve` of this model.")
+    vllm_server_model: str | None = setting(None, "The model's name on that server, if it has another there.")
 
     def __post_init__(self) -> None:
         require_positive(int, max_new_tokens=self.max_new_tokens, batch_size=self.batch_size or 1)
@@ -49,8 +54,13 @@ class LocalModel:
         require_positive(int, or_zero=True, seed=self.seed)
         if not isinstance(self.top_p, int | float) or not 0 < self.top_p <= 1:
             raise InputError(f"top_p must be above 0 and at most 1, but got {self.top_p!r}.")
+        if self.vllm_server_base_url is not None:
+            if not str(self.vllm_server_base_url).startswith(("http://", "https://")):
+                raise InputError("vllm_server_base_url must start with http:// or https://.")
+            if self.vllm_kwargs:
+                raise InputError("vllm_kwargs does not reach a server. Give those settings to `vllm serve`.")
         self._tokenizer: Any = None
-        self._engine: TransformersEngine | VLLMEngine | None = None
+        self._engine: Engine | None = None
 
     @property
     def default_name(self) -> str:
@@ -68,6 +78,8 @@ class LocalModel:
             self._tokenizer = self._tokenizer or load_tokenizer(self.model_name_or_path, self.trust_remote_code)
         except (OSError, ValueError) as error:
             raise InputError(f"Cannot load the model '{self.model_name_or_path}': {error}") from error
+        if self.vllm_server_base_url and self._engine is None:
+            self._engine = VLLMServerEngine(self.vllm_server_base_url, self.model_name_or_path, self.vllm_server_model)
 
     def sample(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Completion]]]:
         """Batch by batch. Given the requests that an earlier call had left, it gives what that call would have."""
@@ -77,7 +89,7 @@ class LocalModel:
         end_ids = end_token_ids(self.model_name_or_path, self._tokenizer)
         sampling = Sampling(self.max_new_tokens, self.temperature, self.top_p, end_ids)
         requests = sorted(requests, key=lambda request: -len(request.question))  # little padding
-        size = self.batch_size or (1024 if self.use_vllm else 16)
+        size = self.batch_size or (1024 if self.use_vllm or self.vllm_server_base_url else 16)
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
             prompts = [self._encode(request.prompt) for request in batch]
@@ -98,7 +110,7 @@ class LocalModel:
             raise InputError(f"'{self.model_name_or_path}' has no chat template, so it cannot be given chat prompts.")
         return list(self._tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False))
 
-    def _loaded(self) -> TransformersEngine | VLLMEngine:
+    def _loaded(self) -> Engine:
         options: dict[str, Any] = {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}
         extra: Any = self.vllm_kwargs or {}
         if not isinstance(extra, dict):
