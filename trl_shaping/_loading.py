@@ -3,10 +3,28 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from typing import Any
 
 import torch
 
+from ._names import InputError, require_known
+
+_DTYPES = {"auto": "auto", "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 _LOAD_ON_RANK_0_ONLY = "FSDP_CPU_RAM_EFFICIENT_LOADING"
+
+
+def as_dtype(dtype: str | torch.dtype) -> Any:
+    if isinstance(dtype, torch.dtype):
+        return dtype
+    require_known("dtype", dtype, _DTYPES)
+    return _DTYPES[dtype]
+
+
+def as_device(device: str | torch.device | None) -> torch.device | None:
+    try:
+        return None if device is None else torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise InputError(f"Unknown device '{device}'. Give one such as 'cpu', 'cuda' or 'cuda:7'.") from error
 
 
 @contextmanager

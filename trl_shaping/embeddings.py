@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from ._loading import apart_from_training
+from ._loading import apart_from_training, as_device, as_dtype
 from ._names import InputError
 
 if TYPE_CHECKING:
@@ -26,12 +26,18 @@ class SentenceEmbedder:
 
     A text that is longer than the model's window is split into near-equal windows. Their vectors are averaged by
     token count and scaled back to their own length, so that a long text weighs as much in a group as a short one.
+    `device` and `dtype` apply to a model that is given by name.
     """
 
     def __init__(
-        self, model: "str | SentenceTransformer", *, device: str | torch.device | None = None, batch_size: int = 16
+        self,
+        model: "str | SentenceTransformer",
+        *,
+        device: str | torch.device | None = None,
+        dtype: str | torch.dtype = "auto",
+        batch_size: int = 16,
     ) -> None:
-        self.model = _load(model, device) if isinstance(model, str) else model
+        self.model = _load(model, as_device(device), as_dtype(dtype)) if isinstance(model, str) else model
         self.batch_size = batch_size
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
@@ -67,21 +73,24 @@ class SentenceEmbedder:
         return [window for piece in pieces for window in self._windows(piece)]
 
 
-def as_embedder(model: "str | Embedder", device: torch.device | None) -> Embedder:
+def as_embedder(
+    model: "str | Embedder", device: str | torch.device | None, dtype: str | torch.dtype = "auto"
+) -> Embedder:
     """An embedder from a model's name, a `SentenceTransformer`, or a function that already is one."""
     if isinstance(model, str) or hasattr(model, "max_seq_length"):
-        return SentenceEmbedder(model, device=device)
+        return SentenceEmbedder(model, device=device, dtype=dtype)
     return model
 
 
-def _load(name: str, device: str | torch.device | None) -> "SentenceTransformer":
+def _load(name: str, device: torch.device | None, dtype: Any) -> "SentenceTransformer":
     from sentence_transformers import SentenceTransformer
 
     try:
         with apart_from_training():
-            return SentenceTransformer(name, device=None if device is None else str(device))
+            model = SentenceTransformer(name, device=None if device is None else str(device))
     except OSError as error:
         raise InputError(f"Cannot load the embedding model '{name}': {error}") from error
+    return model if dtype == "auto" else model.to(dtype)
 
 
 def _word_start(spans: list[tuple[int, int]], token: int) -> int:

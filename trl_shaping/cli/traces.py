@@ -33,6 +33,8 @@ class TraceArguments:
     max_questions: int | None = setting(None, "Use a fixed sample of this many questions.")
     teacher_prompt: str = setting(DEFAULT_TEACHER_PROMPT, "What teachers are asked, with {question} and {answer}.")
     embedding_model: str = setting(DEFAULT_TARGET_EMBEDDER, "A sentence-transformers model.")
+    embedding_device: str | None = setting(None, "Where the embedder runs. By default, on an accelerator.")
+    embedding_dtype: str = setting("auto", "The embedder's dtype. By default as saved.")
     retry_unusable: bool = setting(False, "Ask again for saved replies that are empty, refused or cut off.")
 
     def __post_init__(self) -> None:
@@ -78,7 +80,8 @@ def _collect(
     draws = range(args.traces_per_question)
     weak_job = job(_WEAK, weak, [Request(q.text, q.prompt, draw) for q in questions for draw in draws])
     teacher_jobs = [teacher_job(name, source) for name, source in teachers.items()]
-    embedder = SentenceEmbedder(args.embedding_model)  # before anything is paid for
+    # Loaded before anything is paid for.
+    embedder = SentenceEmbedder(args.embedding_model, device=args.embedding_device, dtype=args.embedding_dtype)
 
     started = [weak_job]
     try:

@@ -31,7 +31,8 @@ COMMANDS = {
   --reward_funcs         one or more names, dotted paths or '{name: ..., weight: ...}'
   --answer_extractor     auto, choices, math or a dotted path
   --ears_alpha, --ears_decay, --ears_top_k, --ears_unbiased_std, --ears_max_advantage
-  --vane_outcome, --vane_balance, --vane_intensity, --vane_errors, --vane_clamp_novelty, --vane_embedding_model""",
+  --vane_outcome, --vane_balance, --vane_intensity, --vane_errors, --vane_clamp_novelty
+  --vane_embedding_model, --vane_embedding_device, --vane_embedding_dtype""",
     ),
     "sft": Usage("Fine-tune on a task's traces and answers.", _CONFIG_ARGUMENTS, _SHARED_KEYS),
     "data": Usage(
@@ -59,7 +60,7 @@ TASK is a Hub id, a CSV, TSV, JSON, JSON Lines or Parquet file, or one of:
   --output_dir           where the samples and results.json go; a second run carries on from it
   --num_samples          samples a question (default: 32 for AIME and AMC, else 1)
   --trained_on           mctaco or mmlu_multi, for EM-OOD
-  --temperature, --top_p, --max_new_tokens, --batch_size, --max_questions, --use_vllm""",
+  --temperature, --top_p, --max_new_tokens, --batch_size, --max_questions, --use_vllm, --vllm_server_base_url""",
     ),
     "traces": Usage(
         "Collect weak traces and teachers' traces, and write the reward model's targets.",

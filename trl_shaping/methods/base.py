@@ -61,10 +61,14 @@ class ShapingMethod:
         top_k: The k of the "uncertainty" signal.
         embedding_model: The source of the "embeddings" signal: a sentence-transformers name or model, "policy", or a
             function from a list of texts to their vectors.
+        embedding_device: Where a model given by name runs. By default, on each rank's own device.
+        embedding_dtype: Its dtype. By default as saved.
     """
 
     top_k: int = 20
     embedding_model: str | Embedder = DEFAULT_EMBEDDING_MODEL
+    embedding_device: str | torch.device | None = None
+    embedding_dtype: str | torch.dtype = "auto"
 
     @property
     def needs(self) -> Collection[str]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._names import InputError, require_known
+from ..embeddings import POLICY, Embedder, as_embedder
 from ..functional import effective_answer_sets, has_signal, inverted_groups
 from .base import SIGNALS, Groups, ShapingMethod
 
@@ -32,6 +33,14 @@ class MethodStack:
         self._advantage_method = advantage_methods[0] if advantage_methods else ShapingMethod()
         self.top_k: int | None = self._shared_setting("uncertainty", "top_k")
         self.embedding_model = self._shared_setting("embeddings", "embedding_model")
+        self._embedding_device = self._shared_setting("embeddings", "embedding_device")
+        self._embedding_dtype = self._shared_setting("embeddings", "embedding_dtype")
+
+    def load_embedder(self, own_device: torch.device | None) -> Embedder | None:
+        """None if no method needs embeddings, or if they are the policy's."""
+        if self.embedding_model in (None, POLICY):
+            return None
+        return as_embedder(self.embedding_model, self._embedding_device or own_device, self._embedding_dtype)
 
     def groups_to_shape(self, rewards: Tensor) -> Tensor:
         """Those of any method, since one method's shaping can give the next a reason to act."""

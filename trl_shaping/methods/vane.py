@@ -3,8 +3,10 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
+from .._loading import as_device, as_dtype
 from ..embeddings import DEFAULT_EMBEDDING_MODEL, Embedder
 from ..functional.groups import has_signal
 from ..functional.vane import (
@@ -32,9 +34,13 @@ class VANE(ShapingMethod):
     errors: str = DEFAULT_ERRORS
     clamp_novelty: bool = False
     embedding_model: str | Embedder = DEFAULT_EMBEDDING_MODEL
+    embedding_device: str | torch.device | None = None
+    embedding_dtype: str | torch.dtype = "auto"
 
     def __post_init__(self) -> None:
         check_vane_settings(self.outcome, self.balance, self.intensity, self.errors)
+        as_device(self.embedding_device)
+        as_dtype(self.embedding_dtype)
 
     @property
     def needs(self) -> Collection[str]:

@@ -1,6 +1,7 @@
 """The model to train: a sequence classifier with one output for each teacher."""
 
 from collections.abc import Collection
+from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
 
@@ -55,8 +56,18 @@ def _load(
     )
     if "score.weight" in report["missing_keys"]:
         # On a language model's large hidden states, random heads start far outside a cosine's range.
-        torch.nn.init.zeros_(model.score.weight)
+        with _gathered(model.score.weight):
+            torch.nn.init.zeros_(model.score.weight)
     return model, report["missing_keys"]
+
+
+def _gathered(weight: torch.Tensor) -> AbstractContextManager[Any]:
+    """Under ZeRO-3 a weight is an empty placeholder, and writing to it does nothing."""
+    if not hasattr(weight, "ds_id"):
+        return nullcontext()
+    from deepspeed import zero
+
+    return zero.GatheredParameters(weight, modifier_rank=0)
 
 
 def _class_name(model: Any) -> str:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._names import InputError, require_known, require_positive
+from .._loading import as_device, as_dtype
+from .._names import InputError, require_positive
 from ..answers.tags import reasoning_of
 from ..answers.transcript import Text
 from ..functional import aggregate_heads
@@ -17,8 +18,6 @@ from ..reward_model.inputs import InputEncoder, padded_batch
 from .inputs import completion_texts
 from .verifiable import set_correctness_reward
 from .wrapping import RewardFunc, calling_trainer, is_plain_function, scores_of
-
-_DTYPES = {"auto": "auto", "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 
 
 class GatedProcessReward:
@@ -62,14 +61,12 @@ class GatedProcessReward:
         if isinstance(gate_threshold, bool) or not isinstance(gate_threshold, int | float):
             raise InputError(f"gate_threshold must be a number, but got {gate_threshold!r}.")
         require_positive(int, batch_size=batch_size)
-        if not isinstance(dtype, torch.dtype):
-            require_known("dtype", dtype, _DTYPES)
         self.base_rewards = [] if gate is None else [gate]
         self._gate_threshold = gate_threshold
         self._require_reasoning = require_reasoning
         self._batch_size = batch_size
-        self._device = device
-        self._dtype = _DTYPES.get(str(dtype), dtype)
+        self._device = as_device(device)
+        self._dtype = as_dtype(dtype)
         self._trust_remote_code = trust_remote_code
         self._loaded: tuple[Any, InputEncoder] | None = None
 

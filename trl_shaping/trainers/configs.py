@@ -64,6 +64,10 @@ class VANEConfig(ShapedGRPOConfig):
     vane_embedding_model: str = setting(
         DEFAULT_EMBEDDING_MODEL, "A sentence-transformers model, or 'policy' for the policy's own hidden states."
     )
+    vane_embedding_device: str | None = setting(None, "Where the embedder runs. By default, on each rank's own device.")
+    vane_embedding_dtype: str = setting(
+        VANE.embedding_dtype, "The embedder's dtype: 'auto' for as saved, 'float32', 'bfloat16' or 'float16'."
+    )
 
     def __post_init__(self) -> None:
         configured(VANE, self)
