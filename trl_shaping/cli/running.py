@@ -8,9 +8,12 @@ from typing import Any
 from transformers import AutoConfig, TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
+from .._checkpoints import STATE_FILE, checkpoints, is_finished, is_replaced, mark_replaced, saving_whole
 from .._names import InputError, setting
+from .._ranks import gather
 
-_SIGNS_OF_A_RUN = ("checkpoint-*", "*.safetensors", "trainer_state.json")
+_SIGNS_OF_A_FINISHED_RUN = ("*.safetensors", STATE_FILE)
+_SIGNS_OF_A_RUN = ("checkpoint-*", *_SIGNS_OF_A_FINISHED_RUN)
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
 
@@ -21,12 +24,16 @@ class FolderArguments:
 
 
 def guard_folder(folder: FolderArguments, args: TrainingArguments) -> None:
-    holds_a_run = any(any(Path(args.output_dir).glob(pattern)) for pattern in _SIGNS_OF_A_RUN)
-    if holds_a_run and not (folder.overwrite_output_dir or _checkpoint(args)):
-        raise InputError(
-            f"'{args.output_dir}' already holds a run. Choose another output_dir, or set resume_from_checkpoint or "
-            "overwrite_output_dir."
-        )
+    run, choice = Path(args.output_dir), _checkpoint(args)
+    if folder.overwrite_output_dir or _continues(run, choice) or not _holds(run, _SIGNS_OF_A_RUN):
+        return
+    if choice is None:
+        remedy = "set resume_from_checkpoint or overwrite_output_dir"
+    elif choice is True and not _holds(run, _SIGNS_OF_A_FINISHED_RUN):
+        return  # killed before its first checkpoint was whole
+    else:
+        remedy = "set overwrite_output_dir, since there is no checkpoint of that run to resume from here"
+    raise InputError(f"'{run}' already holds a run. Choose another output_dir, or {remedy}.")
 
 
 def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
@@ -51,10 +58,18 @@ def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
 
 
 def train_and_save(trainer: Any, afterwards: Callable[[], None] | None = None) -> None:
-    trainer.train(resume_from_checkpoint=_checkpoint(trainer.args))
+    run, choice = Path(trainer.args.output_dir), _checkpoint(trainer.args)
+    if not any(gather([_continues(run, choice)])):
+        if trainer.args.should_save:
+            mark_replaced(run)
+        if choice is True:  # so that one command serves for the first start and for each restart
+            trainer.accelerator.print(f"'{run}' has no checkpoint to resume from, so the run starts at step 0.")
+            choice = None
+    trainer.train(resume_from_checkpoint=choice)
     if trainer.args.should_save:
-        _remove_older_model(Path(trainer.args.output_dir), trainer.model.config.name_or_path)
-    trainer.save_model()  # which also pushes to the Hub if the config says so
+        _remove_older_model(run, trainer.model.config.name_or_path)
+    with saving_whole(trainer):
+        trainer.save_model()  # which also pushes to the Hub if the config says so
     trainer.save_state()
     if afterwards:
         afterwards()
@@ -68,6 +83,18 @@ def _remove_older_model(folder: Path, base_model: str) -> None:
     for pattern in _ADAPTER_FILES + (() if is_base else _MODEL_FILES):
         for file in folder.glob(pattern):
             file.unlink()
+
+
+def _holds(run: Path, patterns: tuple[str, ...]) -> bool:
+    return any(any(run.glob(pattern)) for pattern in patterns)
+
+
+def _continues(run: Path, choice: str | bool | None) -> bool:
+    """Whether the choice of checkpoint carries on the run in this folder."""
+    if isinstance(choice, str):
+        return Path(choice).resolve().parent == run.resolve()
+    own = [folder for folder in checkpoints(run).values() if not is_replaced(folder)]
+    return bool(choice) and (len(own) > 1 or any(map(is_finished, own)))
 
 
 def _checkpoint(args: TrainingArguments) -> str | bool | None:

@@ -6,6 +6,7 @@ from typing import Any
 from datasets import Dataset
 from trl import ModelConfig, SFTConfig, SFTTrainer
 
+from .._checkpoints import ResumesWhole
 from .._names import InputError, require_column
 from ..answers.golds import gold_as_text
 from ..answers.tags import think_answer
@@ -13,6 +14,10 @@ from ..sampling.checkpoints import lacks_chat_template
 from .parsing import parse
 from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
 from .splits import DataArguments, load_splits
+
+
+class _SFTTrainer(ResumesWhole, SFTTrainer):
+    pass
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -24,7 +29,7 @@ def build_trainer(arguments: Sequence[str]) -> SFTTrainer:
     guard_folder(folder, args)
     as_strings = not args.chat_template_path and lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
     train, test = load_splits(data, args.eval_strategy != "no" or args.eval_on_start, as_strings)
-    return SFTTrainer(
+    return _SFTTrainer(
         train_dataset=with_targets(train), eval_dataset=test and with_targets(test), **trainer_arguments(model, args)
     )
 

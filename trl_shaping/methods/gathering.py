@@ -1,6 +1,8 @@
 """From each rank's rollouts to whole groups on every rank. The trainers and `VANEReward` share this."""
 
+import json
 import warnings
+import zlib
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -22,6 +24,7 @@ class LocalRollouts:
         fingerprints: Equal for rollouts that have the same tokens.
     """
 
+    prompts: Sequence[Any]
     texts: Sequence[str]
     golds: Sequence[Any]
     embed: Callable[[list[int]], Any]
@@ -36,6 +39,7 @@ class _Row(NamedTuple):
     length: int | None
     uncertainty: float | None
     fingerprint: int
+    prompt_hash: int
 
 
 def weighted_rewards(rewards_per_func: Tensor, weights: Tensor, names: Sequence[str]) -> Tensor:
@@ -79,6 +83,12 @@ def gather_groups(
     def table(field: str) -> Tensor:
         return torch.tensor([getattr(row, field) for row in rows]).view(rewards.shape)
 
+    if (table("prompt_hash").diff() != 0).any():
+        warnings.warn(
+            "The rollouts of one group have different prompts, and are compared with each other. Unless that is meant, "
+            "check for a random transform of the data, a custom sampler, or ranks that hold different data.",
+            stacklevel=1,
+        )
     to_embed = own_rows(wanted[:, None] & ~rewards.isnan(), count).nonzero()[:, 0].tolist()
     groups = Groups(
         rewards=rewards,
@@ -104,6 +114,7 @@ def _row(local: LocalRollouts, i: int, read_answer: AnswerReader) -> _Row:
         length=None if local.lengths is None else local.lengths[i],
         uncertainty=None if local.uncertainty is None else local.uncertainty[i],
         fingerprint=0 if local.fingerprints is None else local.fingerprints[i],
+        prompt_hash=zlib.crc32(json.dumps(local.prompts[i], default=lambda image: None).encode()),
     )
 
 

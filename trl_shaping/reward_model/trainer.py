@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,6 +17,7 @@ from transformers.trainer_utils import HubStrategy
 from trl.trainer.base_trainer import _BaseTrainer
 from trl.trainer.utils import disable_dropout_in_model
 
+from .._checkpoints import ResumesWhole, saving_whole
 from .._names import InputError
 from .backbone import build_model, context_window
 from .checkpoint import Description, load_reward_model
@@ -27,7 +29,7 @@ from .scores import find_teachers, head_metrics, read_scores, squared_error
 logger = logging.getLogger(__name__)
 
 
-class ProcessRewardTrainer(_BaseTrainer):
+class ProcessRewardTrainer(ResumesWhole, _BaseTrainer):
     """Trains one regression head per teacher. The loss sums squared errors over heads and averages over rows.
 
     Args:
@@ -128,7 +130,8 @@ class ProcessRewardTrainer(_BaseTrainer):
         # transformers builds an adapter's base with two labels, so only a merged model loads without arguments.
         merges = is_adapter and not (_internal_call and output_dir)  # `push_to_hub` names no folder
         saved_to = folder / "adapter" if merges else folder
-        super().save_model(str(saved_to), _internal_call=True)
+        with nullcontext() if _internal_call and output_dir else saving_whole(self):
+            super().save_model(str(saved_to), _internal_call=True)
         if self.args.should_save:
             if is_adapter:
                 self._description.save_beside_adapter(saved_to)

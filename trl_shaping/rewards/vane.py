@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from .._names import InputError, call_with
 from .._ranks import gather
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..answers.transcript import Text
-from ..embeddings import POLICY, Embedder, as_embedder
+from ..embeddings import POLICY, Embedder
 from ..methods import VANE
 from ..methods.gathering import LocalRollouts, gather_groups, own_rows, weighted_rewards
 from ..methods.stack import MethodStack, log_reward_shaping
@@ -62,15 +63,16 @@ class VANEReward:
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> list[float | None]:
         log_metric, trainer = kwargs.get("log_metric"), calling_trainer(kwargs)
-        stack = MethodStack([self.method])
-        if "embeddings" in stack.needs and self._embedder is None:
-            self._embedder = as_embedder(self._embedding_model(), trainer.accelerator.device if trainer else None)
+        stack = MethodStack([replace(self.method, embedding_model=self._embedding_model())])
+        if self._embedder is None:
+            self._embedder = stack.load_embedder(trainer.accelerator.device if trainer else None)
 
         scores = torch.tensor(gather(self._base_scores(prompts, completions, kwargs)), dtype=torch.float32)
         rewards = weighted_rewards(scores, torch.tensor(self.reward_weights), list(map(reward_name, self.base_rewards)))
         rewards = rewards.view(-1, self._group_size(trainer, prompts))
         texts = completion_texts(prompts, completions, **kwargs)
         local = LocalRollouts(
+            prompts=prompts,
             texts=texts,
             golds=find_golds(kwargs, len(texts)),
             embed=lambda rows: self._embedder([texts[row] for row in rows]) if rows and self._embedder else [],
@@ -113,7 +115,7 @@ class VANEReward:
         model = self.method.embedding_model
         if not self._has_own_embedding_model:
             model = os.environ.get(EMBEDDING_MODEL_VARIABLE) or model
-        if model == POLICY and self._has_own_embedding_model:
+        if model == POLICY:
             raise InputError('A reward function cannot run the policy. For embedding_model="policy", use VANETrainer.')
         return model
 

@@ -26,6 +26,15 @@ def check_shaping_settings(args: GRPOConfig, methods: Sequence[ShapingMethod], r
         method.check(Setup(group_size=args.num_generations, scale_rewards=args.scale_rewards))
 
 
+def check_parallelism(accelerator: Any) -> None:
+    config = accelerator.parallelism_config
+    if config is not None and config.non_data_parallel_size > 1:
+        raise InputError(
+            "Tensor, context and sequence parallelism give several ranks the same prompts, so the ranks' batches are "
+            "not whole groups. Use DDP, FSDP or DeepSpeed ZeRO. vllm_tensor_parallel_size is not affected."
+        )
+
+
 def warn_of_unused_settings(args: GRPOConfig, methods: Sequence[ShapingMethod]) -> None:
     _warn_if_unused(configured(EARS, args), methods)
     _warn_if_unused(configured(VANE, args), methods)

@@ -14,16 +14,17 @@ from .rollouts import TokenRollout
 class EntropyRecorder:
     """Keeps, for each forward pass and row, the last token read and the entropy of the next one."""
 
-    def __init__(self, top_k: int, temperature: float) -> None:
+    def __init__(self, causal_lm: nn.Module, top_k: int, temperature: float) -> None:
+        self._causal_lm = causal_lm
         self._top_k = top_k
         self._temperature = temperature
         self._tokens_read: list[Tensor] = []
         self._entropies: list[Tensor] = []
 
     @contextmanager
-    def attached(self, causal_lm: nn.Module) -> Iterator[None]:
+    def attached(self) -> Iterator[None]:
         # On the whole model, because Gemma2, Granite and Cohere change the logits after `lm_head`.
-        with causal_lm.register_forward_hook(self._record, with_kwargs=True):
+        with self._causal_lm.register_forward_hook(self._record, with_kwargs=True):
             yield
 
     def uncertainty(self, rollouts: Sequence[TokenRollout]) -> list[float] | None:

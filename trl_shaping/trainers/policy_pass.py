@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from .._patching import replaced
 from .._ranks import gather
 from ..functional import top_k_entropy
 from .rollouts import TokenRollout
@@ -82,7 +83,7 @@ class PolicyPass:
             chunks = map(project, states[0].split(_TOKENS_PER_PROJECTION))
             return torch.cat([chunk.topk(min(top_k, chunk.size(-1))).values for chunk in chunks])[None]
 
-        with _forward_replaced(head, largest_logits):
+        with replaced(head, forward=largest_logits):
             output = model(
                 input_ids=padded(sequences, self.pad_token_id),
                 attention_mask=padded([[1] * len(sequence) for sequence in sequences], 0),
@@ -91,18 +92,6 @@ class PolicyPass:
         if len(states) != 1:
             raise RuntimeError(f"{type(model).__name__} does not call its output embeddings once in a forward pass.")
         return states[0], output.logits[0]
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    own_forward = vars(module).get("forward")  # TRL and accelerate may have set one
-    vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        del vars(module)["forward"]
-        if own_forward is not None:
-            vars(module)["forward"] = own_forward
 
 
 @contextmanager

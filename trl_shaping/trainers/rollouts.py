@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from itertools import compress
 from typing import Any, Self
 
+from torch import Tensor
+
 
 @dataclass(frozen=True)
 class TokenRollout:
@@ -22,6 +24,18 @@ class TokenRollout:
     @property
     def generated_ids(self) -> list[int]:
         return list(compress(self.completion, self.generated))
+
+
+@dataclass
+class Batch:
+    """What the steps inside TRL's `_generate_and_score_completions` learn about the batch. Only rewards are global."""
+
+    rollouts: list[TokenRollout]
+    uncertainty: list[float] | None
+    prompts: Sequence[Any] = ()
+    texts: Sequence[str] = ()
+    golds: Sequence[Any] = ()
+    rewards: Tensor | None = None
 
 
 def without_padding(rollout: TokenRollout, tokenizer: Any, generation_kwargs: Mapping[str, Any]) -> TokenRollout:

@@ -1,48 +1,32 @@
 """The plumbing between `GRPOTrainer` and shaping methods."""
 
-import logging
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import torch
-from accelerate.utils import is_peft_model
 from torch import Tensor
 from trl import GRPOConfig, GRPOTrainer
-from trl.models import unwrap_model_for_generation
 
 from .._names import InputError
 from ..answers.golds import GOLD_COLUMNS
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..answers.transcript import decode_completions
-from ..embeddings import POLICY, as_embedder
 from ..functional import has_signal
 from ..methods import Groups, ShapingMethod
 from ..methods.gathering import LocalRollouts, gather_groups, own_rows, weighted_rewards
 from ..methods.stack import MethodStack, log_answer_spread, log_reward_shaping, run_hook
 from ..rewards.inputs import EXACT_TEXT, ExactText, find_golds
 from ..rewards.verifiable import answer_kind
-from .checks import check_shaping_settings, warn_of_unused_settings
-from .entropy_recorder import EntropyRecorder
-from .policy_pass import PolicyPass
-from .rollouts import TokenRollout, without_padding
-
-logger = logging.getLogger(__name__)
-
-
-@dataclass
-class _Batch:
-    """What the steps inside TRL's `_generate_and_score_completions` learn about the batch. Only rewards are global."""
-
-    rollouts: list[TokenRollout]
-    uncertainty: list[float] | None
-    texts: Sequence[str] = ()
-    golds: Sequence[Any] = ()
-    rewards: Tensor | None = None
+from .checks import check_parallelism, check_shaping_settings, warn_of_unused_settings
+from .contract import ATTRIBUTES, UnsupportedTRLError, require_attributes, require_methods
+from .resuming import ResumesExactly
+from .rollouts import Batch
+from .signals import ReadsSignals
+from .streams import ReadsOneStream
 
 
-class ShapedGRPOTrainer(GRPOTrainer):
+class ShapedGRPOTrainer(ReadsSignals, ReadsOneStream, ResumesExactly):
     """`GRPOTrainer` with hooks that shape the rewards and compute the advantages of whole groups.
 
     With no method and no overridden hook, it trains exactly as `GRPOTrainer` does.
@@ -66,11 +50,10 @@ class ShapedGRPOTrainer(GRPOTrainer):
         answer_extractor: str | AnswerExtractor | None = None,
         **trl_kwargs: Any,
     ) -> None:
+        require_methods()
         if not isinstance(methods, Sequence | None) or isinstance(methods, str):
             raise InputError(f"methods must be a list of ShapingMethod objects, but got {methods!r}.")
         self._stack = MethodStack([*self._own_methods(args), *(methods or ())])
-        self._batch: _Batch | None = None
-        self._has_said_fallback = False
         functions = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
         extractor = answer_extractor or getattr(args, "answer_extractor", "auto")
         self._read_answer = answer_reader(answer_kind(functions) if extractor == "auto" else extractor)
@@ -79,10 +62,13 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
         super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
 
+        require_attributes(self, ATTRIBUTES)
         if args is None:
             self._check_settings(self.args, functions)
-        source = self._stack.embedding_model
-        self._embedder = None if source in (None, POLICY) else as_embedder(source, self.accelerator.device)
+        if self.methods or self._has_own_hook:
+            check_parallelism(self.accelerator)
+        self._prepare_signals()
+        self._embedder = self._stack.load_embedder(self.accelerator.device)
 
     @property
     def methods(self) -> tuple[ShapingMethod, ...]:
@@ -111,13 +97,14 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if self.methods or self._has_own_hook:
             check_shaping_settings(args, self.methods, reward_funcs)
 
-    # TRL calls the next three in this order, the last two from inside the first.
+    # From inside this, TRL calls `_generate` and then `_calculate_rewards`.
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
         mode = "train" if self.model.training else "eval"
         output: dict[str, Any] = super()._generate_and_score_completions(inputs)
         batch, self._batch = self._batch, None
-        assert batch is not None
+        if batch is None or batch.rewards is None:
+            raise UnsupportedTRLError("it made a batch without calling _generate and _calculate_rewards")
         groups = self._gather(batch, mode, has_images="num_images" in output)
 
         if self.methods or self._has_own_hook:
@@ -138,30 +125,13 @@ class ShapedGRPOTrainer(GRPOTrainer):
         largest[:] = [max([*largest, advantages.abs().max().item()])]  # one entry, since TRL logs the list's mean
         return output
 
-    def _generate(self, prompts: list[Any]) -> Any:
-        top_k = self._stack.top_k
-        one_pass_per_token = not (
-            self.use_vllm or self.use_transformers_continuous_batching or self.tools or self.rollout_func
-        )
-        recorder = EntropyRecorder(top_k, self._sampling_temperature) if top_k and one_pass_per_token else None
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        # A PeftModel generates through its base model, so a hook on it would never fire.
-        causal_lm = model.get_base_model() if is_peft_model(model) else model
-        with recorder.attached(causal_lm) if recorder else nullcontext():
-            result = super()._generate(prompts)
-
-        prompt_ids, completion_ids, tool_masks = result[:3]
-        rows = zip(prompt_ids, completion_ids, tool_masks or [None] * len(prompt_ids), strict=True)
-        generation_kwargs = self.args.generation_kwargs or {}
-        rollouts = [without_padding(TokenRollout.of(*row), self._tokenizer, generation_kwargs) for row in rows]
-        self._batch = _Batch(rollouts, recorder.uncertainty(rollouts) if recorder else None)
-        return result
-
     def _calculate_rewards(
         self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
     ) -> Tensor:
         batch = self._batch
-        assert batch is not None
+        if batch is None:
+            raise UnsupportedTRLError("it scored a batch without calling _generate")
+        batch.prompts = [row.get("prompt") for row in inputs]
         batch.texts = decode_completions(
             self._tokenizer,
             [rollout.prompt for rollout in batch.rollouts],
@@ -177,15 +147,10 @@ class ShapedGRPOTrainer(GRPOTrainer):
         batch.rewards = weighted_rewards(per_function.cpu(), self.reward_weights.cpu(), self.reward_func_names)
         return per_function
 
-    def _gather(self, batch: _Batch, mode: str, has_images: bool) -> Groups:
+    def _gather(self, batch: Batch, mode: str, has_images: bool) -> Groups:
         assert batch.rewards is not None
         rewards = batch.rewards.view(-1, self.num_generations if mode == "train" else self.num_generations_eval)
-        policy = PolicyPass(
-            lambda: self._open_policy(has_images),
-            self.accelerator.device,
-            self.args.per_device_train_batch_size if mode == "train" else self.args.per_device_eval_batch_size,
-            self._tokenizer.pad_token_id,
-        )
+        policy = self._policy_pass(has_images)
 
         def embed(rows: list[int]) -> Any:
             if self._embedder is None:
@@ -193,6 +158,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             return self._embedder([batch.texts[row] for row in rows]) if rows else []
 
         local = LocalRollouts(
+            prompts=batch.prompts,
             texts=batch.texts,
             golds=batch.golds,
             embed=embed,
@@ -210,42 +176,6 @@ class ShapedGRPOTrainer(GRPOTrainer):
             total_steps=max(self.state.max_steps, self.args.max_steps, 1),  # the state has 0 until training starts
             scale_rewards=self.scale_rewards,
         )
-
-    def _uncertainty(self, batch: _Batch, policy: PolicyPass) -> list[float] | None:
-        if self._stack.top_k is None:
-            return None
-        missing = batch.rollouts if batch.uncertainty is None else []
-        if missing and not self._has_said_fallback:
-            self._has_said_fallback = True
-            if self.accelerator.is_main_process:
-                logger.warning(
-                    "Token entropy cannot be read during this kind of generation, so it takes one more pass."
-                )
-        computed = policy.uncertainty(missing, self._stack.top_k, self._sampling_temperature)
-        return batch.uncertainty or computed
-
-    @property
-    def _sampling_temperature(self) -> float:
-        return float((self.args.generation_kwargs or {}).get("temperature") or self.temperature)
-
-    @contextmanager
-    def _open_policy(self, has_images: bool) -> Iterator[Any]:
-        if has_images:
-            raise InputError(
-                "The extra pass for token entropy or policy embeddings reads text only, but the batch has images. "
-                "Generate with plain transformers for EARS, and use a sentence-transformers model for VANE."
-            )
-        with (
-            unwrap_model_for_generation(
-                self.model_wrapped,
-                self.accelerator,
-                gather_deepspeed3_params=self.args.ds3_gather_for_generation,
-                gradient_checkpointing_kwargs=self.args.gradient_checkpointing_kwargs,
-            ) as model,
-            self._dist.summon_full_params(self.model_wrapped, recurse=False),
-            self.accelerator.autocast(),
-        ):
-            yield model
 
     def _correct_trl_logs(self, groups: Groups, advantages: Tensor, mode: str) -> None:
         """TRL has already logged the advantages that it would have trained on."""

@@ -1,0 +1,50 @@
+"""The private members of TRL and transformers that the trainers rely on. tests/test_contract.py checks how they act."""
+
+import inspect
+from collections.abc import Iterable
+
+import transformers
+import trl
+
+SUPPORTED_TRL = "trl>=1.17.1,<1.21"
+
+# Each with its first parameters.
+METHODS = {
+    "_generate_and_score_completions": ("inputs",),
+    "_generate": ("prompts",),
+    "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
+    "_get_train_sampler": ("dataset",),
+    "_get_dataloader": ("dataset",),
+    "_run_epoch": ("model",),
+    "_save_checkpoint": ("model", "trial"),
+    "_save_rng_state": ("output_dir",),
+    "_get_output_dir": ("trial",),
+}
+ATTRIBUTES = ("_tokenizer", "_metrics", "_logs", "_dist", "eos_token_ids", "reward_weights", "reward_func_names")
+LOOP_ATTRIBUTES = ("_tr_loss", "_globalstep_last_logged")  # set once training has begun
+VLLM_ATTRIBUTES = ("generate", "logprobs", "mode", "model", "structured_outputs_regex")
+
+
+class UnsupportedTRLError(RuntimeError):
+    def __init__(self, fault: str) -> None:
+        super().__init__(
+            f"trl-shaping cannot run on TRL {trl.__version__} with transformers {transformers.__version__}, because "
+            f"{fault}. Install a supported release: pip install '{SUPPORTED_TRL}'"
+        )
+
+
+def require_methods() -> None:
+    """An override of a method that is gone would never run, and the trainer would be plain GRPO."""
+    for name, expected in METHODS.items():
+        method = getattr(trl.GRPOTrainer, name, None)
+        if method is None:
+            raise UnsupportedTRLError(f"GRPOTrainer has no {name}")
+        found = tuple(inspect.signature(method).parameters)[1 : len(expected) + 1]
+        if found != expected and "args" not in found:  # another library may have wrapped it
+            raise UnsupportedTRLError(f"GRPOTrainer.{name} takes {found} and not {expected}")
+
+
+def require_attributes(owner: object, names: Iterable[str]) -> None:
+    for name in names:
+        if not hasattr(owner, name):
+            raise UnsupportedTRLError(f"{type(owner).__name__} has no {name}")
