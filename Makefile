@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: quickstart test test-slow
+OLDEST_TRL := 1.17.1
+TRAINER_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract trainers trl_settings uncertainty vllm resume two_ranks))
+
+.PHONY: quickstart test test-slow test-oldest-trl test-gpu
 
 quickstart: .venv/.installed
 	$(BIN)/trl-shaping quickstart
@@ -10,10 +13,21 @@ test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow and not gpu"
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
+
+test-oldest-trl: .venv/.installed-dev
+	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)
+	PYTHONPATH=$(CURDIR)/.venv/oldest-trl EXPECTED_TRL=$(OLDEST_TRL) $(BIN)/pytest -m "not slow and not gpu" $(TRAINER_TESTS)
+
+# In its own environment, because vLLM chooses the versions of torch and transformers.
+test-gpu:
+	$(PYTHON) -c 'import shutil, sys; sys.exit(None if shutil.which("nvidia-smi") else "No NVIDIA GPU was found.")'
+	$(PYTHON) -m venv .venv-gpu
+	.venv-gpu/bin/python -m pip install -e ".[dev,vllm]"
+	.venv-gpu/bin/pytest -m gpu -rs
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,7 +1,9 @@
+import json
 import os
 from pathlib import Path
 
 import pytest
+import yaml
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -44,3 +46,36 @@ def reward_model(model, tmp_path_factory):
     trainer.train()
     trainer.save_model()
     return args.output_dir
+
+
+@pytest.fixture
+def config(model, tmp_path):
+    """Writes a config and gives the flags that name it. `text` is YAML to add as it is."""
+    from . import tiny
+
+    def write(text="", row=None, **overrides):
+        rows = [json.dumps({"prompt": f"q{i}"} | (row or {"answer": "A, C"})) for i in range(20)]
+        (tmp_path / "data.jsonl").write_text("\n".join(rows))
+        values = tiny.settings(tmp_path / "out", max_steps=2) | {
+            "model_name_or_path": model,
+            "dataset_name": str(tmp_path / "data.jsonl"),
+            "reward_funcs": ["set_correctness_reward", "tests.tiny.token_reward"],
+        }
+        values = {key: value for key, value in (values | overrides).items() if value is not None}
+        (tmp_path / "config.yaml").write_text(yaml.safe_dump(values) + text)
+        return ["--config", str(tmp_path / "config.yaml")]
+
+    return write
+
+
+@pytest.fixture
+def build(model, tmp_path):
+    from trl import GRPOConfig
+
+    from . import tiny
+
+    def build(trainer_class, config_class=GRPOConfig, rewards=tiny.token_reward, settings=None, **kwargs):
+        args = config_class(**tiny.settings(tmp_path, **settings or {}))
+        return trainer_class(model, rewards, args, **{"train_dataset": tiny.prompts()} | kwargs)
+
+    return build

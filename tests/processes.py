@@ -9,6 +9,7 @@ import pytest
 from trl_shaping.cli import main
 
 ROOT = Path(__file__).parent.parent
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
 
 def run(*command, cwd=ROOT, env=None, timeout=600):
@@ -39,9 +40,12 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def launch(ranks, *arguments, env=None):
+    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", ranks]
+    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    return run(*launcher, *address, *arguments, env=ON_LOOPBACK | (env or {}))
+
+
 def launch_two_ranks(*arguments):
     # `--multi_gpu` with `use_cpu` gives real gloo ranks, where a MULTI_CPU config would silently run one process.
-    launcher = [sys.executable, "-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", 2]
-    address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-    loopback = "lo" if sys.platform == "linux" else "lo0"
-    return run(*launcher, *address, *arguments, env={"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"})
+    return launch(2, "--multi_gpu", *arguments)

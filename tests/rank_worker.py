@@ -4,6 +4,7 @@ import json
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 from datasets import Dataset
 from peft import LoraConfig
@@ -13,7 +14,7 @@ from trl_shaping import EARSTrainer, ShapedGRPOTrainer
 from trl_shaping.methods import VANE
 from trl_shaping.rewards import VANEReward, math_correctness_reward
 
-from . import tiny
+from . import stand_in_vllm, tiny
 from .watching import watch
 
 # Three groups of two over two ranks. Only the first has signal, so rank 1 has nothing to embed or compare.
@@ -46,6 +47,11 @@ def main(model, embedder, folder):
     run("no_method", ShapedGRPOTrainer)
     run("ears", EARSTrainer)
     run("ears_fallback", EARSTrainer, settings={"generation_kwargs": {"prefill_chunk_size": 2}})
+    served = stand_in_vllm.LLM(model, logprobs_mode="processed_logprobs")
+    stand_in_vllm.install(pytest.MonkeyPatch(), served)
+    run("vllm_colocate", EARSTrainer, settings={"use_vllm": True, "vllm_mode": "colocate"})
+    with stand_in_vllm.serving(served) as url:
+        run("vllm_server", EARSTrainer, settings={"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": url})
     run("vane", ShapedGRPOTrainer, methods=[VANE(embedding_model=embedder)], **extractor)
     lora = LoraConfig(target_modules="all-linear", init_lora_weights=False)
     run("both_lora", EARSTrainer, methods=[VANE(embedding_model="policy")], peft_config=lora, **extractor)

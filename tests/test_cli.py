@@ -5,7 +5,6 @@ from dataclasses import fields
 
 import pytest
 import torch
-import yaml
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, ModelConfig, SFTConfig
@@ -18,28 +17,10 @@ from trl_shaping.cli.splits import DataArguments, TaskArguments
 from trl_shaping.methods import EARS, VANE
 from trl_shaping.trainers.configs import AllMethodsConfig
 
-from . import tiny
 from .processes import ROOT, error_of, launch_two_ranks, run
 from .test_trainers import Shorter
 
-
-@pytest.fixture
-def config(model, tmp_path):
-    """Writes a config and gives the flags that name it. `text` is YAML to add as it is."""
-
-    def write(text="", row=None, **overrides):
-        rows = [json.dumps({"prompt": f"q{i}"} | (row or {"answer": "A, C"})) for i in range(20)]
-        (tmp_path / "data.jsonl").write_text("\n".join(rows))
-        values = tiny.settings(tmp_path / "out", max_steps=2) | {
-            "model_name_or_path": model,
-            "dataset_name": str(tmp_path / "data.jsonl"),
-            "reward_funcs": ["set_correctness_reward", "tests.tiny.token_reward"],
-        }
-        values = {key: value for key, value in (values | overrides).items() if value is not None}
-        (tmp_path / "config.yaml").write_text(yaml.safe_dump(values) + text)
-        return ["--config", str(tmp_path / "config.yaml")]
-
-    return write
+CONFIGS = [path for name in ("process_reward", "smollm2") for path in sorted(ROOT.glob(f"configs/{name}/*.yaml"))]
 
 
 def history(tmp_path):
@@ -228,7 +209,7 @@ class TestSFT:
         assert AutoModelForCausalLM.from_pretrained(tmp_path / "out").config.model_type == "llama"
 
 
-@pytest.mark.parametrize("path", sorted(ROOT.glob("configs/**/*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", CONFIGS, ids=lambda path: path.name)
 def test_committed_configs_parse(path):
     types = {
         "sft": (DataArguments, ModelConfig, SFTConfig),

@@ -5,6 +5,7 @@ import json
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from trl_shaping import EARSConfig, EARSTrainer
 from trl_shaping._journal import Journal
 from trl_shaping.evaluation.results import read_results
 from trl_shaping.reward_model.checkpoint import Description
@@ -13,6 +14,7 @@ from trl_shaping.reward_model.traces.replies import Reply
 from trl_shaping.sampling import Request
 from trl_shaping.tasks.prompts import question_of
 
+from . import tiny
 from .files import write_jsonl
 
 
@@ -41,6 +43,19 @@ def test_a_reward_models_description_and_the_questions_that_it_was_trained_on():
         "Reason step by step inside <think> </think>, then give the final answer",
     ]
     assert {question_of(f"User: q\n\n{text} inside <answer> </answer>.\nAssistant:") for text in instructions} == {"q"}
+
+
+def test_a_checkpoints_unlogged_metrics(model, tmp_path):
+    def trainer(steps):
+        settings = tiny.settings(tmp_path, max_steps=steps, logging_steps=2, save_strategy="steps", save_steps=1)
+        return EARSTrainer(model, tiny.token_reward, EARSConfig(**settings), tiny.prompts())
+
+    trainer(1).train()
+    stored = {"format_version": 1, "last_logged": 0, "loss": 8.0, "metrics": {"own": [1.0, 2.0]}}
+    (tmp_path / "checkpoint-1/unlogged_metrics.json").write_text(json.dumps(stored))
+    (resumed := trainer(2)).train(resume_from_checkpoint=True)
+    log = next(log for log in resumed.state.log_history if log["step"] == 2)
+    assert (log["own"], round(log["loss"])) == (1.5, 4)
 
 
 def test_evaluation_results(tmp_path):

@@ -25,15 +25,6 @@ from .watching import assert_trained_on, groups_of, watch
 LORA = {"r": 4, "target_modules": "all-linear", "init_lora_weights": False}
 
 
-@pytest.fixture
-def build(model, tmp_path):
-    def build(trainer_class, config_class=GRPOConfig, rewards=tiny.token_reward, settings=None, **kwargs):
-        args = config_class(**tiny.settings(tmp_path, **settings or {}))
-        return trainer_class(model, rewards, args, **{"train_dataset": tiny.prompts()} | kwargs)
-
-    return build
-
-
 def train(trainer):
     records = watch(trainer)
     trainer.train()

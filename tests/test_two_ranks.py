@@ -20,7 +20,9 @@ def ranks(model, embedder, tmp_path_factory):
     return read
 
 
-@pytest.mark.parametrize("name", ["ears", "ears_fallback", "vane", "both_lora", "vane_reward"])
+@pytest.mark.parametrize(
+    "name", ["ears", "ears_fallback", "vllm_colocate", "vllm_server", "vane", "both_lora", "vane_reward"]
+)
 def test_split_groups_get_the_advantages_of_whole_ones(ranks, embedder, name):
     first, second = ranks(name)
     assert {len(group) for group in groups_of(first["records"])} == {2, 4}

@@ -16,6 +16,7 @@ from .watching import plain_pass
 TEMPERATURE = 0.7
 ARCHITECTURES = {
     "llama": {},
+    "qwen2": {},
     "gemma2": {"final_logit_softcapping": 2.0},
     "granite": {"logits_scaling": 4.0},
     "cohere": {"logit_scale": 0.3},
@@ -50,7 +51,7 @@ def assert_uncertainty(groups, expected):
     assert groups.uncertainty.flatten().tolist() == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize("architecture", ["granite", "cohere"])  # test_vllm.py has the others
 @pytest.mark.parametrize("fallback", [False, True])
 def test_both_routes_see_the_logits_that_are_sampled_from(tmp_path, caplog, architecture, fallback):
     model = tiny.save_policy(tmp_path / "model", architecture, **ARCHITECTURES[architecture])

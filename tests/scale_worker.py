@@ -1,0 +1,110 @@
+"""One rank of `test_scale.py`. It runs each scenario under the launcher's setting and writes down what happened."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor
+from transformers import set_seed
+
+from trl_shaping import EARSConfig, EARSTrainer, ProcessRewardConfig, ProcessRewardTrainer
+from trl_shaping._checkpoints import saving_whole
+from trl_shaping.embeddings import SentenceEmbedder
+from trl_shaping.methods import VANE
+from trl_shaping.rewards import GatedProcessReward, set_correctness_reward
+
+from . import cpu_sharding, stand_in_vllm, tiny
+
+RANKS = int(os.environ.get("WORLD_SIZE", 1))
+IS_SHARDED = "true" in (os.environ.get("ACCELERATE_USE_FSDP"), os.environ.get("ACCELERATE_USE_DEEPSPEED"))
+# Three groups of four, so that groups span 2 and 4 ranks. The last has equal rewards, which leaves rank 3 idle.
+ANSWERS = ["A", "B", "A", "AB", "A", "C", "A", "A", "B", "C", "D", "B"]
+TEXTS = [f"<think>{'xa'[i % 2] * (i + 1)}</think><answer>{answer}</answer>" for i, answer in enumerate(ANSWERS)]
+
+
+def lora():
+    return LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+
+
+def wrapper(trainer):
+    model = trainer.model_wrapped
+    if hasattr(model, "zero_optimization_stage"):
+        return f"ZeRO-{int(model.zero_optimization_stage())}"
+    has_shards = any(isinstance(weight, DTensor) for weight in model.parameters())
+    return "FSDP2" if isinstance(model, FSDPModule) and has_shards else type(model).__name__
+
+
+def main(model, embedder, reward_model, folder, device):
+    if device == "cpu" and IS_SHARDED:
+        cpu_sharding.allow()
+    stand_in_vllm.install(pytest.MonkeyPatch(), served=None)
+    shared = {"use_cpu": device == "cpu" and not IS_SHARDED, "optim": "sgd", "learning_rate": 0.02, "max_steps": 2}
+
+    def finish(name, trainer, **result):
+        with saving_whole(trainer):
+            trainer.save_model()
+        result |= {"world_size": trainer.accelerator.num_processes, "wrapper": wrapper(trainer)}
+        (folder / f"{name}-{trainer.accelerator.process_index}.json").write_text(json.dumps(result))
+
+    def grpo(name, rewards, embedding_model, settings=None, data=None, resume=None, **kwargs):
+        sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4 // RANKS, "ears_decay": 0}
+        args = EARSConfig(**tiny.settings(folder / name, **shared | sizes | (settings or {})))
+        set_seed(0)  # for the adapter
+        trainer = EARSTrainer(
+            model,
+            rewards,
+            args,
+            data or Dataset.from_dict({"prompt": [f"q{i}" for i in range(6)], "answer": ["A"] * 6}),
+            methods=[VANE(embedding_model=embedding_model)],
+            **kwargs,
+        )
+        rows, embedded, make_batch = [], [], trainer._generate_and_score_completions
+
+        def recording(inputs):
+            batch = make_batch(inputs)
+            for i, row in enumerate(inputs):
+                completion = batch["completion_ids"][i][batch["completion_mask"][i].bool()].tolist()
+                rows.append([trainer.state.global_step, row["prompt"], completion, batch["advantages"][i].item()])
+            return batch
+
+        trainer._generate_and_score_completions = recording
+        if isinstance(embed := trainer._embedder, SentenceEmbedder):
+            trainer._embedder = lambda texts: embedded.extend(texts) or embed(texts)
+        trainer.train(resume_from_checkpoint=resume)
+        finish(name, trainer, rows=rows, embedded=embedded)
+
+    for name, peft_config in (("full", None), ("lora", lora())):
+        rewards = [set_correctness_reward, GatedProcessReward(reward_model)]
+        fixed = {"rollout_func": tiny.scripted(TEXTS), "peft_config": peft_config}
+        grpo(f"fixed_{name}", rewards, embedder, {"beta": 0.04}, **fixed)
+        grpo(f"policy_{name}", rewards, "policy", **fixed)
+
+        sampled = {"answer_extractor": tiny.parity_answer, "peft_config": peft_config}
+        saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "learning_rate": 1e-3}
+        grpo(f"sampled_{name}", tiny.token_reward, "policy", saving, **sampled)
+        grpo(
+            f"vllm_{name}", tiny.token_reward, "policy", saving | {"use_vllm": True, "vllm_mode": "colocate"}, **sampled
+        )
+        checkpoint = str(folder / f"sampled_{name}/checkpoint-1")
+        grpo(f"resumed_{name}", tiny.token_reward, "policy", saving, resume=checkpoint, **sampled)
+
+        sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // RANKS}
+        args = ProcessRewardConfig(**tiny.reward_settings(folder / f"reward_model_{name}", **shared | sizes))
+        trainer = ProcessRewardTrainer(model, args, tiny.targets(), tiny.targets(7, seed=1), peft_config=peft_config)
+        trainer.train()
+        finish(f"reward_model_{name}", trainer, metrics=trainer.evaluate())
+
+    stream = tiny.prompts().to_iterable_dataset(num_shards=4)
+    grpo("stream", tiny.token_reward, embedder, {"shuffle_dataset": False}, stream, answer_extractor=tiny.parity_answer)
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:4], Path(sys.argv[4]), sys.argv[5])
