@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+FAST := -m "not slow and not gpu" -n 2 --dist loadfile
 OLDEST_TRL := 1.17.1
-TRAINER_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract trainers trl_settings uncertainty vllm resume two_ranks))
+TRAINER_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract trainers trl_settings uncertainty vllm resume speedups two_ranks))
 
 .PHONY: quickstart test test-slow test-oldest-trl test-gpu
 
@@ -13,14 +14,14 @@ test: .venv/.installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest -m "not slow and not gpu"
+	$(BIN)/pytest $(FAST)
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow
 
 test-oldest-trl: .venv/.installed-dev
 	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)
-	PYTHONPATH=$(CURDIR)/.venv/oldest-trl EXPECTED_TRL=$(OLDEST_TRL) $(BIN)/pytest -m "not slow and not gpu" $(TRAINER_TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/oldest-trl EXPECTED_TRL=$(OLDEST_TRL) $(BIN)/pytest $(FAST) $(TRAINER_TESTS)
 
 # In its own environment, because vLLM chooses the versions of torch and transformers.
 test-gpu:

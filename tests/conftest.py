@@ -1,5 +1,6 @@
 import json
 import os
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slow each other down
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
@@ -79,3 +82,23 @@ def build(model, tmp_path):
         return trainer_class(model, rewards, args, **{"train_dataset": tiny.prompts()} | kwargs)
 
     return build
+
+
+@pytest.fixture
+def vllm(monkeypatch):
+    """Gives the settings that train a model through the stand-in."""
+    from . import stand_in_vllm
+
+    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):  # TRL sets them for vLLM
+        monkeypatch.setenv(name, "0")
+        monkeypatch.delenv(name)
+
+    with ExitStack() as servers:
+
+        def settings(model, mode, **engine):
+            served = stand_in_vllm.LLM(model, **{"logprobs_mode": "processed_logprobs"} | engine)
+            stand_in_vllm.install(monkeypatch, served)
+            url = servers.enter_context(stand_in_vllm.serving(served)) if mode == "server" else None
+            return {"use_vllm": True, "vllm_mode": mode, "vllm_server_base_url": url}
+
+        yield settings

@@ -10,22 +10,25 @@ from datasets import Dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 
-from trl_shaping import EARSTrainer, ShapedGRPOTrainer
+from trl_shaping import EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.methods import VANE
 from trl_shaping.rewards import VANEReward, math_correctness_reward
 
 from . import stand_in_vllm, tiny
+from .same_update import BOTH, SETTINGS, some_equal, trained
 from .watching import watch
 
 # Three groups of two over two ranks. Only the first has signal, so rank 1 has nothing to embed or compare.
 IDLE_RANK_TEXTS = ["Answer: x+x", "Answer: 3x", "no", "no", "Answer: 2x", "Answer: x+x"]
+
+SPEEDUP_RUNS = {"full": {"num_iterations": 2, "max_steps": 6}, "lora": {"loss_type": "grpo"}, "kl": {"beta": 0.04}}
 
 
 def main(model, embedder, folder):
     def run(name, trainer_class, reward=tiny.token_reward, settings=None, dataset=None, **kwargs):
         # Six rows a rank and groups of four: the middle group is split.
         split = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "per_device_eval_batch_size": 2}
-        args = GRPOConfig(**tiny.settings(folder / name, **split | (settings or {})))
+        args = ShapedGRPOConfig(**tiny.settings(folder / name, **split | (settings or {})))
         trainer = trainer_class(model, reward, args, dataset or tiny.prompts(), tiny.prompts(3), **kwargs)
         records = watch(trainer)
         trainer.train()
@@ -42,9 +45,21 @@ def main(model, embedder, folder):
             json.dumps(result | {"records": records})
         )
 
+    for name, own in SPEEDUP_RUNS.items():
+        settings = tiny.settings(
+            folder / name, **SETTINGS | {"per_device_train_batch_size": 3, "loss_type": "dapo"} | own
+        )
+        adapter = (
+            {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)} if name == "lora" else {}
+        )
+        stock = trained(GRPOTrainer, model, some_equal, args := GRPOConfig(**settings), **adapter)
+        ours = trained(ShapedGRPOTrainer, model, some_equal, ShapedGRPOConfig(**settings | BOTH), **adapter)
+        result = {"world_size": args.world_size, "ours": ours, "stock": stock}
+        (folder / f"speedups_{name}-{args.process_index}.json").write_text(json.dumps(result))
+
     extractor = {"answer_extractor": tiny.parity_answer}
     run("stock", GRPOTrainer)
-    run("no_method", ShapedGRPOTrainer)
+    run("no_method", ShapedGRPOTrainer, settings={"skip_zero_advantage": False})
     run("ears", EARSTrainer)
     run("ears_fallback", EARSTrainer, settings={"generation_kwargs": {"prefill_chunk_size": 2}})
     served = stand_in_vllm.LLM(model, logprobs_mode="processed_logprobs")

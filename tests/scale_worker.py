@@ -60,7 +60,8 @@ def main(model, embedder, reward_model, folder, device):
             model,
             rewards,
             args,
-            data or Dataset.from_dict({"prompt": [f"q{i}" for i in range(6)], "answer": ["A"] * 6}),
+            data
+            or Dataset.from_dict({"prompt": [f"{'a long question ' * 4}{i}" for i in range(6)], "answer": ["A"] * 6}),
             methods=[VANE(embedding_model=embedding_model)],
             **kwargs,
         )
@@ -83,10 +84,18 @@ def main(model, embedder, reward_model, folder, device):
         rewards = [set_correctness_reward, GatedProcessReward(reward_model)]
         fixed = {"rollout_func": tiny.scripted(TEXTS), "peft_config": peft_config}
         grpo(f"fixed_{name}", rewards, embedder, {"beta": 0.04}, **fixed)
-        grpo(f"policy_{name}", rewards, "policy", **fixed)
+        # One process, which the others are compared with, takes TRL's path.
+        speedups = {"skip_zero_advantage": RANKS > 1, "share_prompts": RANKS > 1, "num_iterations": 2, "max_steps": 3}
+        grpo(f"policy_{name}", rewards, "policy", speedups, **fixed)
 
         sampled = {"answer_extractor": tiny.parity_answer, "peft_config": peft_config}
-        saving = {"save_strategy": "steps", "save_steps": 1, "optim": "adamw_torch", "learning_rate": 1e-3}
+        saving = {
+            "save_strategy": "steps",
+            "save_steps": 1,
+            "optim": "adamw_torch",
+            "learning_rate": 1e-3,
+            "share_prompts": True,
+        }
         grpo(f"sampled_{name}", tiny.token_reward, "policy", saving, **sampled)
         grpo(
             f"vllm_{name}", tiny.token_reward, "policy", saving | {"use_vllm": True, "vllm_mode": "colocate"}, **sampled

@@ -248,7 +248,7 @@ class TestEmbeddingOnlyWhatIsShaped:
         method = VANE(errors=errors, embedding_model=lambda texts: seen.extend(texts) or torch.ones(len(texts), 2))
         texts = blocks("B", "C", "D", "D") + blocks("A", "B", "C", "D")
         scripted_step(build, ShapedGRPOTrainer, texts, "A", set_correctness_reward, methods=[method])
-        assert seen == texts[-embedded:]
+        assert seen == list(dict.fromkeys(texts[-embedded:]))
 
     def test_a_group_that_an_earlier_method_spreads_is_embedded(self, build):
         seen = []

@@ -4,14 +4,20 @@ import pytest
 
 from . import reference
 from .processes import launch_two_ranks
+from .rank_worker import SPEEDUP_RUNS
+from .same_update import assert_same_update
 from .watching import as_stock_decodes, assert_trained_on, groups_of
 
 
 @pytest.fixture(scope="module")
-def ranks(model, embedder, tmp_path_factory):
+def folder(model, embedder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     launch_two_ranks("--module", "tests.rank_worker", model, embedder, folder)
+    return folder
 
+
+@pytest.fixture
+def ranks(folder):
     def read(name):
         results = [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in range(2)]
         assert [(result["world_size"], result["wrapper"]) for result in results] == [(2, "DistributedDataParallel")] * 2
@@ -42,6 +48,15 @@ def test_split_groups_get_the_advantages_of_whole_ones(ranks, embedder, name):
 
 def test_no_method_gives_stock_weights(ranks):
     assert ranks("no_method")[0]["weights"] == ranks("stock")[0]["weights"] != ranks("ears")[0]["weights"]
+
+
+@pytest.mark.parametrize("name", SPEEDUP_RUNS)
+def test_both_speed_ups_give_stocks_update(folder, name):
+    results = [json.loads((folder / f"speedups_{name}-{rank}.json").read_text()) for rank in range(2)]
+    for result in results:
+        assert result["world_size"] == 2
+        assert_same_update(result["ours"], result["stock"])
+        assert result["ours"]["tokens"] < 0.8 * result["stock"]["tokens"]
 
 
 def test_a_rank_with_nothing_to_embed_keeps_up(ranks):

@@ -1,7 +1,6 @@
 """TRL's real vLLM code, colocated and as a client, on a stand-in engine."""
 
 import json
-from contextlib import ExitStack
 
 import pytest
 import torch
@@ -20,24 +19,6 @@ from .test_uncertainty import ARCHITECTURES, Probe, assert_uncertainty, measure
 from .watching import assert_trained_on, watch
 
 NO_CORRECTION = {"vllm_importance_sampling_correction": False}
-
-
-@pytest.fixture
-def vllm(monkeypatch):
-    """Gives the settings that train a model through the stand-in."""
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT"):  # TRL sets them for vLLM
-        monkeypatch.setenv(name, "0")
-        monkeypatch.delenv(name)
-
-    with ExitStack() as servers:
-
-        def settings(model, mode, **engine):
-            served = stand_in_vllm.LLM(model, **{"logprobs_mode": "processed_logprobs"} | engine)
-            stand_in_vllm.install(monkeypatch, served)
-            url = servers.enter_context(stand_in_vllm.serving(served)) if mode == "server" else None
-            return {"use_vllm": True, "vllm_mode": mode, "vllm_server_base_url": url}
-
-        yield settings
 
 
 @pytest.mark.parametrize("architecture", ["llama", "qwen2", "gemma2"])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -79,7 +80,15 @@ def as_embedder(
     """An embedder from a model's name, a `SentenceTransformer`, or a function that already is one."""
     if isinstance(model, str) or hasattr(model, "max_seq_length"):
         return SentenceEmbedder(model, device=device, dtype=dtype)
-    return model
+    return partial(_once_each, model)
+
+
+def _once_each(embed: Embedder, texts: list[str]) -> Tensor:
+    places = {text: i for i, text in enumerate(dict.fromkeys(texts))}
+    vectors = torch.as_tensor(embed(list(places)))
+    if vectors.dim() != 2 or len(vectors) != len(places):
+        raise ValueError(f"The embedder must return [{len(places)}, dim], but returned {list(vectors.shape)}.")
+    return vectors[[places[text] for text in texts]]
 
 
 def _load(name: str, device: torch.device | None, dtype: Any) -> "SentenceTransformer":

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from functools import cache
 
 from .math_notation import MAX_LENGTH, as_number, normalize, spelling, without_letter_unit
 from .math_process import MathProcess
@@ -24,9 +25,10 @@ class MathGrader:
     def grade(self, pairs: Sequence[tuple[str, str]]) -> list[bool | None]:
         """A verdict for each (gold, answer), or None where the answer hit the time or memory limit."""
         loaded: dict[str, bool] = {}
+        normal = cache(normalize)
         # As written first: normalising reads "2e-1" and "100,200" as numbers, but not "2e - 1" and "100, 200".
         verdicts = {
-            (gold, answer): _spelt_alike(gold, answer) or self._compare(normalize(gold), normalize(answer), loaded)
+            (gold, answer): _spelt_alike(gold, answer) or self._compare(normal(gold), normal(answer), loaded)
             for gold, answer in dict.fromkeys(pairs)
         }
         return [verdicts[pair] for pair in pairs]

@@ -1,6 +1,7 @@
 """The text that a model wrote, from token ids or from what TRL hands to a reward function."""
 
 from collections.abc import Collection, Mapping, Sequence
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -19,11 +20,12 @@ def decode_completions(
 ) -> list[str]:
     """Each completion with its special tokens, without its end tokens, and with a `<think>` that the prompt opened."""
 
-    def decode(rows: list[list[int]]) -> list[str]:
-        return list(tokenizer.batch_decode(rows, skip_special_tokens=False, clean_up_tokenization_spaces=False))
+    @cache
+    def decode(ids: tuple[int, ...]) -> str:
+        return str(tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
-    tails = decode([list(ids[-_PROMPT_TAIL_TOKENS:]) for ids in prompt_ids])
-    texts = decode([[token for token in ids if token not in end_ids] for ids in completion_ids])
+    tails = [decode(tuple(ids[-_PROMPT_TAIL_TOKENS:])) for ids in prompt_ids]
+    texts = [decode(tuple(token for token in ids if token not in end_ids)) for ids in completion_ids]
     return [_with_opened_think(tail, text) for tail, text in zip(tails, texts, strict=True)]
 
 

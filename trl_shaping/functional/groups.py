@@ -32,8 +32,9 @@ def checked_signal(name: str, signal: Tensor, scored: Tensor, dims: int = 2) -> 
     if signal.dim() != dims or signal.shape[:2] != scored.shape:
         expected = [*scored.shape, *["dim"] * (dims - 2)]
         raise ValueError(f"{name} must be shaped {expected}, but got {list(signal.shape)}.")
-    signal = signal.where(scored if dims == 2 else scored[..., None], 0)
-    if not signal.isfinite().all():
+    if not scored.all():
+        signal = signal.where(scored if dims == 2 else scored[..., None], 0)
+    if not (signal.sum().isfinite() or signal.isfinite().all()):  # the sum is far quicker, but can overflow
         raise ValueError(f"{name} must be finite for every scored rollout.")
     return signal
 

@@ -22,6 +22,7 @@ DEFAULT_OUTCOME = "sss"
 DEFAULT_BALANCE = 0.5
 DEFAULT_INTENSITY = 2.0
 DEFAULT_ERRORS = "penalize"
+_GROUPS_AT_ONCE = 32  # whose float64 copy stays in the cache
 
 
 class VANEParts(NamedTuple):
@@ -52,11 +53,18 @@ def semantic_novelty(embeddings: Tensor, *, scored: Tensor | None = None) -> Ten
     """SPD: the z-score of the cosine distance from the group's mean embedding, from [groups, group_size, dim]."""
     if scored is None:
         scored = embeddings.new_ones(embeddings.shape[:2], dtype=torch.bool)
-    wide = widen(checked_signal("embeddings", embeddings, scored, dims=3))
+    return narrow(_semantic_novelty(embeddings, scored), embeddings)
+
+
+def _semantic_novelty(embeddings: Tensor, scored: Tensor) -> Tensor:
+    parts = checked_signal("embeddings", embeddings, scored, dims=3).split(_GROUPS_AT_ONCE)
+    return standardize(1 - torch.cat([_cosine_to_mean(widen(part)) for part in parts]), scored)
+
+
+def _cosine_to_mean(wide: Tensor) -> Tensor:
     centroid = wide.sum(1, keepdim=True)  # a cosine ignores the length, so the sum serves as the mean
     lengths = wide.norm(dim=-1) * centroid.norm(dim=-1)
-    cosine = (wide @ centroid.mT)[..., 0] / lengths.clamp(min=torch.finfo(wide.dtype).tiny)
-    return narrow(standardize(1 - cosine, scored), embeddings)
+    return (wide @ centroid.mT)[..., 0] / lengths.clamp(min=torch.finfo(wide.dtype).tiny)
 
 
 def vane_rewards(
@@ -111,7 +119,7 @@ def vane_parts(
     if intensity > 0 and balance < 1:
         if embeddings is None:
             raise ValueError("The semantic score needs embeddings. Pass them, or use balance=1.")
-        semantic_score = semantic_novelty(widen(embeddings), scored=scored)
+        semantic_score = _semantic_novelty(embeddings, scored)
         novelty = novelty + (1 - balance) * semantic_score
     if clamp_novelty:
         novelty = novelty.clamp(min=0)

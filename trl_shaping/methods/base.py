@@ -75,6 +75,9 @@ class ShapingMethod:
         """Any of "uncertainty", "answers", "embeddings" and "lengths". A subclass may set a plain attribute."""
         return ()
 
+    def _needs_nothing_at(self, step: int, total_steps: int) -> bool:
+        return False
+
     def check(self, setup: Setup) -> None:
         """Raise or warn about a run that does not suit the method."""
 

@@ -56,12 +56,18 @@ class EARS(ShapingMethod):
         return has_signal(rewards)
 
     def compute_advantages(self, groups: Groups) -> Tensor:
-        if groups.uncertainty is None:
-            raise ValueError("EARS needs each rollout's uncertainty, but groups.uncertainty is None.")
         alpha = ears_alpha(groups.step, groups.total_steps, self.alpha, self.decay)
         groups.log("ears/alpha", alpha)
-        groups.log("ears/uncertainty", groups.uncertainty)
-        return self._advantages(groups.rewards, groups.uncertainty, alpha, scale=groups.scale_rewards != "none")
+        if groups.uncertainty is not None:
+            groups.log("ears/uncertainty", groups.uncertainty)
+        elif alpha > 0:
+            raise ValueError("EARS needs each rollout's uncertainty, but groups.uncertainty is None.")
+        uncertainty = torch.zeros_like(groups.rewards) if groups.uncertainty is None else groups.uncertainty
+        return self._advantages(groups.rewards, uncertainty, alpha, scale=groups.scale_rewards != "none")
+
+    def _needs_nothing_at(self, step: int, total_steps: int) -> bool:
+        # A subclass may read the uncertainty for its own ends.
+        return type(self) is EARS and ears_alpha(step, total_steps, self.alpha, self.decay) == 0
 
     def _advantages(self, rewards: Tensor, uncertainty: Tensor, alpha: float, scale: bool) -> Tensor:
         return ears_advantages(

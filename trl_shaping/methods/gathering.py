@@ -11,8 +11,10 @@ import torch
 from torch import Tensor
 
 from .._ranks import gather, rank, world_size
-from ..answers.identity import AnswerReader, answer_ids
+from ..answers.identity import AnswerReader, Reading, answer_ids
 from .base import Groups
+
+_PROMPT_ENCODER = json.JSONEncoder(default=lambda image: None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +75,9 @@ def gather_groups(
         run: The other fields of `Groups`.
     """
     count = len(local.texts)
-    rows = gather([_row(local, i, read_answer) for i in range(count)])
+    keys = list(zip(local.texts, map(repr, local.golds), strict=True))  # a gold may be a list
+    readings = {key: read_answer(key[0], gold) for key, gold in dict(zip(keys, local.golds, strict=True)).items()}
+    rows = gather([_row(local, i, readings[key]) for i, key in enumerate(keys)])
     if len(rows) != rewards.numel() or len(rows) != count * world_size():
         raise RuntimeError(
             f"{world_size()} rank(s) hold {len(rows)} rollouts, {count} of them here, but there are "
@@ -108,13 +112,13 @@ def gather_groups(
     return groups
 
 
-def _row(local: LocalRollouts, i: int, read_answer: AnswerReader) -> _Row:
+def _row(local: LocalRollouts, i: int, reading: Reading) -> _Row:
     return _Row(
-        *read_answer(local.texts[i], local.golds[i]),
+        *reading,
         length=None if local.lengths is None else local.lengths[i],
         uncertainty=None if local.uncertainty is None else local.uncertainty[i],
         fingerprint=0 if local.fingerprints is None else local.fingerprints[i],
-        prompt_hash=zlib.crc32(json.dumps(local.prompts[i], default=lambda image: None).encode()),
+        prompt_hash=zlib.crc32(_PROMPT_ENCODER.encode(local.prompts[i]).encode()),
     )
 
 
@@ -136,8 +140,6 @@ def _gather_answer_ids(answers: list[Hashable], shape: torch.Size, wanted: Tenso
 
 def _gather_embeddings(local: LocalRollouts, rows: list[int], shape: torch.Size) -> Tensor:
     vectors = torch.as_tensor(local.embed(rows)).detach().float().cpu()
-    if rows and (vectors.dim() != 2 or len(vectors) != len(rows)):
-        raise ValueError(f"The embedder must return [{len(rows)}, dim], but returned {list(vectors.shape)}.")
     offset = rank() * len(local.texts)
     parts = gather([([offset + row for row in rows], vectors)] if rows else [])
     embeddings = torch.zeros(shape.numel(), parts[0][1].size(1) if parts else 1)

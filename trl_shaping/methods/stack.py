@@ -42,6 +42,10 @@ class MethodStack:
             return None
         return as_embedder(self.embedding_model, self._embedding_device or own_device, self._embedding_dtype)
 
+    def needs_at(self, step: int, total_steps: int) -> frozenset[str]:
+        acting = [method for method in self.methods if not method._needs_nothing_at(step, total_steps)]
+        return frozenset(signal for method in acting for signal in _needs(method))
+
     def groups_to_shape(self, rewards: Tensor) -> Tensor:
         """Those of any method, since one method's shaping can give the next a reason to act."""
         wanted = has_signal(rewards)

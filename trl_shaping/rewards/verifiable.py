@@ -5,7 +5,7 @@ An unreadable answer is wrong, never None: TRL would count None as 0, which beat
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from .._names import InputError
 from .._ranks import world_size
@@ -15,6 +15,8 @@ from ..answers.math_grader import shared_grader
 from ..answers.tags import is_think_answer_format
 from ..answers.transcript import Text
 from .inputs import completion_texts, require_golds
+
+T = TypeVar("T")
 
 
 def set_correctness_reward(
@@ -32,7 +34,8 @@ def set_correctness_reward(
     golds = require_golds("set_correctness_reward", kwargs, len(completions))
     row_letters = [letters] * len(completions) if letters is None or isinstance(letters, str) else letters
     rows = zip(completion_texts(prompts, completions, **kwargs), golds, row_letters, strict=True)
-    return [None if gold is None else _set_score(text, gold_choices(gold), options) for text, gold, options in rows]
+    read_golds = _each_read_once(gold_choices, golds)
+    return [None if gold is None else _set_score(text, read_golds[repr(gold)], options) for text, gold, options in rows]
 
 
 def think_answer_format_reward(
@@ -52,11 +55,9 @@ def math_correctness_reward(
     """1 if the final answer equals the gold, and 0 otherwise, also if it hits the grader's time or memory limit."""
     golds = require_golds("math_correctness_reward", kwargs, len(completions))
     texts = completion_texts(prompts, completions, **kwargs)
-    pairs = {
-        i: (gold_math_answer(gold), extract_math_answer(text) or "")
-        for i, (text, gold) in enumerate(zip(texts, golds, strict=True))
-        if gold is not None
-    }
+    read_golds = _each_read_once(gold_math_answer, golds)
+    answers = {text: extract_math_answer(text) or "" for text in set(texts)}
+    pairs = {i: (read_golds[repr(gold)], answers[texts[i]]) for i, gold in enumerate(golds) if gold is not None}
     verdicts = dict(zip(pairs, shared_grader.grade(list(pairs.values())), strict=True))
     if log_metric is not None:
         # TRL averages over ranks, so this makes it the batch's total.
@@ -76,6 +77,11 @@ def _answer_kind(reward: Any) -> str:
     if reward is set_correctness_reward:
         return "choices"
     return "math" if reward is math_correctness_reward else answer_kind(getattr(reward, "base_rewards", ()))
+
+
+def _each_read_once(read: Callable[[Any], T], golds: Iterable[Any]) -> dict[str, T]:
+    """By the gold's repr, since a gold may be a list."""
+    return {key: read(gold) for key, gold in {repr(gold): gold for gold in golds if gold is not None}.items()}
 
 
 def _set_score(text: str, gold: frozenset[str], letters: str | None) -> float:

@@ -27,6 +27,12 @@ class ShapedGRPOConfig(GRPOConfig):
         "How to tell answers apart, for VANE's SSS and for K_eff: 'choices', 'math', or the dotted path of a function "
         "from a completion's text to its answer. 'auto' follows the reward functions, and failing that the gold.",
     )
+    skip_zero_advantage: bool = setting(
+        True, "Make no forward or backward pass for rollouts with advantage 0, where that gives the same gradient."
+    )
+    share_prompts: bool = setting(
+        False, "Pass a prompt through the model once for all its completions, where that is exact and saves time."
+    )
 
 
 @dataclass

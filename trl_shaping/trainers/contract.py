@@ -13,6 +13,16 @@ METHODS = {
     "_generate_and_score_completions": ("inputs",),
     "_generate": ("prompts",),
     "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
+    "_prepare_inputs": ("generation_batch",),
+    "_compute_loss": ("model", "inputs"),
+    "_get_per_token_logps_and_entropies": (
+        "model",
+        "input_ids",
+        "attention_mask",
+        "logits_to_keep",
+        "batch_size",
+        "compute_entropy",
+    ),
     "_get_train_sampler": ("dataset",),
     "_get_dataloader": ("dataset",),
     "_run_epoch": ("model",),
@@ -20,7 +30,17 @@ METHODS = {
     "_save_rng_state": ("output_dir",),
     "_get_output_dir": ("trial",),
 }
-ATTRIBUTES = ("_tokenizer", "_metrics", "_logs", "_dist", "eos_token_ids", "reward_weights", "reward_func_names")
+ATTRIBUTES = (
+    "_tokenizer",
+    "_metrics",
+    "_logs",
+    "_dist",
+    "_buffered_inputs",
+    "aux_loss_enabled",
+    "eos_token_ids",
+    "reward_weights",
+    "reward_func_names",
+)
 LOOP_ATTRIBUTES = ("_tr_loss", "_globalstep_last_logged")  # set once training has begun
 VLLM_ATTRIBUTES = ("generate", "logprobs", "mode", "model", "structured_outputs_regex")
 

@@ -31,7 +31,9 @@ class Batch:
     """What the steps inside TRL's `_generate_and_score_completions` learn about the batch. Only rewards are global."""
 
     rollouts: list[TokenRollout]
+    needs: frozenset[str]
     uncertainty: list[float] | None
+    embeddings: Tensor | None
     prompts: Sequence[Any] = ()
     texts: Sequence[str] = ()
     golds: Sequence[Any] = ()

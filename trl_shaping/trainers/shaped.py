@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 import torch
@@ -22,14 +23,16 @@ from .checks import check_parallelism, check_shaping_settings, warn_of_unused_se
 from .contract import ATTRIBUTES, UnsupportedTRLError, require_attributes, require_methods
 from .resuming import ResumesExactly
 from .rollouts import Batch
+from .sharing import SharesPrompts
 from .signals import ReadsSignals
+from .skipping import SkipsZeroAdvantage
 from .streams import ReadsOneStream
 
 
-class ShapedGRPOTrainer(ReadsSignals, ReadsOneStream, ResumesExactly):
+class ShapedGRPOTrainer(ReadsSignals, SkipsZeroAdvantage, SharesPrompts, ReadsOneStream, ResumesExactly):
     """`GRPOTrainer` with hooks that shape the rewards and compute the advantages of whole groups.
 
-    With no method and no overridden hook, it trains exactly as `GRPOTrainer` does.
+    With no method and no overridden hook, it makes `GRPOTrainer`'s update.
 
     Args:
         methods: `ShapingMethod` objects. They shape the rewards in order, and one may then compute the advantages.
@@ -68,7 +71,8 @@ class ShapedGRPOTrainer(ReadsSignals, ReadsOneStream, ResumesExactly):
         if self.methods or self._has_own_hook:
             check_parallelism(self.accelerator)
         self._prepare_signals()
-        self._embedder = self._stack.load_embedder(self.accelerator.device)
+        self._prepare_skipping()
+        self._prepare_sharing()
 
     @property
     def methods(self) -> tuple[ShapingMethod, ...]:
@@ -91,6 +95,11 @@ class ShapedGRPOTrainer(ReadsSignals, ReadsOneStream, ResumesExactly):
     @property
     def _has_own_hook(self) -> bool:
         return self._overrides("shape_rewards") or self._overrides("compute_advantages")
+
+    def _needs(self) -> frozenset[str]:
+        if self._has_own_hook:  # which may read a signal at any step
+            return self._stack.needs
+        return self._stack.needs_at(self.state.global_step, self._total_steps)
 
     def _check_settings(self, args: GRPOConfig, reward_funcs: Sequence[Any]) -> None:
         warn_of_unused_settings(args, self.methods)
@@ -123,6 +132,8 @@ class ShapedGRPOTrainer(ReadsSignals, ReadsOneStream, ResumesExactly):
             self._metrics[mode][name].append(value)
         largest = self._metrics[mode]["shaping/max_advantage"]
         largest[:] = [max([*largest, advantages.abs().max().item()])]  # one entry, since TRL logs the list's mean
+        self._finish_old_policy_pass(output)
+        self._keep_for_regrouping(output)
         return output
 
     def _calculate_rewards(
@@ -151,17 +162,11 @@ class ShapedGRPOTrainer(ReadsSignals, ReadsOneStream, ResumesExactly):
         assert batch.rewards is not None
         rewards = batch.rewards.view(-1, self.num_generations if mode == "train" else self.num_generations_eval)
         policy = self._policy_pass(has_images)
-
-        def embed(rows: list[int]) -> Any:
-            if self._embedder is None:
-                return policy.embeddings([batch.rollouts[row] for row in rows])
-            return self._embedder([batch.texts[row] for row in rows]) if rows else []
-
         local = LocalRollouts(
             prompts=batch.prompts,
             texts=batch.texts,
             golds=batch.golds,
-            embed=embed,
+            embed=partial(self._embed, batch, policy),
             lengths=[sum(rollout.generated) for rollout in batch.rollouts],
             uncertainty=self._uncertainty(batch, policy),
             fingerprints=[hash(rollout) for rollout in batch.rollouts],
@@ -169,11 +174,11 @@ class ShapedGRPOTrainer(ReadsSignals, ReadsOneStream, ResumesExactly):
         return gather_groups(
             rewards,
             local,
-            needs=self._stack.needs,
+            needs=batch.needs,
             wanted=self._stack.groups_to_shape(rewards) | self._has_own_hook,
             read_answer=self._read_answer,
             step=self.state.global_step,
-            total_steps=max(self.state.max_steps, self.args.max_steps, 1),  # the state has 0 until training starts
+            total_steps=self._total_steps,
             scale_rewards=self.scale_rewards,
         )
 

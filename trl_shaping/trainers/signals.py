@@ -1,55 +1,62 @@
-"""The signals that only the policy can give: token entropy and its own embeddings."""
+"""The signals that take a model: token entropy and embeddings."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
-from accelerate.utils import is_peft_model
-from trl import GRPOTrainer
+import torch
 from trl.models import unwrap_model_for_generation
 
 from .._names import InputError
-from ..methods.stack import MethodStack
+from .base import TrainerPart
 from .contract import VLLM_ATTRIBUTES, require_attributes
-from .entropy_recorder import EntropyRecorder
 from .policy_pass import PolicyPass
+from .recorders import EntropyRecorder, StateRecorder
 from .rollouts import Batch, TokenRollout, without_padding
 from .vllm_entropy import VLLMEntropy
 
-logger = logging.getLogger(__name__)
 
-
-class ReadsSignals(GRPOTrainer):
+class ReadsSignals(TrainerPart):
     """Reads them during generation where it can, and otherwise in one more pass."""
 
-    _stack: MethodStack
     _batch: Batch | None = None
     _vllm_entropy: VLLMEntropy | None = None
-    _said: frozenset[str] = frozenset()
 
     def _prepare_signals(self) -> None:
+        self._embedder = self._stack.load_embedder(self.accelerator.device)
         if self.use_vllm and self._stack.top_k:
             require_attributes(self.vllm_generation, VLLM_ATTRIBUTES)
             self._vllm_entropy = VLLMEntropy(self.vllm_generation, self.args.generation_kwargs or {}, self._stack.top_k)
 
+    def _needs(self) -> frozenset[str]:
+        """The signals of the next batch."""
+        return self._stack.needs
+
     def _generate(self, prompts: list[Any]) -> Any:
-        top_k = self._stack.top_k
-        recorder: EntropyRecorder | VLLMEntropy | None = None
-        if top_k and not self._entropy_obstacle:
-            recorder = self._vllm_entropy or EntropyRecorder(self._causal_lm, top_k, self._sampling_temperature)
-        with recorder.attached() if recorder else nullcontext():
+        needs, top_k = self._needs(), self._stack.top_k
+        entropy: EntropyRecorder | VLLMEntropy | None = None
+        if top_k and "uncertainty" in needs and not self._entropy_obstacle:
+            entropy = self._vllm_entropy or EntropyRecorder(self._causal_lm, top_k, self._sampling_temperature)
+        states = None
+        if "embeddings" in needs and self._embedder is None and not (self.use_vllm or self._entropy_obstacle):
+            states = StateRecorder(self._causal_lm, torch.tensor(self.eos_token_ids, device=self.accelerator.device))
+        with entropy.attached() if entropy else nullcontext(), states.attached() if states else nullcontext():
             result = super()._generate(prompts)
 
         prompt_ids, completion_ids, tool_masks = result[:3]
         rows = zip(prompt_ids, completion_ids, tool_masks or [None] * len(prompt_ids), strict=True)
         generation_kwargs = self.args.generation_kwargs or {}
         rollouts = [without_padding(TokenRollout.of(*row), self._tokenizer, generation_kwargs) for row in rows]
-        self._batch = Batch(rollouts, recorder.uncertainty(rollouts) if recorder else None)
+        self._batch = Batch(
+            rollouts,
+            needs,
+            uncertainty=entropy.uncertainty(rollouts) if entropy else None,
+            embeddings=states.embeddings(rollouts) if states else None,
+        )
         return result
 
     def _uncertainty(self, batch: Batch, policy: PolicyPass) -> list[float] | None:
-        if self._stack.top_k is None:
+        if "uncertainty" not in batch.needs or self._stack.top_k is None:
             return None
         missing = batch.rollouts if batch.uncertainty is None else []
         if missing:
@@ -58,17 +65,21 @@ class ReadsSignals(GRPOTrainer):
         computed = policy.uncertainty(missing, self._stack.top_k, self._sampling_temperature)
         return batch.uncertainty or computed
 
+    def _embed(self, batch: Batch, policy: PolicyPass, rows: list[int]) -> Any:
+        if self._embedder is not None:
+            return self._embedder([batch.texts[row] for row in rows]) if rows else []
+        missing = [batch.rollouts[row] for row in rows] if batch.embeddings is None else []
+        if missing:
+            self._say_once("The policy's embeddings take a pass of their own with this kind of generation.")
+        computed = policy.embeddings(missing)
+        return computed if batch.embeddings is None else batch.embeddings[rows]
+
     def _policy_pass(self, has_images: bool) -> PolicyPass:
         args = self.args
         size = args.per_device_train_batch_size if self.model.training else args.per_device_eval_batch_size
         return PolicyPass(
             lambda: self._open_policy(has_images), self.accelerator.device, size, self._tokenizer.pad_token_id
         )
-
-    def _say_once(self, message: str) -> None:
-        if message not in self._said and self.accelerator.is_main_process:
-            logger.warning(message)
-        self._said |= {message}
 
     @property
     def _entropy_obstacle(self) -> str | None:
@@ -81,12 +92,6 @@ class ReadsSignals(GRPOTrainer):
         if self.use_transformers_continuous_batching:
             return "continuous batching mixes the rollouts' tokens"
         return None
-
-    @property
-    def _causal_lm(self) -> Any:
-        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
-        # A PeftModel generates through its base model, so a hook on it would never fire.
-        return model.get_base_model() if is_peft_model(model) else model
 
     @property
     def _sampling_temperature(self) -> float:

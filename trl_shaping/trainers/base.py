@@ -1,0 +1,37 @@
+"""What the parts of `ShapedGRPOTrainer` have in common."""
+
+import logging
+from functools import cached_property
+from typing import Any
+
+from accelerate.utils import is_peft_model
+from trl import GRPOTrainer
+
+from ..methods.stack import MethodStack
+from .configs import ShapedGRPOConfig
+
+logger = logging.getLogger(__name__)
+
+
+class TrainerPart(GRPOTrainer):
+    _stack: MethodStack
+    _said: frozenset[str] = frozenset()
+
+    def _setting(self, name: str) -> Any:
+        """A plain `GRPOConfig` gives the default."""
+        return getattr(self.args, name, getattr(ShapedGRPOConfig, name))
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said and self.accelerator.is_main_process:
+            logger.warning(message)
+        self._said |= {message}
+
+    @cached_property
+    def _causal_lm(self) -> Any:
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        # A PeftModel generates through its base model, so a hook on it would never fire.
+        return model.get_base_model() if is_peft_model(model) else model
+
+    @property
+    def _total_steps(self) -> int:
+        return int(max(self.state.max_steps, self.args.max_steps, 1))  # the state has 0 until training starts

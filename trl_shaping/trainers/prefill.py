@@ -1,0 +1,40 @@
+"""Reading each distinct prompt once at the start of `generate`."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+_ROW_INPUTS = ("input_ids", "attention_mask", "position_ids")
+
+
+@contextmanager
+def shared_prefill(backbone: nn.Module) -> Iterator[None]:
+    """A pass that fills an empty cache runs on the distinct rows. The cache and the states are then copied out."""
+    pending: list[tuple[DynamicCache, Tensor]] = []
+
+    def keep_distinct(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)  # its name varies
+        rows = {name: kwargs.get(name) for name in _ROW_INPUTS}
+        if args or cache is None or cache.get_seq_length() or rows["input_ids"] is None:
+            return None
+        given = {name: value for name, value in rows.items() if value is not None}
+        if any(not isinstance(v, Tensor) or v.shape != kwargs["input_ids"].shape for v in given.values()):
+            return None
+        distinct, inverse = torch.stack([value.long() for value in given.values()], 1).unique(
+            dim=0, return_inverse=True
+        )
+        pending.append((cache, inverse))
+        return args, kwargs | {name: distinct[:, i].to(value.dtype) for i, (name, value) in enumerate(given.items())}
+
+    def copy_out(module: nn.Module, args: Any, output: Any) -> None:
+        if pending:
+            cache, inverse = pending.pop()
+            cache.reorder_cache(inverse)
+            output["last_hidden_state"] = output.last_hidden_state[inverse.to(output.last_hidden_state.device)]
+
+    with backbone.register_forward_pre_hook(keep_distinct, with_kwargs=True), backbone.register_forward_hook(copy_out):
+        yield
