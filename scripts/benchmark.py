@@ -23,7 +23,7 @@ from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_shaping import EARSConfig, EARSTrainer, VANEConfig, VANETrainer
-from trl_shaping.cli.quickstart import warm_start
+from trl_shaping.cli.warm_start import warm_start
 from trl_shaping.rewards import math_correctness_reward, set_correctness_reward, think_answer_format_reward
 from trl_shaping.tasks import load_task
 from trl_shaping.trainers.timing import OWN, PHASES, Stopwatch, timing_phases

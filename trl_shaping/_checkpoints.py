@@ -32,10 +32,10 @@ class ResumesWhole(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = self._checkpoint_to_resume(resume_from_checkpoint)
-        self._prepare_to_resume(checkpoint)
+        self._before_training(checkpoint)
         return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
-    def _prepare_to_resume(self, checkpoint: Path | None) -> None:
+    def _before_training(self, checkpoint: Path | None) -> None:
         pass
 
     def _checkpoint_to_resume(self, choice: str | os.PathLike[str] | bool | None) -> Path | None:

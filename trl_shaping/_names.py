@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import field
 from typing import Any
@@ -42,6 +43,16 @@ def require_positive(kind: type[int] | type[float], *, or_zero: bool = False, **
         if not (is_number and isinstance(value, int | float) and (value > 0 or (or_zero and value == 0))):
             wanted = f"{'whole ' * (kind is int)}number {'of at least' if or_zero else 'above'} 0"
             raise InputError(f"{name} must be a {wanted}, but got {value!r}.")
+
+
+def numbered(names: Iterable[str]) -> list[str]:
+    """With `_2` after the second of a name, and so on."""
+    seen: Counter[str] = Counter()
+    unique = []
+    for name in names:
+        seen[name] += 1
+        unique.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
+    return unique
 
 
 def file_name(name: str) -> str:

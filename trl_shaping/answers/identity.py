@@ -52,6 +52,12 @@ def answer_ids(answers: Sequence[Hashable]) -> list[int]:
     return [ids.setdefault(key, len(ids)) for key in keys]
 
 
+def answer_as_text(answer: Hashable) -> str | None:
+    if isinstance(answer, frozenset):
+        return ", ".join(sorted(map(str, answer)))
+    return None if answer is None else answer.text if isinstance(answer, MathAnswer) else str(answer)
+
+
 def _read_choices(text: str, gold: object) -> Reading:
     options = _gold_options(gold)
     chosen = extract_choices(text, option_letters(options) if options else TEN_OPTIONS)

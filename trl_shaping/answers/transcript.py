@@ -51,6 +51,15 @@ def message_text(message: Mapping[str, Any]) -> str:
     return content if isinstance(content, str) else "".join(block.get("text") or "" for block in content)
 
 
+def prompt_as_text(prompt: object) -> str:
+    """For people to read. In a chat of several messages, each starts with its role."""
+    if not (isinstance(prompt, list) and all(isinstance(message, Mapping) for message in prompt)):
+        return "" if prompt is None else str(prompt)
+    if len(prompt) == 1:
+        return message_text(prompt[0])
+    return "\n\n".join(f"{message.get('role')}: {message_text(message)}" for message in prompt)
+
+
 def _parsed_reasoning(message: Mapping[str, Any]) -> str:
     """The think block that a tokenizer's response template moved into a field of its own."""
     for field in ("reasoning_content", "thinking"):

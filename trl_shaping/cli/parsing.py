@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from trl import TrlParser
 
-from .._names import InputError, require_known
+from .._names import InputError, require_known, require_positive
 from .yaml_text import read_config
 
 
@@ -41,10 +41,27 @@ def parse(command: str, arguments: Sequence[str], dataclass_types: Sequence[type
     if "use_cpu" in keys and not torch.accelerator.is_available():  # TRL's default of bf16 would stop the run
         config = {"use_cpu": True, "bf16": False} | config
     parser.set_defaults_with_config(**{key: _as_flag_value(parser, key, value) for key, value in config.items()})
+    if "global_batch_size" in keys:
+        flags += _accumulation(parser.parse_known_args(flags)[0])
     try:
         return tuple(parser.parse_args_into_dataclasses(flags, look_for_args_file=False))
     except ValueError as error:
         raise InputError(str(error)) from error
+
+
+def _accumulation(given: argparse.Namespace) -> list[str]:
+    """The flags that give `global_batch_size`, with micro-batches no larger than the config's."""
+    size, processes = given.global_batch_size, int(os.environ.get("WORLD_SIZE", 1))
+    if size is None:
+        return []
+    require_positive(int, global_batch_size=size, per_device_train_batch_size=given.per_device_train_batch_size)
+    if given.gradient_accumulation_steps != 1:
+        raise InputError("Set either global_batch_size or gradient_accumulation_steps.")
+    if size % processes:
+        raise InputError(f"global_batch_size={size} cannot be shared equally among {processes} processes.")
+    own = size // processes
+    micro_batch = max(rows for rows in range(1, given.per_device_train_batch_size + 1) if own % rows == 0)
+    return ["--per_device_train_batch_size", str(micro_batch), "--gradient_accumulation_steps", str(own // micro_batch)]
 
 
 def _as_flag_value(parser: argparse.ArgumentParser, key: str, value: Any) -> Any:

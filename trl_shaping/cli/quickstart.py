@@ -2,38 +2,20 @@
 
 import argparse
 import json
-import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import transformers
-import yaml
 from matplotlib.figure import Figure
-from transformers import ProgressCallback
 
-from ..answers.tags import think_answer
+from ..analysis import write_report
 from ..rewards import set_correctness_reward
 from ..sampling import LocalModel, Request
 from ..tasks import load_task
-from ..tasks.number_sets import number_item, questions, verdicts
-from ..tasks.prompts import PromptStyle
-from . import sft, train
-from .running import train_and_save
-from .tiny_model import save_tiny_model
+from . import train
+from .warm_start import run_quietly, warm_start
 
-MISS_RATE = 0.4  # how often a warm-start trace overlooks a correct option
 MAX_NEW_TOKENS = 28
-COMMON = {
-    "use_cpu": True,
-    "bf16": False,
-    "activation_checkpointing": False,
-    "save_strategy": "no",
-    "report_to": "none",
-    "logging_steps": 10,
-    "overwrite_output_dir": True,
-}
-WARM_START = {"max_steps": 1000, "per_device_train_batch_size": 32, "learning_rate": 3e-3, "warmup_steps": 50}
 TRAINING = {
     "dataset_name": "number_sets",
     "reward_funcs": ["set_correctness_reward", "think_answer_format_reward"],
@@ -42,13 +24,9 @@ TRAINING = {
     "num_generations": 8,
     "max_completion_length": MAX_NEW_TOKENS,
     "learning_rate": 3e-4,
+    "log_uncertainty": True,
 }
 METHODS: dict[str, dict[str, Any]] = {"grpo": {}, "ears": {}, "vane": {"vane_embedding_model": "policy"}}
-
-
-class _BarOnly(ProgressCallback):
-    def on_log(self, *args: Any, **kwargs: Any) -> None:
-        """The logs go to the plot, and would bury the bar."""
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -68,7 +46,7 @@ def run(arguments: Sequence[str]) -> None:
     for number, (method, settings) in enumerate(METHODS.items(), start=1):
         print(f"{method.upper()} ({number} of {len(METHODS)})", flush=True)
         config = {"method": method, "model_name_or_path": str(start), **TRAINING, **settings, "seed": seed}
-        histories[method] = _run_command(train, config, folder / method)
+        histories[method] = run_quietly(train, config, folder / method)
         summary[method] = {"before": before, "after": exact_match(folder / method, seed)}
 
     (folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
@@ -76,24 +54,8 @@ def run(arguments: Sequence[str]) -> None:
     print("\nSampled exact match on the test prompts\nmethod  before   after")
     for method, scores in summary.items():
         print(f"{method:<6}{scores['before']:>8.1%}{scores['after']:>8.1%}")
-    print(f"\nThe configs, the models, summary.json and quickstart.png are in {folder}")
-
-
-def warm_start(folder: Path, seed: int) -> Path:
-    transformers.logging.disable_progress_bar()  # those for loading and saving, which take no time here
-    save_tiny_model(folder / "untrained", seed)
-    rng = random.Random(seed)
-    with (folder / "traces.jsonl").open("w", encoding="utf-8") as traces:
-        for question in questions("train"):
-            item = number_item(question, [verdict and rng.random() >= MISS_RATE for verdict in verdicts(question)])
-            row = {
-                "prompt": PromptStyle().ask(item.question, item.options),
-                "completion": [{"role": "assistant", "content": think_answer(item.reasoning or "", item.answer)}],
-            }
-            print(json.dumps(row), file=traces)
-    config = {"model_name_or_path": str(folder / "untrained"), "dataset_name": traces.name, **WARM_START, "seed": seed}
-    _run_command(sft, config, folder / "warm-start")
-    return folder / "warm-start"
+    report = write_report([folder / method for method in METHODS], folder / "report.html")
+    print(f"\nThe configs, the models, summary.json and quickstart.png are in {folder}\nOpen {report} in a browser")
 
 
 def exact_match(checkpoint: Path, seed: int) -> float:
@@ -103,17 +65,6 @@ def exact_match(checkpoint: Path, seed: int) -> float:
     by_key = {request.key: completion.text for batch in model.sample(requests) for request, completion in batch}
     texts = [by_key[request.key] for request in requests]
     return set_correctness_reward(test["prompt"], texts, answer=test["answer"]).count(1.0) / len(texts)
-
-
-def _run_command(command: Any, config: dict[str, Any], output_dir: Path) -> list[dict[str, Any]]:
-    """Run `train` or `sft` from a config file, which the user can then edit and run again."""
-    path = output_dir.with_suffix(".yaml")
-    path.write_text(yaml.safe_dump(config | {"output_dir": str(output_dir)} | COMMON, sort_keys=False))
-    trainer = command.build_trainer(["--config", str(path), "--disable_tqdm", "false"])
-    if trainer.pop_callback(ProgressCallback):  # a notebook has a bar of another class
-        trainer.add_callback(_BarOnly())
-    train_and_save(trainer)
-    return list(trainer.state.log_history)
 
 
 def _plot(histories: dict[str, list[dict[str, Any]]], summary: dict[str, dict[str, float]]) -> Figure:

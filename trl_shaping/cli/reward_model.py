@@ -15,7 +15,7 @@ from ..reward_model.targets import TARGETS_FILE, read_targets
 from ..reward_model.trainer import ProcessRewardTrainer
 from ..tasks.sources import existing, is_file_name, read_file, read_hub
 from .parsing import parse
-from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
+from .running import FolderArguments, guard_folder, record_settings, train_and_save, trainer_arguments
 from .splits import hold_out
 
 
@@ -46,7 +46,9 @@ def build_trainer(arguments: Sequence[str]) -> ProcessRewardTrainer:
     train, test = hold_out(rows, "question", data.test_split_size) if data.test_split_size else (rows, None)
     if test is None and args.eval_strategy != "no":
         raise InputError("eval_strategy is set, but test_split_size is 0.")
-    return ProcessRewardTrainer(train_dataset=train, eval_dataset=test, **trainer_arguments(model, args))
+    trainer = ProcessRewardTrainer(train_dataset=train, eval_dataset=test, **trainer_arguments(model, args))
+    record_settings(trainer, data, model)
+    return trainer
 
 
 def _read(name: str | None) -> Dataset:

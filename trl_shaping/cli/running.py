@@ -1,7 +1,7 @@
 """What `train` and `sft` do alike: guard the folder, describe the model, train and save."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +11,7 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 from .._checkpoints import STATE_FILE, checkpoints, is_finished, is_replaced, mark_replaced, saving_whole
 from .._names import InputError, setting
 from .._ranks import gather
+from .yaml_text import inline_yaml
 
 _SIGNS_OF_A_FINISHED_RUN = ("*.safetensors", STATE_FILE)
 _SIGNS_OF_A_RUN = ("checkpoint-*", *_SIGNS_OF_A_FINISHED_RUN)
@@ -54,6 +55,14 @@ def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
         "args": args,
         "peft_config": get_peft_config(model),
         "quantization_config": get_quantization_config(model),
+    }
+
+
+def record_settings(trainer: Any, *parsed: Any) -> None:
+    """For `run.json`, beside the trainer's own."""
+    settings = {key: value for part in parsed for key, value in asdict(part).items()}
+    trainer._command_settings = {
+        key: list(map(inline_yaml, value)) if isinstance(value, list) else value for key, value in settings.items()
     }
 
 

@@ -6,17 +6,17 @@ from typing import Any
 from datasets import Dataset
 from trl import ModelConfig, SFTConfig, SFTTrainer
 
-from .._checkpoints import ResumesWhole
 from .._names import InputError, require_column
+from .._run_record import RecordsRun
 from ..answers.golds import gold_as_text
 from ..answers.tags import think_answer
 from ..sampling.checkpoints import lacks_chat_template
 from .parsing import parse
-from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
+from .running import FolderArguments, guard_folder, record_settings, train_and_save, trainer_arguments
 from .splits import DataArguments, load_splits
 
 
-class _SFTTrainer(ResumesWhole, SFTTrainer):
+class _SFTTrainer(RecordsRun, SFTTrainer):
     pass
 
 
@@ -29,9 +29,11 @@ def build_trainer(arguments: Sequence[str]) -> SFTTrainer:
     guard_folder(folder, args)
     as_strings = not args.chat_template_path and lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
     train, test = load_splits(data, args.eval_strategy != "no" or args.eval_on_start, as_strings)
-    return _SFTTrainer(
+    trainer = _SFTTrainer(
         train_dataset=with_targets(train), eval_dataset=test and with_targets(test), **trainer_arguments(model, args)
     )
+    record_settings(trainer, data, model)
+    return trainer
 
 
 def with_targets(rows: Dataset) -> Dataset:

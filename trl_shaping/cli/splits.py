@@ -28,6 +28,9 @@ class DataArguments(TaskArguments):
     dataset_test_split: str = setting("test", "The split to evaluate on.")
     test_split_size: float = setting(0.05, "The share of prompts to hold out for evaluation if there is no test split.")
     max_eval_samples: int | None = setting(None, "Evaluate on a sample of this many rows.")
+    global_batch_size: int | None = setting(
+        None, "Rollouts, or rows for sft, in an optimiser step on any number of processes. It sets the accumulation."
+    )
 
 
 def load_split(data: TaskArguments, split: str, as_strings: bool = False) -> Dataset:

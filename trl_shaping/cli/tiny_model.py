@@ -1,5 +1,6 @@
-"""An untrained two-layer Llama and a word-level tokenizer for the built-in task."""
+"""An untrained two-layer Llama and a word-level tokenizer for a generated task."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -7,8 +8,9 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from ..answers.tags import think_answer
-from ..tasks.number_sets import load_number_sets
-from ..tasks.prompts import CHOICE_INSTRUCTION, PromptStyle, question_of
+from ..tasks.catalogue import TASKS
+from ..tasks.prompts import CHOICE_INSTRUCTION, MATH_INSTRUCTION, PromptStyle, question_of
+from ..tasks.rows import Item
 
 _WORD = r" ?\w+|</?\w+>|[\s\S]"
 _CHAT_TEMPLATE = (
@@ -17,18 +19,20 @@ _CHAT_TEMPLATE = (
 )
 
 
-def tiny_tokenizer() -> PreTrainedTokenizerFast:
+def tiny_tokenizer(task: str, traces: Sequence[Item]) -> PreTrainedTokenizerFast:
     splitter = pre_tokenizers.Split(Regex(_WORD), behavior="isolated")
     texts = [
         question_of(PromptStyle().ask(item.question, item.options)) + think_answer(item.reasoning or "", item.answer)
-        for item in load_number_sets("train", None)
+        for item in (*TASKS[task].items(task, "train", None), *TASKS[task].items(task, "test", None), *traces)
     ]
     words = sorted({word for word, _ in splitter.pre_tokenize_str("".join(texts))})
     vocabulary = {word: i for i, word in enumerate(["<pad>", "<end>", "<unk>", "<reply>", *words])}
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     tokenizer.pre_tokenizer = splitter
     tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_tokens([CHOICE_INSTRUCTION])  # the same in every prompt, so one token is enough
+    tokenizer.add_tokens(
+        [CHOICE_INSTRUCTION if traces[0].options else MATH_INSTRUCTION]
+    )  # the same in every prompt, so one token is enough
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer,
         pad_token="<pad>",
@@ -38,8 +42,8 @@ def tiny_tokenizer() -> PreTrainedTokenizerFast:
     )
 
 
-def save_tiny_model(folder: Path, seed: int) -> None:
-    tokenizer = tiny_tokenizer()
+def save_tiny_model(folder: Path, seed: int, task: str, traces: Sequence[Item]) -> None:
+    tokenizer = tiny_tokenizer(task, traces)
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=64,

@@ -1,30 +1,35 @@
 """`trl-shaping train`."""
 
 import inspect
-from collections import Counter
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from trl import ModelConfig
 
-from .._names import InputError, call_with, resolve, split_entry
+from .._names import InputError, call_with, numbered, resolve, split_entry
 from ..methods import EARS, VANE, ShapingMethod
+from ..methods.described import BY_NAME
 from ..rewards.from_config import build_reward, check_data, entry_weights
 from ..sampling.checkpoints import lacks_chat_template
 from ..trainers import ShapedGRPOTrainer
+from ..trainers.checks import is_on_policy
 from ..trainers.configs import AllMethodsConfig, configured
 from .parsing import parse
-from .running import FolderArguments, guard_folder, train_and_save, trainer_arguments
+from .running import FolderArguments, guard_folder, record_settings, train_and_save, trainer_arguments
 from .splits import DataArguments, load_splits
 from .yaml_text import inline_yaml
+
+_PLAIN_TRL = ("grpo", "dapo", "entropy_reg")
+_DAPO_EPSILON_HIGH = 0.28
 
 
 @dataclass
 class ShapingArguments:
     method: list[str] = field(
         default_factory=lambda: ["grpo"],
-        metadata={"help": "One or more of grpo, ears, vane and the dotted paths of ShapingMethod classes."},
+        metadata={"help": "One or more of grpo, ears, vane, a baseline and the dotted paths of ShapingMethod classes."},
     )
     reward_funcs: list[str] = field(
         default_factory=list,
@@ -67,28 +72,33 @@ def build_trainer(arguments: Sequence[str]) -> ShapedGRPOTrainer:
         eval_dataset=test,
         **trainer_arguments(model, args),
     )
-    trainer.reward_func_names = _numbered(trainer.reward_func_names)
+    trainer.reward_func_names = numbered(trainer.reward_func_names)  # TRL merges the logs of rewards with one name
+    record_settings(trainer, shaping, data, model)
     return trainer
 
 
 def _build_method(entry: object, args: AllMethodsConfig) -> ShapingMethod | None:
     name, arguments = split_entry("method", entry)
-    built_in = {"grpo": None, "ears": configured(EARS, args), "vane": configured(VANE, args)}
+    built_in = dict.fromkeys(_PLAIN_TRL) | BY_NAME | {"ears": configured(EARS, args), "vane": configured(VANE, args)}
     target: Any = resolve("method", name, built_in)
+    if name == "dapo":
+        _set_up_dapo(args)
+    if name == "entropy_reg" and not (args.entropy_coef or args.use_adaptive_entropy):
+        raise InputError("The method 'entropy_reg' needs entropy_coef, for which the EARS paper gives no value.")
     if inspect.isclass(target) or inspect.isfunction(target):
         target = call_with(name, target, arguments)
     elif arguments:
         raise InputError(f"The method '{name}' takes no arguments here. EARS and VANE take keys such as ears_alpha.")
-    if name != "grpo" and not isinstance(target, ShapingMethod):
+    if name not in _PLAIN_TRL and not isinstance(target, ShapingMethod):
         raise InputError(f"The method '{name}' is not a ShapingMethod.")
     return target
 
 
-def _numbered(names: Sequence[str]) -> list[str]:
-    """TRL merges the logs of rewards that have the same name."""
-    seen: Counter[str] = Counter()
-    unique = []
-    for name in names:
-        seen[name] += 1
-        unique.append(name if seen[name] == 1 else f"{name}_{seen[name]}")
-    return unique
+def _set_up_dapo(args: AllMethodsConfig) -> None:
+    if args.loss_type != "dapo":
+        raise InputError(f"The method 'dapo' has the token-mean loss, loss_type 'dapo', but got '{args.loss_type}'.")
+    args.epsilon_high = _DAPO_EPSILON_HIGH if args.epsilon_high is None else args.epsilon_high
+    if is_on_policy(args):
+        warnings.warn(
+            "With one update for each rollout, DAPO's higher clip never acts. Raise num_iterations.", stacklevel=1
+        )

@@ -37,7 +37,7 @@ def inline_yaml(value: Any) -> Any:
     """A mapping that was given in a flag, such as '{name: x, weight: 0.5}'. Anything else comes back as it is."""
     if not (isinstance(value, str) and value.lstrip().startswith("{")):
         return value
-    return _load_yaml(value, f"'{value}'")
+    return load_yaml(value, f"'{value}'")
 
 
 def inline_mapping(setting: str, value: Any) -> dict[str, Any]:
@@ -49,7 +49,7 @@ def inline_mapping(setting: str, value: Any) -> dict[str, Any]:
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        config = _load_yaml(decode(path.read_bytes(), str(path)), f"'{path}'")
+        config = load_yaml(decode(path.read_bytes(), str(path)), f"'{path}'")
     except OSError as error:
         raise InputError(f"Cannot read the config '{path}': {error.strerror}.") from error
     if not isinstance(config, dict):
@@ -57,7 +57,7 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def _load_yaml(text: str, source: str) -> Any:
+def load_yaml(text: str, source: str) -> Any:
     try:
         return yaml.load(text, _Loader)
     except yaml.YAMLError as error:

@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from .._files import written_whole
 from .._journal import require_same_settings
 from .._names import InputError
 from .._versions import require_readable
@@ -22,7 +23,7 @@ RESULTS_FILE = "results.json"
 FORMAT_VERSION = 1
 
 OTHER_MULTI_ANSWER_TASK = {"mctaco": "mmlu_multi", "mmlu_multi": "mctaco"}
-_VANE_AVERAGES = {
+VANE_AVERAGES = {
     "id_average": ("aime24", "aime25", "amc", "math500", "minerva", "olympiadbench"),
     "ood_average": ("arc_challenge", "mmlu_pro"),
 }
@@ -67,7 +68,7 @@ def score_task(name: str, grader: str, questions: Sequence[Question], samples: S
 
 def averages(results: Mapping[str, TaskResult], trained_on: str | None) -> dict[str, Estimate]:
     """Each only if all of its tasks are there. Avg@n and Pass@1 are the same number."""
-    groups = dict(_VANE_AVERAGES) | ({"em_ood": (OTHER_MULTI_ANSWER_TASK[trained_on],)} if trained_on else {})
+    groups = dict(VANE_AVERAGES) | ({"em_ood": (OTHER_MULTI_ANSWER_TASK[trained_on],)} if trained_on else {})
     return {
         name: estimate(*(results[task].per_question["avg"] for task in tasks))
         for name, tasks in groups.items()
@@ -100,9 +101,8 @@ def save_results(
         "tasks": {name: result.summary for name, result in results.items()},
         "questions": {name: result.questions for name, result in results.items()},
     }
-    unfinished = folder / f"{RESULTS_FILE}.part"
-    unfinished.write_text(json.dumps(content, indent=1) + "\n")
-    unfinished.replace(folder / RESULTS_FILE)
+    with written_whole(folder / RESULTS_FILE) as unfinished:
+        unfinished.write_text(json.dumps(content, indent=1) + "\n")
 
 
 def table(results: Mapping[str, TaskResult], overall: Mapping[str, Estimate]) -> str:

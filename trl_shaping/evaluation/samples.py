@@ -18,9 +18,7 @@ from ..tasks.prompts import PromptStyle, question_of
 from ..tasks.roles import mapped_names
 from ..tasks.sources import existing, read_file
 from ..tasks.table import Table
-from ..tasks.texts import Texts, texts_in
-
-_COMPLETION_COLUMNS = ("completion", "completions", "response", "responses", "generated_text", "model_outputs")
+from ..tasks.texts import COMPLETION_COLUMNS, Texts, texts_in
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,7 @@ def read_with_golds(file: str, column: str | None, layout: Layout) -> tuple[list
     if "answer" not in rows.column_names:
         raise InputError(f"'{file}' has no golds. Add an 'answer' column, or name the task that it answers.")
     questions: dict[tuple[str, str], tuple[Question, Texts]] = {}
-    texts = texts_in(table, column, _COMPLETION_COLUMNS)
+    texts = texts_in(table, column, COMPLETION_COLUMNS)
     for index, question in enumerate(questions_of(rows)):
         if not texts[index]:
             raise table.error(index, "there is no completion")
@@ -78,7 +76,7 @@ def read_for(questions: Sequence[Question], file: str, column: str | None) -> li
     """A file's completions for a task's questions, all of which must have one."""
     table = _read(file, Layout())
     found: dict[str, Texts] = defaultdict(list)
-    for question, texts in zip(questions_in(table), texts_in(table, column, _COMPLETION_COLUMNS), strict=True):
+    for question, texts in zip(questions_in(table), texts_in(table, column, COMPLETION_COLUMNS), strict=True):
         found[question] += texts
     wanted = [matchable(question.prompt) for question in questions]
     if missing := [question for question in wanted if not found.get(question)]:

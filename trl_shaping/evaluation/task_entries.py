@@ -12,6 +12,7 @@ from ..tasks.layouts import Layout
 from ..tasks.loading import OPTIONS
 from ..tasks.sources import is_file_name
 from ..tasks.texts import Texts
+from ..tasks.worked import GENERATED
 from .grading import GRADERS, check_golds, grader_for
 from .samples import Question, questions_of, read_for, read_with_golds
 
@@ -51,7 +52,7 @@ class EvalTask:
 def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
     """`defaults` holds keys and options for entries that do not set them. Its `path` is for known tasks only."""
     name, given = split_entry("task", entry)
-    takes_path = name in TASKS and name != "number_sets"
+    takes_path = name in TASKS and name not in GENERATED
     options = {key: value for key, value in defaults.items() if key != "path" or takes_path} | given
     for key in given:
         require_known(f"setting of {name}:", key, [*(field.name for field in fields(Entry)), *OPTIONS])
@@ -67,7 +68,9 @@ def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
     golds = [question.gold for question in questions]
     if not all(isinstance(gold, str) for gold in golds):
         raise InputError(f"The golds of '{name}' must be text, so answer_format='raw' cannot be evaluated.")
-    grader = own.grader or ("set" if name in ("mctaco", "mmlu_multi", "number_sets") else grader_for(golds))
+    grader = own.grader or (
+        "set" if name in ("mctaco", "mmlu_multi", "number_sets", "number_sets_hard") else grader_for(golds)
+    )
     check_golds(grader, golds, name)
 
     order = list(range(len(questions)))

@@ -38,6 +38,13 @@ class Groups:
     total_steps: int = 1
     scale_rewards: str = "group"
     metrics: dict[str, float] = field(default_factory=dict)
+    columns: dict[str, Tensor] = field(default_factory=dict)
+
+    def record(self, name: str, values: Tensor) -> None:
+        """Add a column to the rollout log, from a value for each rollout. NaN is stored as null."""
+        if values.shape != self.rewards.shape:
+            raise ValueError(f"'{name}' must be shaped {list(self.rewards.shape)}, but got {list(values.shape)}.")
+        self.columns[name] = values
 
     def log(self, name: str, values: Tensor | float) -> None:
         """Report the mean of `values` beside TRL's metrics. NaNs are left out."""
@@ -48,14 +55,38 @@ class Groups:
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What is known about a run before it starts."""
+    """What is known about a run before it starts. `is_on_policy` says that each rollout serves one update."""
 
     group_size: int
     scale_rewards: str
+    micro_batch_size: int | None = None
+    is_on_policy: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """One micro-batch of this rank during the update. Tensors are detached, and shaped [rollouts, tokens].
+
+    Attributes:
+        advantages: Each rollout's, repeated along its tokens.
+        old_logps: Those of the policy that sampled the rollouts.
+        entropies: Over the whole vocabulary.
+        mask: True for the tokens that the loss counts.
+        is_clipped: True where the ratio's clip takes the gradient away.
+        generator: On the CPU, and seeded by the run's seed, the micro-batch and the rank.
+    """
+
+    advantages: Tensor
+    logps: Tensor
+    old_logps: Tensor
+    entropies: Tensor
+    mask: Tensor
+    is_clipped: Tensor
+    generator: torch.Generator
 
 
 class ShapingMethod:
-    """Override `shape_rewards`, `compute_advantages` or both.
+    """Override any of `shape_rewards`, `compute_advantages` and `token_advantages`.
 
     Attributes:
         top_k: The k of the "uncertainty" signal.
@@ -63,12 +94,14 @@ class ShapingMethod:
             function from a list of texts to their vectors.
         embedding_device: Where a model given by name runs. By default, on each rank's own device.
         embedding_dtype: Its dtype. By default as saved.
+        clips_ratio: If false, a method with `token_advantages` trains without the clip on the probability ratio.
     """
 
     top_k: int = 20
     embedding_model: str | Embedder = DEFAULT_EMBEDDING_MODEL
     embedding_device: str | torch.device | None = None
     embedding_dtype: str | torch.dtype = "auto"
+    clips_ratio: bool = True
 
     @property
     def needs(self) -> Collection[str]:
@@ -92,3 +125,7 @@ class ShapingMethod:
     def compute_advantages(self, groups: Groups) -> Tensor:
         """The advantages, from rewards that every method has already shaped."""
         return grpo_advantages(groups.rewards, groups.scale_rewards)
+
+    def token_advantages(self, tokens: Tokens) -> Tensor:
+        """The advantage of each token, which takes the place of its rollout's in TRL's loss."""
+        return tokens.advantages

@@ -10,27 +10,29 @@ from torch import Tensor
 from .._names import InputError, require_known
 from ..embeddings import POLICY, Embedder, as_embedder
 from ..functional import effective_answer_sets, has_signal, inverted_groups
-from .base import SIGNALS, Groups, ShapingMethod
+from .base import SIGNALS, Groups, ShapingMethod, Tokens
 
 
 class MethodStack:
-    """Methods that shape rewards, in order, and at most one that computes advantages."""
+    """Methods that shape rewards, in order, and at most one each for the advantages of rollouts and of tokens."""
 
     def __init__(self, methods: Sequence[ShapingMethod]) -> None:
         for method in methods:
             if not isinstance(method, ShapingMethod):
                 raise InputError(f"A method must be an instance of a ShapingMethod subclass, but got {method!r}.")
-            if not (_overrides(method, "shape_rewards") or _overrides(method, "compute_advantages")):
-                raise InputError(f"{_name(method)} defines neither shape_rewards nor compute_advantages.")
+            if not any(
+                _overrides(method, hook) for hook in ("shape_rewards", "compute_advantages", "token_advantages")
+            ):
+                raise InputError(
+                    f"{_name(method)} defines neither shape_rewards nor compute_advantages, nor token_advantages."
+                )
             for signal in _needs(method):
                 require_known(f"signal in {_name(method)}.needs", signal, SIGNALS)
         self.methods = list(methods)
         self.needs = frozenset(signal for method in methods for signal in _needs(method))
         self.reward_shapers = [method for method in methods if _overrides(method, "shape_rewards")]
-        advantage_methods = [method for method in methods if _overrides(method, "compute_advantages")]
-        if len(advantage_methods) > 1:
-            raise InputError(f"{' and '.join(map(_name, advantage_methods))} each compute advantages. Keep one.")
-        self._advantage_method = advantage_methods[0] if advantage_methods else ShapingMethod()
+        self._advantage_method = self._only("compute_advantages", "advantages") or ShapingMethod()
+        self.token_method = self._only("token_advantages", "per-token advantages")
         self.top_k: int | None = self._shared_setting("uncertainty", "top_k")
         self.embedding_model = self._shared_setting("embeddings", "embedding_model")
         self._embedding_device = self._shared_setting("embeddings", "embedding_device")
@@ -60,6 +62,22 @@ class MethodStack:
 
     def compute_advantages(self, groups: Groups) -> Tensor:
         return run_hook(self._advantage_method, "compute_advantages", groups)
+
+    def token_advantages(self, tokens: Tokens) -> Tensor:
+        assert self.token_method is not None
+        result, source = self.token_method.token_advantages(tokens), f"{_name(self.token_method)}.token_advantages"
+        if not isinstance(result, Tensor) or result.shape != tokens.mask.shape:
+            raise ValueError(f"{source} must return a tensor shaped {list(tokens.mask.shape)}.")
+        result = result.detach().where(tokens.mask, 0)
+        if not result.isfinite().all():
+            raise ValueError(f"{source} returned NaN or infinity.")
+        return result
+
+    def _only(self, hook: str, result: str) -> ShapingMethod | None:
+        owners = [method for method in self.methods if _overrides(method, hook)]
+        if len(owners) > 1:
+            raise InputError(f"{' and '.join(map(_name, owners))} each compute {result}. Keep one.")
+        return owners[0] if owners else None
 
     def _shared_setting(self, signal: str, attribute: str) -> Any:
         values = [getattr(method, attribute) for method in self.methods if signal in _needs(method)]

@@ -67,4 +67,8 @@ class VANE(ShapingMethod):
         if parts.semantic is not None:
             groups.log("vane/semantic_novelty", parts.semantic[shaped].abs())  # a z-score's own mean is always 0
         groups.log("vane/novelty", parts.novelty[shaped])
+        columns = {"outcome_novelty": parts.outcome, "semantic_novelty": parts.semantic, "novelty": parts.novelty}
+        for name, values in columns.items():
+            if values is not None:
+                groups.record(name, values.where(shaped, torch.nan))
         return parts.rewards

@@ -9,6 +9,7 @@ import torch
 from datasets import Dataset, Features, List, Value
 from tqdm.auto import tqdm
 
+from .._files import written_whole
 from .._names import InputError
 from .._versions import require_readable
 from ..embeddings import Embedder, as_embedder
@@ -61,9 +62,9 @@ def similarity_targets(
 def save_targets(targets: Dataset, folder: Path, embedding_model: str) -> Path:
     table = targets.with_format("arrow")[:]
     notes = {_VERSION_KEY: str(FORMAT_VERSION), b"embedding_model": embedding_model}
-    unfinished = folder / f"{TARGETS_FILE}.part"
-    pq.write_table(table.replace_schema_metadata(table.schema.metadata | notes), unfinished)
-    return unfinished.replace(folder / TARGETS_FILE)
+    with written_whole(folder / TARGETS_FILE) as unfinished:
+        pq.write_table(table.replace_schema_metadata(table.schema.metadata | notes), unfinished)
+    return folder / TARGETS_FILE
 
 
 def read_targets(file: Path) -> Dataset:

@@ -3,12 +3,13 @@
 from .inputs import completion_texts
 from .process import GatedProcessReward
 from .vane import VANEReward, vane_math_reward, vane_set_reward
-from .verifiable import math_correctness_reward, set_correctness_reward, think_answer_format_reward
+from .verifiable import exact_set_reward, math_correctness_reward, set_correctness_reward, think_answer_format_reward
 
 __all__ = [
     "GatedProcessReward",
     "VANEReward",
     "completion_texts",
+    "exact_set_reward",
     "math_correctness_reward",
     "set_correctness_reward",
     "think_answer_format_reward",

@@ -15,7 +15,13 @@ from ..answers.math_extraction import gold_math_answer
 from .inputs import TRAINER_ARGUMENTS, find_golds
 from .process import GatedProcessReward
 from .vane import VANEReward, vane_math_reward, vane_set_reward
-from .verifiable import answer_kind, math_correctness_reward, set_correctness_reward, think_answer_format_reward
+from .verifiable import (
+    answer_kind,
+    exact_set_reward,
+    math_correctness_reward,
+    set_correctness_reward,
+    think_answer_format_reward,
+)
 
 
 @dataclass(frozen=True)
@@ -75,7 +81,7 @@ def check_data(reward: Callable[..., Any], name: str, dataset: Any) -> None:
 def _built_in() -> dict[str, Any]:
     import trl.rewards
 
-    ours = (set_correctness_reward, think_answer_format_reward, math_correctness_reward)
+    ours = (set_correctness_reward, exact_set_reward, think_answer_format_reward, math_correctness_reward)
     return (
         {name: getattr(trl.rewards, name) for name in trl.rewards.__all__ if not name.endswith("_rewards")}
         | {reward.__name__: reward for reward in (*ours, GatedProcessReward, VANEReward)}

@@ -38,6 +38,18 @@ def set_correctness_reward(
     return [None if gold is None else _set_score(text, read_golds[repr(gold)], options) for text, gold, options in rows]
 
 
+def exact_set_reward(
+    prompts: Sequence[Text] | None = None,
+    completions: Sequence[Text] = (),
+    *,
+    letters: str | Sequence[str | None] | None = None,
+    **kwargs: Any,
+) -> list[float | None]:
+    """1 for the gold set of options, and 0 otherwise. With a weight of 0, it logs exact match."""
+    scores = set_correctness_reward(prompts, completions, letters=letters, **kwargs)
+    return [None if score is None else float(score == 1) for score in scores]
+
+
 def think_answer_format_reward(
     prompts: Sequence[Text] | None = None, completions: Sequence[Text] = (), **kwargs: Any
 ) -> list[float]:
@@ -74,7 +86,7 @@ def answer_kind(reward_funcs: Iterable[Any]) -> str:
 def _answer_kind(reward: Any) -> str:
     if isinstance(reward, partial):
         return _answer_kind(reward.func)
-    if reward is set_correctness_reward:
+    if reward is set_correctness_reward or reward is exact_set_reward:
         return "choices"
     return "math" if reward is math_correctness_reward else answer_kind(getattr(reward, "base_rewards", ()))
 

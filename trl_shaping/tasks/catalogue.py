@@ -13,6 +13,7 @@ from .number_sets import load_number_sets
 from .published import choice_items, dapo_items, gsm8k_items, math_items, mmlu_multi_items
 from .rows import Item
 from .sources import local_files, read_file, read_hub
+from .sums import load_sums
 
 logger = logging.getLogger(__name__)
 
@@ -81,4 +82,6 @@ TASKS = {
     "arc_challenge": _one_choice(1172, "allenai/ai2_arc", "ARC-Challenge", "arcchallenge", "arcc"),
     "mmlu_pro": _one_choice(12_032, "TIGER-Lab/MMLU-Pro", None, "mmlupro"),
     "number_sets": Task(load_number_sets),
+    "number_sets_hard": Task(partial(load_number_sets, is_hard=True)),
+    "sums": Task(load_sums),
 }

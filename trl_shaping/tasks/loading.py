@@ -41,7 +41,7 @@ def load_task(task: str | Path, split: str | None = None, path: str | Path | Non
         encoding: That of a text file.
         config: That of a Hub data set.
 
-    `mctaco` also takes `split_by`. It, `mmlu_multi` and `number_sets` take `seed`.
+    `mctaco` also takes `split_by`. It, `mmlu_multi` and the generated tasks take `seed`.
     """
     task = str(task)
     if task in TASKS:

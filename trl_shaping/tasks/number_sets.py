@@ -2,6 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 from .._names import InputError
@@ -16,25 +17,32 @@ PROPERTIES: dict[str, Callable[[int], bool]] = {
     "below nine": lambda n: n < 9,
     "multiples of three": lambda n: n % 3 == 0,
 }
+HARD_NUMBERS = range(1, 100)
+HARD_PROPERTIES: dict[str, Callable[[int], bool]] = {
+    **{f"multiples of {k}": partial(lambda k, n: n % k == 0, k) for k in range(3, 20)},
+    **{f"above {x}": partial(lambda x, n: n > x, x) for x in range(10, 91, 5)},
+    **{f"within fifteen of {x}": partial(lambda x, n: abs(n - x) <= 15, x) for x in range(10, 91, 5)},
+}
 _TEST_SIZE = 500
 _TRAIN_SIZE = 8000
 
 Question = tuple[str, tuple[int, ...]]  # a property and the four numbers
 
 
-def load_number_sets(split: str, path: Path | None, *, seed: int = 0) -> list[Item]:
+def load_number_sets(split: str, path: Path | None, *, seed: int = 0, is_hard: bool = False) -> list[Item]:
     if path is not None:
         raise InputError("number_sets is generated, so it takes no path.")
-    return [number_item(question, verdicts(question)) for question in questions(split, seed)]
+    return [number_item(question, verdicts(question)) for question in questions(split, seed, is_hard)]
 
 
-def questions(split: str, seed: int = 0) -> list[Question]:
+def questions(split: str, seed: int = 0, is_hard: bool = False) -> list[Question]:
     """No two have the same property and numbers, in any order, within a split or across them."""
     require_split("number_sets", split, ("train", "test"))
     rng = random.Random(seed)
+    properties, pool = (list(HARD_PROPERTIES), HARD_NUMBERS) if is_hard else (list(PROPERTIES), NUMBERS)
     distinct: dict[tuple[str, frozenset[int]], Question] = {}
     while len(distinct) < _TEST_SIZE + _TRAIN_SIZE:
-        name, numbers = rng.choice(list(PROPERTIES)), tuple(rng.sample(NUMBERS, 4))
+        name, numbers = rng.choice(properties), tuple(rng.sample(pool, 4))
         if any(verdicts((name, numbers))):
             distinct.setdefault((name, frozenset(numbers)), (name, numbers))
     drawn = list(distinct.values())
@@ -43,7 +51,7 @@ def questions(split: str, seed: int = 0) -> list[Question]:
 
 def verdicts(question: Question) -> list[bool]:
     name, numbers = question
-    return [PROPERTIES[name](number) for number in numbers]
+    return [(PROPERTIES.get(name) or HARD_PROPERTIES[name])(number) for number in numbers]
 
 
 def number_item(question: Question, judged: Sequence[bool]) -> Item:

@@ -7,6 +7,8 @@ from .._names import InputError
 from ..answers.transcript import rebuild_completion
 from .table import Table
 
+COMPLETION_COLUMNS = ("completion", "completions", "response", "responses", "generated_text", "model_outputs")
+
 Texts = list[tuple[str, str | None]]  # a row's texts, each with its finish_reason if the file has one
 
 

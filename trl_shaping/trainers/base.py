@@ -7,6 +7,7 @@ from typing import Any
 from accelerate.utils import is_peft_model
 from trl import GRPOTrainer
 
+from ..methods import ShapingMethod
 from ..methods.stack import MethodStack
 from .configs import ShapedGRPOConfig
 
@@ -31,6 +32,12 @@ class TrainerPart(GRPOTrainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         # A PeftModel generates through its base model, so a hook on it would never fire.
         return model.get_base_model() if is_peft_model(model) else model
+
+    @property
+    def _top_k(self) -> int | None:
+        """That of the uncertainty, if the run takes it."""
+        is_logged = self._setting("log_rollouts") and self._setting("log_uncertainty")
+        return self._stack.top_k or (getattr(self.args, "ears_top_k", ShapingMethod.top_k) if is_logged else None)
 
     @property
     def _total_steps(self) -> int:

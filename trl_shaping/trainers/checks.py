@@ -22,8 +22,34 @@ def check_shaping_settings(args: GRPOConfig, methods: Sequence[ShapingMethod], r
     require_known("scale_rewards", args.scale_rewards, ("group", "batch", "none"))
     if sum(isinstance(part, VANE | VANEReward) for part in (*methods, *reward_funcs)) > 1:
         raise InputError("VANE is given twice, as a method or as a VANEReward, and would shape the rewards twice.")
+    setup = Setup(
+        group_size=args.num_generations,
+        scale_rewards=args.scale_rewards,
+        micro_batch_size=args.per_device_train_batch_size,
+        is_on_policy=is_on_policy(args),
+    )
     for method in methods:
-        method.check(Setup(group_size=args.num_generations, scale_rewards=args.scale_rewards))
+        method.check(setup)
+
+
+def check_token_settings(args: GRPOConfig, method: ShapingMethod) -> None:
+    """The others take one advantage for a whole rollout, or do not have the clipped ratio's gradient."""
+    allowed: dict[str, tuple[object, ...]] = {
+        "loss_type": ("grpo", "dapo", "bnpo", "dr_grpo"),
+        "importance_sampling_level": ("token",),
+        "off_policy_mask_threshold": (None,),
+        "delta": (None,),
+    }
+    for name, values in allowed.items():
+        if getattr(args, name) not in values:
+            raise InputError(
+                f"{name}={getattr(args, name)!r} has no meaning with {type(method).__name__}'s per-token advantages. "
+                f"Use {' or '.join(map(repr, values))}."
+            )
+
+
+def is_on_policy(args: GRPOConfig) -> bool:
+    return bool(args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) == 0)
 
 
 def check_parallelism(accelerator: Any) -> None:

@@ -5,11 +5,12 @@ from typing import TypeVar
 
 from trl import GRPOConfig
 
-from .._names import setting
+from .._names import require_positive, setting
 from ..embeddings import DEFAULT_EMBEDDING_MODEL
 from ..methods import EARS, VANE
 
 Method = TypeVar("Method", EARS, VANE)
+_LOG_ROLLOUTS = "Save each training rollout, with its rewards and advantage, as Parquet in output_dir/rollouts."
 
 
 def configured(method: type[Method], args: GRPOConfig | None) -> Method:
@@ -33,6 +34,15 @@ class ShapedGRPOConfig(GRPOConfig):
     share_prompts: bool = setting(
         False, "Pass a prompt through the model once for all its completions, where that is exact and saves time."
     )
+    log_rollouts: bool = setting(False, _LOG_ROLLOUTS)
+    log_rollouts_steps: int = setting(1, "Log the rollouts once in this many steps.")
+    log_uncertainty: bool = setting(
+        False, "Take the uncertainty of logged rollouts also where no method needs it, so that EARS can be replayed."
+    )
+
+    def __post_init__(self) -> None:
+        require_positive(int, log_rollouts_steps=self.log_rollouts_steps)
+        super().__post_init__()
 
 
 @dataclass
@@ -83,3 +93,5 @@ class VANEConfig(ShapedGRPOConfig):
 @dataclass
 class AllMethodsConfig(EARSConfig, VANEConfig):
     """What the command line parses, since it chooses the methods by name."""
+
+    log_rollouts: bool = setting(True, _LOG_ROLLOUTS)

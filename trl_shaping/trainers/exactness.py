@@ -34,6 +34,7 @@ def why_not_skip(trainer: Any) -> str | None:
         (args.beta != 0, "the KL term has a gradient at zero advantage"),
         (args.entropy_coef != 0 or args.use_adaptive_entropy, "the entropy bonus has a gradient at zero advantage"),
         (args.top_entropy_quantile < 1, "top_entropy_quantile ranks the tokens of all rollouts"),
+        (trainer._stack.token_method, "a per-token method takes in all tokens of a micro-batch"),
         (is_customised(trainer, "_compute_loss"), "a subclass has its own loss"),
     ) or _why_neither(trainer)
 
@@ -60,7 +61,9 @@ def why_not_share(trainer: Any, causal_lm: Any) -> str | None:
 def may_regroup(trainer: Any) -> bool:
     """Whether a step's loss is the same however its rollouts are dealt to micro-batches."""
     args = trainer.args
-    is_per_batch = args.loss_type == "bnpo" or args.entropy_coef or args.use_adaptive_entropy
+    is_per_batch = (
+        args.loss_type == "bnpo" or args.entropy_coef or args.use_adaptive_entropy or trainer._stack.token_method
+    )
     is_own = is_customised(trainer, "_compute_loss", "compute_loss", "_generate_and_score_completions")
     return not (is_per_batch or args.top_entropy_quantile < 1 or is_own)
 

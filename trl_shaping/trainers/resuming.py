@@ -19,7 +19,8 @@ UNLOGGED_FILE = "unlogged_metrics.json"
 class ResumesExactly(ResumesWhole, GRPOTrainer):
     _epochs_done = 0
 
-    def _prepare_to_resume(self, checkpoint: Path | None) -> None:
+    def _before_training(self, checkpoint: Path | None) -> None:
+        super()._before_training(checkpoint)
         self._epochs_done = 0
         if checkpoint is None:
             return

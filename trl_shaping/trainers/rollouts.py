@@ -28,7 +28,7 @@ class TokenRollout:
 
 @dataclass
 class Batch:
-    """What the steps inside TRL's `_generate_and_score_completions` learn about the batch. Only rewards are global."""
+    """What the steps inside TRL's `_generate_and_score_completions` learn of the batch. Its last three are global."""
 
     rollouts: list[TokenRollout]
     needs: frozenset[str]
@@ -37,7 +37,9 @@ class Batch:
     prompts: Sequence[Any] = ()
     texts: Sequence[str] = ()
     golds: Sequence[Any] = ()
+    per_function: Tensor | None = None
     rewards: Tensor | None = None
+    wanted: Tensor | None = None  # the groups that are embedded and have their answers compared
 
 
 def without_padding(rollout: TokenRollout, tokenizer: Any, generation_kwargs: Mapping[str, Any]) -> TokenRollout:

@@ -19,17 +19,21 @@ from ..methods.gathering import LocalRollouts, gather_groups, own_rows, weighted
 from ..methods.stack import MethodStack, log_answer_spread, log_reward_shaping, run_hook
 from ..rewards.inputs import EXACT_TEXT, ExactText, find_golds
 from ..rewards.verifiable import answer_kind
-from .checks import check_parallelism, check_shaping_settings, warn_of_unused_settings
+from .checks import check_parallelism, check_shaping_settings, check_token_settings, warn_of_unused_settings
 from .contract import ATTRIBUTES, UnsupportedTRLError, require_attributes, require_methods
 from .resuming import ResumesExactly
+from .rollout_logging import LogsRollouts
 from .rollouts import Batch
 from .sharing import SharesPrompts
 from .signals import ReadsSignals
 from .skipping import SkipsZeroAdvantage
 from .streams import ReadsOneStream
+from .token_hook import ShapesTokens
 
 
-class ShapedGRPOTrainer(ReadsSignals, SkipsZeroAdvantage, SharesPrompts, ReadsOneStream, ResumesExactly):
+class ShapedGRPOTrainer(
+    ReadsSignals, ShapesTokens, SkipsZeroAdvantage, SharesPrompts, ReadsOneStream, LogsRollouts, ResumesExactly
+):
     """`GRPOTrainer` with hooks that shape the rewards and compute the advantages of whole groups.
 
     With no method and no overridden hook, it makes `GRPOTrainer`'s update.
@@ -97,14 +101,17 @@ class ShapedGRPOTrainer(ReadsSignals, SkipsZeroAdvantage, SharesPrompts, ReadsOn
         return self._overrides("shape_rewards") or self._overrides("compute_advantages")
 
     def _needs(self) -> frozenset[str]:
+        logged = {"uncertainty"} if self._logs_this_batch and self._setting("log_uncertainty") else set()
         if self._has_own_hook:  # which may read a signal at any step
-            return self._stack.needs
-        return self._stack.needs_at(self.state.global_step, self._total_steps)
+            return self._stack.needs | logged
+        return self._stack.needs_at(self.state.global_step, self._total_steps) | logged
 
     def _check_settings(self, args: GRPOConfig, reward_funcs: Sequence[Any]) -> None:
         warn_of_unused_settings(args, self.methods)
         if self.methods or self._has_own_hook:
             check_shaping_settings(args, self.methods, reward_funcs)
+        if self._stack.token_method is not None:
+            check_token_settings(args, self._stack.token_method)
 
     # From inside this, TRL calls `_generate` and then `_calculate_rewards`.
 
@@ -114,7 +121,7 @@ class ShapedGRPOTrainer(ReadsSignals, SkipsZeroAdvantage, SharesPrompts, ReadsOn
         batch, self._batch = self._batch, None
         if batch is None or batch.rewards is None:
             raise UnsupportedTRLError("it made a batch without calling _generate and _calculate_rewards")
-        groups = self._gather(batch, mode, has_images="num_images" in output)
+        groups = unshaped = self._gather(batch, mode, has_images="num_images" in output)
 
         if self.methods or self._has_own_hook:
             shaped = run_hook(self, "shape_rewards", groups)
@@ -132,6 +139,9 @@ class ShapedGRPOTrainer(ReadsSignals, SkipsZeroAdvantage, SharesPrompts, ReadsOn
             self._metrics[mode][name].append(value)
         largest = self._metrics[mode]["shaping/max_advantage"]
         largest[:] = [max([*largest, advantages.abs().max().item()])]  # one entry, since TRL logs the list's mean
+        if self._logs_this_batch:
+            is_ours = not self._has_own_hook and self.multi_objective_aggregation == "sum_then_normalize"
+            self._log_rollouts(batch, unshaped, groups.rewards, advantages, is_replayable=is_ours)
         self._finish_old_policy_pass(output)
         self._keep_for_regrouping(output)
         return output
@@ -155,12 +165,14 @@ class ShapedGRPOTrainer(ReadsSignals, SkipsZeroAdvantage, SharesPrompts, ReadsOn
             for row, text, completion in zip(inputs, batch.texts, completions, strict=True)
         ]
         per_function: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        batch.rewards = weighted_rewards(per_function.cpu(), self.reward_weights.cpu(), self.reward_func_names)
+        batch.per_function = per_function.cpu()
+        batch.rewards = weighted_rewards(batch.per_function, self.reward_weights.cpu(), self.reward_func_names)
         return per_function
 
     def _gather(self, batch: Batch, mode: str, has_images: bool) -> Groups:
         assert batch.rewards is not None
         rewards = batch.rewards.view(-1, self.num_generations if mode == "train" else self.num_generations_eval)
+        batch.wanted = self._stack.groups_to_shape(rewards) | self._has_own_hook
         policy = self._policy_pass(has_images)
         local = LocalRollouts(
             prompts=batch.prompts,
@@ -175,7 +187,7 @@ class ShapedGRPOTrainer(ReadsSignals, SkipsZeroAdvantage, SharesPrompts, ReadsOn
             rewards,
             local,
             needs=batch.needs,
-            wanted=self._stack.groups_to_shape(rewards) | self._has_own_hook,
+            wanted=batch.wanted,
             read_answer=self._read_answer,
             step=self.state.global_step,
             total_steps=self._total_steps,

@@ -24,16 +24,16 @@ class ReadsSignals(TrainerPart):
 
     def _prepare_signals(self) -> None:
         self._embedder = self._stack.load_embedder(self.accelerator.device)
-        if self.use_vllm and self._stack.top_k:
+        if self.use_vllm and self._top_k:
             require_attributes(self.vllm_generation, VLLM_ATTRIBUTES)
-            self._vllm_entropy = VLLMEntropy(self.vllm_generation, self.args.generation_kwargs or {}, self._stack.top_k)
+            self._vllm_entropy = VLLMEntropy(self.vllm_generation, self.args.generation_kwargs or {}, self._top_k)
 
     def _needs(self) -> frozenset[str]:
         """The signals of the next batch."""
         return self._stack.needs
 
     def _generate(self, prompts: list[Any]) -> Any:
-        needs, top_k = self._needs(), self._stack.top_k
+        needs, top_k = self._needs(), self._top_k
         entropy: EntropyRecorder | VLLMEntropy | None = None
         if top_k and "uncertainty" in needs and not self._entropy_obstacle:
             entropy = self._vllm_entropy or EntropyRecorder(self._causal_lm, top_k, self._sampling_temperature)
@@ -56,13 +56,13 @@ class ReadsSignals(TrainerPart):
         return result
 
     def _uncertainty(self, batch: Batch, policy: PolicyPass) -> list[float] | None:
-        if "uncertainty" not in batch.needs or self._stack.top_k is None:
+        if "uncertainty" not in batch.needs or self._top_k is None:
             return None
         missing = batch.rollouts if batch.uncertainty is None else []
         if missing:
             reason = self._entropy_obstacle or "generation did not give it for each token"
             self._say_once(f"Token entropy takes one more pass, because {reason}.")
-        computed = policy.uncertainty(missing, self._stack.top_k, self._sampling_temperature)
+        computed = policy.uncertainty(missing, self._top_k, self._sampling_temperature)
         return batch.uncertainty or computed
 
     def _embed(self, batch: Batch, policy: PolicyPass, rows: list[int]) -> Any:

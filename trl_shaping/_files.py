@@ -1,0 +1,13 @@
+"""Writing a file so that a kill leaves the old one or the new one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+
+@contextmanager
+def written_whole(path: Path) -> Iterator[Path]:
+    """Gives the path to write to. Its leading dot makes readers of a Parquet folder pass over it."""
+    unfinished = path.with_name(f".{path.name}.part")
+    yield unfinished
+    unfinished.replace(path)

@@ -1,0 +1,82 @@
+"""A run's curves and tables."""
+
+import json
+import re
+from contextlib import suppress
+from math import comb
+
+import numpy as np
+import pandas as pd
+
+from .._names import InputError
+from .._rollout_log import REWARD_PREFIX
+from .runs import PathLike, Run, read_run
+
+_CORRECTNESS = re.compile(rf"{REWARD_PREFIX}(?!vane_)(.*_)?(correctness|accuracy)(_.*)?")
+_PARTIAL = -0.5  # `set_correctness_reward` for a strict subset of the gold
+_FROM_NOTES = {"shaping/k_eff": "k_eff", "shaping/coverage": "coverage", "ears/alpha": "alpha"}
+_FROM_TRL = {"entropy": "entropy", "eval_rewards/exact_set_reward/mean": "test_exact_match"}
+
+
+def curves(run: PathLike | Run) -> pd.DataFrame:
+    """Means by step of reward, accuracy, uncertainty, length, k_eff, coverage and alpha, as far as the run has them.
+
+    TRL's entropy, and exact match in evaluation, are added if the run's folder has them in `trainer_state.json`.
+    """
+    run = read_run(run)
+    rows = run.rows[["step", "reward", "uncertainty", "length"]].assign(accuracy=_is_exact(run))
+    steps = rows["step"].to_numpy()
+    noted = pd.DataFrame([notes["metrics"] | {"step": steps[part.start]} for part, notes in run.batches])
+    noted = noted.reindex(columns=["step", *_FROM_NOTES]).rename(columns=_FROM_NOTES)
+    parts = [frame.astype(float).groupby("step").mean() for frame in (rows, noted, _trl_log(run))]
+    table = pd.concat(parts, axis=1).sort_index().dropna(axis=1, how="all")
+    return table.set_axis(table.index.astype(int))
+
+
+def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame:
+    """The EARS paper's Table 5: the shares of exact, partial and wrong rollouts in each fifth of uncertainty.
+
+    It covers the first `steps` steps, and is empty if those have no uncertainty or the run has no correctness reward.
+    """
+    run = read_run(run)
+    rows = pd.DataFrame({"uncertainty": run.rows["uncertainty"], "score": _correctness(run)})
+    rows = rows[run.rows["step"] < steps].dropna()
+    if len(rows) < 5:
+        return pd.DataFrame(columns=["exact", "partial", "wrong", "rollouts"])
+    fifth = (rows["uncertainty"].rank(method="first") - 1) * 5 // len(rows)
+    exact, partial = rows["score"] >= 1, rows["score"] == _PARTIAL
+    table = pd.DataFrame({"exact": exact, "partial": partial, "wrong": ~exact & ~partial}).groupby(fifth).mean()
+    labels = [f"{20 * i}% to {20 * i + 20}%" for i in range(5)]
+    return table.assign(rollouts=fifth.value_counts()).set_axis(pd.Index(labels, name="uncertainty"))[::-1]
+
+
+def pass_at_k(run: PathLike | Run, last_share: float = 0.2) -> pd.Series:
+    """The unbiased Pass@k of the training groups in the last part of the log. Empty with no correctness reward."""
+    if not 0 < last_share <= 1:
+        raise InputError(f"last_share must be above 0 and at most 1, but got {last_share}.")
+    run = read_run(run)
+    exact, groups = _is_exact(run).to_numpy(), list(run.groups())
+    verdicts = [exact[group] for group in groups[int(len(groups) * (1 - last_share)) :]]
+    counts = [(len(group), int(group.sum())) for group in verdicts if not np.isnan(group).any()]
+    sizes = range(1, min((n for n, _ in counts), default=0) + 1)
+    values = {k: np.mean([1 - comb(n - c, k) / comb(n, k) for n, c in counts]) for k in sizes}
+    return pd.Series(values, dtype=float, name="pass@k").rename_axis("k")
+
+
+def _correctness(run: Run) -> pd.Series:
+    name = next(filter(_CORRECTNESS.fullmatch, run.rows.columns), None)
+    return pd.Series(np.nan, index=run.rows.index) if name is None else run.rows[name]
+
+
+def _is_exact(run: Run) -> pd.Series:
+    scores = _correctness(run)
+    return (scores >= 1).astype(float).where(scores.notna())
+
+
+def _trl_log(run: Run) -> pd.DataFrame:
+    history = []
+    with suppress(OSError, ValueError, KeyError):
+        history = json.loads((run.source / "trainer_state.json").read_bytes())["log_history"]
+    # TRL logs a step once it is taken, and the rollout log counts the steps before it.
+    logs = [log | {"step": log["step"] - ("entropy" in log)} for log in history]
+    return pd.DataFrame(logs).reindex(columns=["step", *_FROM_TRL]).rename(columns=_FROM_TRL).dropna(thresh=2)

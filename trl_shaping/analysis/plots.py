@@ -1,0 +1,100 @@
+"""Plots across runs. Each returns a matplotlib `Figure`."""
+
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import matplotlib
+import numpy as np
+import pandas as pd
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+
+from ..evaluation.comparison import Summary
+from .measures import curves, pass_at_k
+from .runs import Runs, read_runs
+
+_TITLES = {
+    "reward": "Reward before shaping",
+    "accuracy": "Accuracy",
+    "test_exact_match": "Exact match in evaluation",
+    "entropy": "Entropy (TRL's log)",
+    "uncertainty": "Uncertainty (top-k entropy)",
+    "length": "Length (tokens)",
+    "k_eff": "K_eff",
+    "coverage": "Coverage@N",
+    "alpha": "EARS's α",
+}
+
+
+def plot_curves(runs: Runs, points: int = 50) -> Figure:
+    """A panel for each measure that any run has. A longer curve is averaged down to `points` points."""
+    tables = {name: curves(run) for name, run in read_runs(runs).items()}
+    measures = [measure for measure in _TITLES if any(measure in table for table in tables.values())]
+    width = 4 if len(measures) in (4, 7, 8) else min(len(measures), 3)
+    height = math.ceil(len(measures) / width)
+    figure = Figure(figsize=(3.2 * width, 2.4 * height + 0.25 * math.ceil(len(tables) / 4) + 0.2), layout="constrained")
+    first = None
+    for place, measure in enumerate(measures, start=1):
+        axes = figure.add_subplot(height, width, place, title=_TITLES[measure], xlabel="Step", sharex=first)
+        first = first or axes
+        axes.grid(alpha=0.3)
+        for number, table in enumerate(tables.values()):
+            if measure in table:
+                line = _averaged(table[measure].dropna(), points)
+                axes.plot(line["step"], line[measure], marker="." if len(line) < 10 else None, **_style(number))
+    _legend(figure, tables)
+    return figure
+
+
+def plot_pass_at_k(runs: Runs, last_share: float = 0.2) -> Figure:
+    """`pass_at_k` of each run."""
+    values = {name: pass_at_k(run, last_share) for name, run in read_runs(runs).items()}
+    figure = Figure(figsize=(5, 3.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="k", ylabel="Pass@k")
+    axes.grid(alpha=0.3)
+    for number, line in enumerate(values.values()):
+        axes.plot(line.index, line.to_numpy(), marker=".", **_style(number))
+    _legend(figure, values)
+    return figure
+
+
+def _averaged(line: pd.Series, points: int) -> pd.DataFrame:
+    return line.reset_index().groupby(np.arange(len(line)) * points // len(line)).mean()
+
+
+def _style(number: int) -> dict[str, Any]:
+    return {"color": matplotlib.colormaps["tab10"](number % 10), "linestyle": ("-", "--", ":", "-.")[number // 10 % 4]}
+
+
+def _legend(figure: Figure, names: Iterable[str]) -> None:
+    labels = [" " + name.replace("$", r"\$") for name in names]  # or matplotlib reads maths, and hides "_name"
+    lines = [Line2D([], [], **_style(number)) for number in range(len(labels))]
+    figure.legend(lines, labels, loc="outside lower center", ncols=min(len(labels), 4), frameon=False)
+
+
+def plot_differences(panels: Mapping[str, Mapping[str, Summary]]) -> Figure:
+    """For `compare`: each setting's difference from its baseline, with both intervals."""
+    names = list(dict.fromkeys(name for rows in panels.values() for name, row in rows.items() if row.over_questions))
+    figure = Figure(figsize=(2 + 2.6 * len(panels), 1.4 + 0.24 * len(names)), layout="constrained")
+    for axes, (title, rows) in zip(
+        figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels.items(), strict=True
+    ):
+        for place, row in ((place, rows[name]) for place, name in enumerate(names) if name in rows):
+            for ends, width, colour in ((row.over_questions, 6, "0.8"), (row.over_seeds, 1.5, "C0")):
+                axes.plot(
+                    100 * np.array(ends or ()),
+                    [place] * len(ends or ()),
+                    color=colour,
+                    linewidth=width,
+                    solid_capstyle="butt",
+                )
+            axes.plot(100 * np.array(row.difference, dtype=float), place, "o", color="C0", markersize=4)
+        axes.axvline(0, color="0.3", linewidth=0.8)
+        axes.set_title(title, fontsize=10)
+        axes.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6))
+        axes.grid(alpha=0.3)
+    figure.supxlabel(
+        "Points above the baseline. 95% intervals over seeds (blue) and over questions (grey)", fontsize=10
+    )
+    return figure
