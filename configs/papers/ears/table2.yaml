@@ -1,0 +1,8 @@
+# EARS, Table 2: the decay, the gate and the process reward's weight. The default has decay 2, the gate and 0.5.
+extends: common.yaml
+baseline: ears
+grid:
+  - &default {model: qwen, dataset: mctaco, method: ears}
+  - {<<: *default, ears_decay: [0, 0.5, 1, .inf]}
+  - {<<: *default, gate: "off"}
+  - {<<: *default, weight: [1, 2]}

@@ -1,0 +1,6 @@
+# VANE, Figure 7: penalising, ignoring and rewarding novel errors.
+extends: common.yaml
+baseline: sss-spd
+grid:
+  - {model: math-7b, method: sss-spd}
+  - {model: math-7b, method: sss-spd, vane_errors: [ignore, reward]}

@@ -1,0 +1,5 @@
+# VANE, Table 2: the components, and ignoring errors.
+extends: common.yaml
+grid:
+  - {model: math-7b, method: [grpo, rsd-only, sss-only, spd-only, rsd-spd, sss-spd]}
+  - {model: math-7b, method: [rsd-spd, sss-spd], vane_errors: ignore}

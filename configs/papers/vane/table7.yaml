@@ -1,0 +1,3 @@
+# VANE, Table 7: other Qwen models.
+extends: common.yaml
+grid: {model: [math-1.5b, 7b-instruct, 14b], method: [base, grpo, rsd-spd, sss-spd]}
