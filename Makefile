@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 FAST := -m "not slow and not gpu" -n 2 --dist loadfile
 OLDEST_TRL := 1.17.1
-TRAINER_TESTS := $(addprefix tests/test_,$(addsuffix .py,contract trainers trl_settings uncertainty vllm resume speedups two_ranks))
+TRAINER_TESTS := $(addprefix tests/test_,$(addsuffix .py,baselines contract trainers trl_settings uncertainty vllm resume speedups two_ranks))
 
 .PHONY: quickstart test test-slow test-oldest-trl test-gpu
 
@@ -17,7 +17,7 @@ test: .venv/.installed-dev
 	$(BIN)/pytest $(FAST)
 
 test-slow: .venv/.installed-dev
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
 test-oldest-trl: .venv/.installed-dev
 	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, ModelConfig, SFTConfig
 
 from trl_shaping import ProcessRewardConfig
+from trl_shaping.analysis import replay
 from trl_shaping.cli import main, reward_model, sft, traces, train
 from trl_shaping.cli.eval import EvalArguments, EvalModel
 from trl_shaping.cli.parsing import parse
@@ -70,6 +71,11 @@ def test_an_overwritten_run_leaves_no_weights_to_mix_with_the_new_ones(config, t
 def test_accelerate_launches_the_script_on_two_ranks(config, tmp_path):
     launch_two_ranks("scripts/train.py", *config(method="ears", per_device_train_batch_size=2))  # half a group each
     assert history(tmp_path)[0]["ears/alpha"] == 0.5
+    replayed = replay(tmp_path / "out", {"own": "own"})
+    assert (list(replayed.rollouts.groupby(["step", "prompt"]).size()), replayed.summary["max_change"]["own"]) == (
+        [4, 4],
+        0,
+    )
     assert torch.load(tmp_path / "out/training_args.bin", weights_only=False).generation_batch_size == 4
 
 

@@ -44,6 +44,7 @@ def test_the_quickstart_runs_offline_from_a_wheel_and_every_method_gains(tmp_pat
         assert scores["after"] - scores["before"] >= 0.25
         assert f"{scores['after']:.1%}" in output
     assert (tmp_path / "runs/quickstart/quickstart.png").read_bytes().startswith(b"\x89PNG")
+    assert "Correctness by uncertainty" in (tmp_path / "runs/quickstart/report.html").read_text(encoding="utf-8")
 
 
 def test_smollm2_trains_with_ears_on_mctaco_from_the_committed_configs(data, tmp_path):
@@ -62,7 +63,8 @@ def test_minilm_inverts_some_real_groups_unless_novelty_is_clamped(data):
     rows = [row for row in read_jsonl(data / "outputs/qwen_math_cot_100x8.jsonl") if len(set(row["score"])) == 2]
     texts, embed = [text for row in rows for text in row["response"]], SentenceEmbedder(MINILM)
     rewards = torch.tensor([row["score"] for row in rows]).float()
-    local = LocalRollouts(texts=texts, golds=[None] * len(texts), embed=lambda rows: embed([texts[i] for i in rows]))
+    blank = [None] * len(texts)
+    local = LocalRollouts(prompts=blank, texts=texts, golds=blank, embed=lambda rows: embed([texts[i] for i in rows]))
     groups = gather_groups(
         rewards, local, needs=VANE().needs, wanted=has_signal(rewards), read_answer=answer_reader("math")
     )

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers import set_seed
 
 from trl_shaping import EARSConfig, EARSTrainer
+from trl_shaping.analysis import read_rollouts
 from trl_shaping.cli import main
 from trl_shaping.methods import VANE
 
@@ -135,6 +136,7 @@ class TestCommandLine:
         torch.testing.assert_close(*weights, atol=0, rtol=0)
         whole = json.loads((tmp_path / "whole/trainer_state.json").read_text())["log_history"]
         assert logs(history(tmp_path)) == logs(whole)
+        assert read_rollouts(tmp_path / "out").equals(read_rollouts(tmp_path / "whole"))
 
     def test_an_overwritten_runs_checkpoints_are_never_resumed(self, config, tmp_path, caplog):
         main(["train", *config(**SAVING, max_steps=3)])

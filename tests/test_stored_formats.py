@@ -7,6 +7,9 @@ import pyarrow.parquet as pq
 
 from trl_shaping import EARSConfig, EARSTrainer
 from trl_shaping._journal import Journal
+from trl_shaping.analysis import curves, replay
+from trl_shaping.cli.sweep_jobs import is_finished
+from trl_shaping.cli.sweep_plan import Job
 from trl_shaping.evaluation.results import read_results
 from trl_shaping.reward_model.checkpoint import Description
 from trl_shaping.reward_model.targets import read_targets
@@ -56,6 +59,26 @@ def test_a_checkpoints_unlogged_metrics(model, tmp_path):
     (resumed := trainer(2)).train(resume_from_checkpoint=True)
     log = next(log for log in resumed.state.log_history if log["step"] == 2)
     assert (log["own"], round(log["loss"])) == (1.5, 4)
+
+
+def test_a_rollout_log(tmp_path):
+    vane = {"name": "vane", "outcome": "sss", "balance": 0.5, "intensity": 2.0, "embedding_model": "policy"}
+    notes = {"format_version": 1, "group_size": 3, "total_steps": 4, "scale_rewards": "none", "methods": [vane]}
+    notes |= {"top_k": None, "embedding_model": "policy", "answers_are_maths": False, "metrics": {"shaping/k_eff": 2}}
+    columns = {"step": [1] * 3, "group": [0] * 3, "reward": [1.0, 0, 0], "answer_id": [0, 1, 1], "length": [2] * 3}
+    columns |= {"embedding_products": [[1.0] * 3] * 3, "advantage": [4 / 3, -2 / 3, -2 / 3], "uncertainty": [0.5] * 3}
+    (tmp_path / "rollouts").mkdir()
+    table = pa.table(columns, metadata={"trl_shaping_rollouts": json.dumps(notes)})
+    pq.write_table(table, tmp_path / "rollouts/step-0000001-000.parquet")
+    assert replay(tmp_path, {"own": "own"}).summary["max_change"]["own"] < 1e-6
+    assert curves(tmp_path)["k_eff"][1] == 2
+
+
+def test_a_sweeps_record_of_a_job(tmp_path):
+    config = {"output_dir": str(tmp_path), "seed": 1}
+    stored = {"format_version": 1, "command": "train", "config": config, "finished": True}
+    (tmp_path / "sweep_job.json").write_text(json.dumps(stored))
+    assert is_finished(Job("train", config))
 
 
 def test_evaluation_results(tmp_path):
