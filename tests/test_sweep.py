@@ -160,6 +160,8 @@ class TestTheStudysTasks:
         distinct = [(row, trace) for row, trace in zip(terms, rows["reasoning"], strict=True) if len(set(row)) == 3]
         assert {row.index(trace.partition("+")[0]) for row, trace in distinct} == {0, 1, 2}
 
-    def test_careless_sums_are_wrong_as_often_as_two_slips_make_them(self):
+    def test_careless_sums_are_wrong_as_often_as_misses_and_slips_make_them(self):
         pairs = zip(careless_items("sums", random.Random(0)), load_task("sums")["answer"][:] * 16, strict=True)
-        assert np.mean([item.answer == gold for item, gold in pairs]) == pytest.approx(0.8**2 + 0.2**2 / 2, abs=0.02)
+        assert np.mean([item.answer == gold for item, gold in pairs]) == pytest.approx(
+            0.6 * (0.9**2 + 0.1**2 / 2), abs=0.02
+        )

@@ -27,9 +27,14 @@ def questions(split: str, seed: int = 0) -> list[list[int]]:
     return drawn[:_TEST_SIZE] if split == "test" else drawn[_TEST_SIZE:]
 
 
-def sum_item(terms: list[int], rng: random.Random, slip_rate: float = 0.0) -> Item:
-    """The question, with a trace that takes a random one of the routes. A slip puts a step off by one."""
+def sum_item(terms: list[int], rng: random.Random, slip_rate: float = 0.0, miss_rate: float = 0.0) -> Item:
+    """The question, with a trace that takes a random one of the routes.
+
+    A slip puts a step off by one, and a miss overlooks the last term.
+    """
     total, *rest = rng.sample(terms, len(terms))
+    if rng.random() < miss_rate:
+        rest.pop()
     steps = []
     for term in rest:
         result = total + term + (rng.choice((-1, 1)) if rng.random() < slip_rate else 0)

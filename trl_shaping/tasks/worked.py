@@ -6,14 +6,14 @@ from . import number_sets, sums
 from .rows import Item
 
 GENERATED = ("number_sets", "number_sets_hard", "sums")
-MISS_RATE = 0.4  # how often a careless trace overlooks a correct option
-SLIP_RATE = 0.2  # how often one of its additions is off by one
+MISS_RATE = 0.4  # how often a careless trace overlooks a correct option, or a sum's last term
+SLIP_RATE = 0.1  # how often one of its additions is off by one
 _TRACES_A_SUM = 16  # with one, a model learns each question's slips by heart
 
 
 def careless_items(task: str, rng: random.Random) -> list[Item]:
     if task == "sums":
-        return [sums.sum_item(terms, rng, SLIP_RATE) for terms in sums.questions("train") * _TRACES_A_SUM]
+        return [sums.sum_item(terms, rng, SLIP_RATE, MISS_RATE) for terms in sums.questions("train") * _TRACES_A_SUM]
     return [
         number_sets.number_item(question, [v and rng.random() >= MISS_RATE for v in number_sets.verdicts(question)])
         for question in number_sets.questions("train", is_hard=task == "number_sets_hard")
