@@ -55,6 +55,7 @@ def build(model, tmp_path):
         pytest.param(2, {"num_iterations": 2, "gradient_accumulation_steps": 2}, id="with reused rollouts"),
         pytest.param(3, {"data": tiny.prompts().to_iterable_dataset()}, id="in a stream"),
         pytest.param(5, {"lr_scheduler_type": "constant"}, id="at the last step"),
+        pytest.param(5, {"data": tiny.prompts().to_iterable_dataset()}, id="at the last step of a stream"),
     ],
 )
 def test_the_weights_and_logs_are_those_of_an_uninterrupted_run(build, tmp_path, step, settings):

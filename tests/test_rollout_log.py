@@ -143,6 +143,22 @@ def test_a_resumed_run_has_no_duplicates_and_a_half_written_file_does_no_harm(lo
     ]
 
 
+def test_resuming_from_elsewhere_does_not_continue_this_folders_log(logged, tmp_path):
+    logged(settings={"save_strategy": "steps", "save_steps": 1})
+    (tmp_path / "elsewhere").mkdir()
+    rows, _ = logged(resume=(tmp_path / "checkpoint-2").rename(tmp_path / "elsewhere/checkpoint-2"))
+    assert (set(rows["step"]), set(read_rollouts(tmp_path / "rollouts.1")["step"])) == ({2}, {0, 1, 2})
+
+
+def test_the_log_is_kept_out_of_a_push(build, tmp_path):
+    (tmp_path / ".gitignore").write_text("mine")
+    trainer = build(ShapedGRPOTrainer, AllMethodsConfig)
+    trainer.args.push_to_hub = True
+    for _ in range(2):
+        trainer._before_training(None)
+    assert (tmp_path / ".gitignore").read_text() == "mine\nrollouts*/\n"
+
+
 def test_it_is_off_in_python_and_on_in_the_command(build, config, tmp_path):
     build(EARSTrainer, EARSConfig, settings={"max_steps": 1}).train()
     with pytest.raises(ValueError, match="has no rollout log"):

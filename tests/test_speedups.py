@@ -144,6 +144,18 @@ def test_a_subclass_that_gives_zero_advantages_a_gradient_gets_it(model, tmp_pat
     assert_same_update(ours, stock)
 
 
+def test_a_rollout_func_that_runs_the_policy_gets_real_logprobs(build):
+    seen = []
+
+    def rollout(prompts, trainer):
+        ids = torch.tensor([[10, 11, 12]])
+        seen.append(trainer._get_per_token_logps_and_entropies(trainer.model, ids, ids > 0, 2, batch_size=1)[0])
+        return tiny.scripted(["ab", "cd", "ef"])(prompts, trainer)
+
+    build(ShapedGRPOTrainer, settings={"max_steps": 1, "num_iterations": 2}, rollout_func=rollout).train()
+    assert (seen[0] < 0).all()
+
+
 def test_a_prompt_is_read_once_in_generation_and_in_each_pass(model, tmp_path):
     settings = tiny.settings(tmp_path, **SETTINGS | BOTH | {"max_steps": 1, "beta": 0.04, "max_completion_length": 4})
     trainer = ShapedGRPOTrainer(

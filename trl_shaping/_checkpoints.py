@@ -50,6 +50,8 @@ class ResumesWhole(Trainer):
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps:  # resumed at its last step, a run would take one more
             super()._run_epoch(*args, **kwargs)
+        else:
+            self.control.should_training_stop = True
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         folder = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"

@@ -37,6 +37,14 @@ def rewind(folder: Path, step: int) -> None:
         path.unlink()
 
 
+def keep_off_the_hub(run: Path) -> None:
+    """The log holds the training data. A push uploads the whole folder, but for what its .gitignore names."""
+    file, pattern = run / ".gitignore", f"{FOLDER}*/"
+    lines = file.read_text().splitlines() if file.exists() else []
+    if pattern not in lines:
+        file.write_text("\n".join([*lines, pattern, ""]))
+
+
 def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     metadata = {_NOTES_KEY: json.dumps({"format_version": FORMAT_VERSION, **notes})}

@@ -27,7 +27,7 @@ _TITLES = {
 }
 
 
-def plot_curves(runs: Runs, points: int = 50) -> Figure:
+def plot_curves(runs: Runs, points: int = 25) -> Figure:
     """A panel for each measure that any run has. A longer curve is averaged down to `points` points."""
     tables = {name: curves(run) for name, run in read_runs(runs).items()}
     measures = [measure for measure in _TITLES if any(measure in table for table in tables.values())]

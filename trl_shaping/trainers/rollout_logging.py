@@ -13,7 +13,7 @@ from torch import Tensor
 from .._checkpoints import STATE_FILE
 from .._names import numbered
 from .._ranks import gather
-from .._rollout_log import FOLDER, REWARD_PREFIX, rewind, write_batch
+from .._rollout_log import FOLDER, REWARD_PREFIX, keep_off_the_hub, rewind, write_batch
 from .._run_record import RecordsRun
 from ..answers.golds import gold_as_text
 from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
@@ -37,9 +37,14 @@ class LogsRollouts(RecordsRun, TrainerPart):
         self.accelerator.wait_for_everyone()  # so that no rank takes these files for an older run's
         super()._before_training(checkpoint)
         self._last_logged = (-1, 0)
-        if self.is_world_process_zero():
-            step = json.loads((checkpoint / STATE_FILE).read_text())["global_step"] if checkpoint else 0
-            rewind(Path(self.args.output_dir) / FOLDER, step)
+        if not self.is_world_process_zero():
+            return
+        run, step = Path(self.args.output_dir), 0
+        if checkpoint is not None and checkpoint.resolve().parent == run.resolve():  # or any log here is another run's
+            step = json.loads((checkpoint / STATE_FILE).read_text())["global_step"]
+        rewind(run / FOLDER, step)
+        if self.args.push_to_hub and self._setting("log_rollouts"):
+            keep_off_the_hub(run)
 
     @property
     def _logs_this_batch(self) -> bool:

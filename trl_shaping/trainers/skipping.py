@@ -13,7 +13,15 @@ from .._patching import replaced
 from .base import TrainerPart
 from .exactness import is_customised, why_not_skip
 
-_MAY_CHANGE_ADVANTAGES = ("_generate_and_score_completions", "_prepare_inputs", "training_step", "compute_loss")
+# An override of one of these may change the advantages, or run the policy while the batch is made.
+_MAY_INTERFERE = (
+    "_generate_and_score_completions",
+    "_generate",
+    "_calculate_rewards",
+    "_prepare_inputs",
+    "training_step",
+    "compute_loss",
+)
 
 
 class SkipsZeroAdvantage(TrainerPart):
@@ -31,11 +39,17 @@ class SkipsZeroAdvantage(TrainerPart):
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> Any:
         # With vLLM, TRL 1.17 uses the old policy's logprobs at once.
         can_wait = self._skips and self.model.training and not self.use_vllm
-        self._put_off = [] if can_wait and not is_customised(self, *_MAY_CHANGE_ADVANTAGES) else None
+        self._put_off = [] if can_wait and not is_customised(self, *_MAY_INTERFERE) else None
         return super()._generate_and_score_completions(inputs)
 
+    # A rollout_func or a reward function may run the policy itself, and that pass must not wait.
+
+    def _generate(self, prompts: list[Any]) -> Any:
+        with replaced(self, _put_off=None):
+            return super()._generate(prompts)
+
     def _calculate_rewards(self, *args: Any, **kwargs: Any) -> Any:
-        with replaced(self, _put_off=None):  # a reward function may run the policy itself
+        with replaced(self, _put_off=None):
             return super()._calculate_rewards(*args, **kwargs)
 
     def _finish_old_policy_pass(self, batch: dict[str, Any]) -> None:
