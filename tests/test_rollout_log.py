@@ -212,6 +212,11 @@ class TestAFile:
             ["replay", str(write_jsonl(tmp_path / "f.jsonl", [self.GROUP | row])), *flags], capsys
         )
 
+    def test_a_stray_row_is_warned_of(self, tmp_path, caplog):
+        (tmp_path / "rows.csv").write_text("prompt,completion,reward\nq,a,1\nq,b,0\nTotal,,1\n")
+        assert len(replay(tmp_path / "rows.csv").rollouts) == 3
+        assert "have one rollout, such as that of 'Total'" in caplog.text
+
     def test_published_responses(self, data, tmp_path, capsys):
         methods = ["--method", "grpo", "{name: vane, vane_balance: 1}", "--output", str(tmp_path / "out.parquet")]
         main(["replay", str(data / "outputs/qwen_math_cot_100x8.jsonl"), *methods])

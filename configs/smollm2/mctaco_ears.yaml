@@ -19,4 +19,5 @@ loss_type: grpo
 activation_checkpointing: false
 
 logging_steps: 1
+log_uncertainty: true
 save_strategy: "no"

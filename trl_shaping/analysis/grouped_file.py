@@ -1,5 +1,6 @@
 """Rollouts from any file of grouped completions and rewards."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -16,6 +17,8 @@ from ..tasks.sources import existing, read_file
 from ..tasks.table import Table
 from ..tasks.texts import COMPLETION_COLUMNS, texts_in
 from .runs import Run
+
+logger = logging.getLogger(__name__)
 
 _USUAL_NAMES = {
     "completion": COMPLETION_COLUMNS,
@@ -49,6 +52,9 @@ def read_grouped_file(path: Path, columns: Mapping[str, str], read_answer: Answe
         by_batch[group[0]["step"], len(group)] += [rollout | {"group": number} for rollout in group]
     if all(size == 1 for _, size in by_batch):
         raise InputError(f"Every group of '{path}' has one rollout. Give lists of completions, or a 'group' column.")
+
+    if lone := [group[0]["prompt"] for group in groups.values() if len(group) == 1]:
+        logger.warning("%d group(s) of '%s' have one rollout, such as that of %.60r.", len(lone), path, lone[0])
 
     rows: list[dict[str, Any]] = []
     batches = []
