@@ -33,7 +33,6 @@ def why_not_skip(trainer: Any) -> str | None:
     return _first(
         (args.beta != 0, "the KL term has a gradient at zero advantage"),
         (args.entropy_coef != 0 or args.use_adaptive_entropy, "the entropy bonus has a gradient at zero advantage"),
-        (args.top_entropy_quantile < 1, "top_entropy_quantile ranks the tokens of all rollouts"),
         (trainer._stack.token_method, "a per-token method takes in all tokens of a micro-batch"),
         (is_customised(trainer, "_compute_loss"), "a subclass has its own loss"),
     ) or _why_neither(trainer)
@@ -65,7 +64,7 @@ def may_regroup(trainer: Any) -> bool:
         args.loss_type == "bnpo" or args.entropy_coef or args.use_adaptive_entropy or trainer._stack.token_method
     )
     is_own = is_customised(trainer, "_compute_loss", "compute_loss", "_generate_and_score_completions")
-    return not (is_per_batch or args.top_entropy_quantile < 1 or is_own)
+    return not (is_per_batch or is_own)
 
 
 def is_customised(trainer: Any, *methods: str) -> bool:
@@ -78,6 +77,8 @@ def is_customised(trainer: Any, *methods: str) -> bool:
 def _why_neither(trainer: Any) -> str | None:
     return _first(
         (trainer.aux_loss_enabled, "the router's auxiliary loss takes in every token"),
+        # It needs every rollout's entropy, and rounding in a packed row would split the ties of a group's first tokens.
+        (trainer.args.top_entropy_quantile < 1, "top_entropy_quantile ranks the tokens of the whole micro-batch"),
         (_is_random(trainer), "dropout or noise would draw other random numbers (see disable_dropout)"),
         (trainer.args.torch_compile, "each new batch shape would be compiled again"),
         (is_customised(trainer, "_get_per_token_logps_and_entropies"), "a subclass has its own forward pass"),
