@@ -14,6 +14,7 @@ from typing import Any
 from safetensors import SafetensorError, safe_open
 from transformers import Trainer
 
+from ._files import holds
 from ._names import InputError
 from ._patching import replaced
 from ._ranks import gather, rank
@@ -121,18 +122,15 @@ def _fault_on_any_rank(folder: Path) -> str | None:
 
 def _faults(folder: Path) -> Iterator[str]:
     """The files are checked too, since a crash of the machine or a broken copy can spoil a finished save."""
-
-    def has(patterns: tuple[str, ...]) -> bool:
-        return any(any(folder.glob(pattern)) for pattern in patterns)
-
     if not folder.is_dir():
         yield "there is no such folder" + (f" on rank {rank()}" if rank() else "")
     if not is_finished(folder):
         yield f"it is half-written, with no whole {STATE_FILE}"
-    if not has(_WEIGHTS):
+    if not holds(folder, _WEIGHTS):
         yield "it is half-written, with no weights"
-    if has(_OPTIMISER) != has(_RANDOM_STATE):  # `save_only_model` writes neither
-        yield f"it is half-written, with no {'random' if has(_OPTIMISER) else 'optimiser'} state"
+    has_optimiser = holds(folder, _OPTIMISER)
+    if has_optimiser != holds(folder, _RANDOM_STATE):  # `save_only_model` writes neither
+        yield f"it is half-written, with no {'random' if has_optimiser else 'optimiser'} state"
     if (folder / "optimizer.pt").exists() and not (folder / "scheduler.pt").exists():
         yield "it is half-written, with no scheduler.pt"
     for file in sorted(folder.rglob("*")):

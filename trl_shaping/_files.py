@@ -1,8 +1,12 @@
-"""Writing a file so that a kill leaves the old one or the new one."""
+"""Looking for files, and writing one so that a kill leaves the old one or the new one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+
+def holds(folder: Path, patterns: Iterable[str]) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in patterns)
 
 
 @contextmanager

@@ -57,10 +57,10 @@ def read_grouped_file(path: Path, columns: Mapping[str, str], read_answer: Answe
         logger.warning("%d group(s) of '%s' have one rollout, such as that of %.60r.", len(lone), path, lone[0])
 
     rows: list[dict[str, Any]] = []
-    batches = []
+    batches, total_steps = [], max(by_batch)[0] + 1
     for (_, size), rollouts in sorted(by_batch.items()):
         answers = [read_answer(rollout["completion"], rollout["gold"]).answer for rollout in rollouts]
-        notes = {"group_size": size, "total_steps": max(by_batch)[0] + 1, "scale_rewards": "group", "methods": None}
+        notes = {"group_size": size, "total_steps": total_steps, "scale_rewards": "group", "methods": None}
         notes["answers_are_maths"] = any(isinstance(answer, MathAnswer) for answer in answers)
         batches.append((slice(len(rows), len(rows) + len(rollouts)), notes))
         for rollout, answer in zip(rollouts, answers, strict=True):

@@ -3,13 +3,13 @@
 import json
 import re
 from contextlib import suppress
-from math import comb
 
 import numpy as np
 import pandas as pd
 
 from .._names import InputError
 from .._rollout_log import REWARD_PREFIX
+from ..evaluation.metrics.pass_at_k import pass_chances
 from .runs import PathLike, Run, read_run
 
 _CORRECTNESS = re.compile(rf"{REWARD_PREFIX}(?!vane_)(.*_)?(correctness|accuracy)(_.*)?")
@@ -59,7 +59,7 @@ def pass_at_k(run: PathLike | Run, last_share: float = 0.2) -> pd.Series:
     verdicts = [exact[group] for group in groups[int(len(groups) * (1 - last_share)) :]]
     counts = [(len(group), int(group.sum())) for group in verdicts if not np.isnan(group).any()]
     sizes = range(1, min((n for n, _ in counts), default=0) + 1)
-    values = {k: np.mean([1 - comb(n - c, k) / comb(n, k) for n, c in counts]) for k in sizes}
+    values = {k: np.mean(pass_chances(counts, k)) for k in sizes}
     return pd.Series(values, dtype=float, name="pass@k").rename_axis("k")
 
 

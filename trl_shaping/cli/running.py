@@ -9,6 +9,7 @@ from transformers import AutoConfig, TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from .._checkpoints import STATE_FILE, checkpoints, is_finished, is_replaced, mark_replaced, saving_whole
+from .._files import holds
 from .._names import InputError, setting
 from .._ranks import gather
 from .yaml_text import inline_yaml
@@ -26,11 +27,11 @@ class FolderArguments:
 
 def guard_folder(folder: FolderArguments, args: TrainingArguments) -> None:
     run, choice = Path(args.output_dir), _checkpoint(args)
-    if folder.overwrite_output_dir or _continues(run, choice) or not _holds(run, _SIGNS_OF_A_RUN):
+    if folder.overwrite_output_dir or _continues(run, choice) or not holds(run, _SIGNS_OF_A_RUN):
         return
     if choice is None:
         remedy = "set resume_from_checkpoint or overwrite_output_dir"
-    elif choice is True and not _holds(run, _SIGNS_OF_A_FINISHED_RUN):
+    elif choice is True and not holds(run, _SIGNS_OF_A_FINISHED_RUN):
         return  # killed before its first checkpoint was whole
     else:
         remedy = "set overwrite_output_dir, since there is no checkpoint of that run to resume from here"
@@ -92,10 +93,6 @@ def _remove_older_model(folder: Path, base_model: str) -> None:
     for pattern in _ADAPTER_FILES + (() if is_base else _MODEL_FILES):
         for file in folder.glob(pattern):
             file.unlink()
-
-
-def _holds(run: Path, patterns: tuple[str, ...]) -> bool:
-    return any(any(run.glob(pattern)) for pattern in patterns)
 
 
 def _continues(run: Path, choice: str | bool | None) -> bool:

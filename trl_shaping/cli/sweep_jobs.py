@@ -13,7 +13,7 @@ from typing import Any
 import yaml
 from filelock import FileLock, Timeout
 
-from .._files import written_whole
+from .._files import holds, written_whole
 from .._names import InputError
 from .._versions import require_readable
 from . import main
@@ -94,7 +94,7 @@ def is_finished(job: Job) -> bool:
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"'{file}' cannot be read: {error}") from error
     changed = sorted(key for key in {*stored, *wanted} - {*_MAY_DIFFER} if stored.get(key) != wanted.get(key))
-    if changed and (record["finished"] or any(any(job.folder.glob(pattern)) for pattern in _SAVED_WORK)):
+    if changed and (record["finished"] or holds(job.folder, _SAVED_WORK)):
         raise InputError(f"its folder was made with another {', '.join(changed)}. Remove it, or change output_dir")
     return bool(record["finished"])
 

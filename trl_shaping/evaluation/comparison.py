@@ -1,7 +1,6 @@
 """Settings against a baseline, over the same questions and several seeds."""
 
 from collections.abc import Mapping
-from math import comb
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ from scipy import stats
 
 from .._names import InputError
 from ..answers.choices import gold_choices
+from .metrics.pass_at_k import pass_chances
 from .results import VANE_AVERAGES
 
 _RESAMPLES = 2000
@@ -41,7 +41,7 @@ def columns_of(results: Mapping[str, Any]) -> dict[tuple[str, str], Values]:
                 values = np.array([fmean(_f1(answer, q["gold"]) for answer in q["answers"]) for q in questions])
             elif metric.startswith("pass@"):
                 k = int(metric.removeprefix("pass@"))
-                values = np.array([1 - comb(n - c, k) / comb(n, k) for n, c in counts])
+                values = np.array(pass_chances(counts, k))
             else:
                 values = shares[task]
             columns[task, metric] = [values]

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from accelerate.utils import is_peft_model
+from torch import Tensor
 from trl import GRPOTrainer
 
 from ..methods import ShapingMethod
@@ -42,3 +43,9 @@ class TrainerPart(GRPOTrainer):
     @property
     def _total_steps(self) -> int:
         return int(max(self.state.max_steps, self.args.max_steps, 1))  # the state has 0 until training starts
+
+
+def loss_mask(inputs: dict[str, Any]) -> Tensor:
+    """1 for the tokens that TRL's loss counts."""
+    mask: Tensor = inputs["completion_mask"] * inputs.get("tool_mask", 1)
+    return mask

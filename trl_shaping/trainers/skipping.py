@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._patching import replaced
-from .base import TrainerPart
+from .base import TrainerPart, loss_mask
 from .exactness import is_customised, why_not_skip
 
 # An override of one of these may change the advantages, or run the policy while the batch is made.
@@ -104,7 +104,7 @@ class SkipsZeroAdvantage(TrainerPart):
             else:
                 logps.requires_grad_()
 
-        mask = _loss_mask(inputs)[rows]
+        mask = loss_mask(inputs)[rows]
         counts = logps.new_tensor([len(input_ids) - len(rows), len(input_ids)])
         inputs["totals"] = torch.stack([(entropies.detach()[rows] * mask).sum(), mask.sum(), *counts]).float()
         return logps, entropies, None
@@ -134,14 +134,9 @@ class SkipsZeroAdvantage(TrainerPart):
         return bool(self.accelerator.sync_gradients) and all(weight.grad is None for weight in self.model.parameters())
 
 
-def _loss_mask(inputs: dict[str, Any]) -> Tensor:
-    mask: Tensor = inputs["completion_mask"] * inputs.get("tool_mask", 1)
-    return mask
-
-
 def _counting_rows(inputs: dict[str, Any]) -> Tensor:
     advantages = inputs["advantages"]
-    return ((advantages.view(len(advantages), -1) != 0) & _loss_mask(inputs).bool()).any(1).nonzero()[:, 0]
+    return ((advantages.view(len(advantages), -1) != 0) & loss_mask(inputs).bool()).any(1).nonzero()[:, 0]
 
 
 def _constant_logps(inputs: dict[str, Any]) -> Tensor:

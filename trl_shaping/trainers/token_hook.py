@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._patching import replaced
 from ..methods import Tokens
-from .base import TrainerPart
+from .base import TrainerPart, loss_mask
 from .contract import UnsupportedTRLError
 
 
@@ -48,7 +48,7 @@ class ShapesTokens(TrainerPart):
             logps=logps,
             old_logps=old_logps,
             entropies=entropies.detach().float(),
-            mask=(inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool(),
+            mask=loss_mask(inputs).bool(),
             is_clipped=is_clipped & (advantages != 0),
             generator=torch.Generator().manual_seed(zlib.crc32(repr(place).encode())),
         )

@@ -19,6 +19,11 @@ Returns:
 """
 
 
+def pass_chances(counts: Sequence[tuple[int, int]], k: int) -> list[float]:
+    """Each question's Pass@k, from its numbers of samples and of correct ones."""
+    return [1 - comb(n - c, k) / comb(n, k) for n, c in counts]
+
+
 class PassAtK(evaluate.Metric):
     def _info(self) -> Any:
         return evaluate.MetricInfo(
@@ -36,6 +41,6 @@ class PassAtK(evaluate.Metric):
         for size in [k] if isinstance(k, int) else k:
             if not 1 <= size <= fewest:
                 raise ValueError(f"Pass@{size} needs 1 <= k <= n, but a question has {fewest} sample(s).")
-            values[f"pass@{size}"] = [1 - comb(n - c, size) / comb(n, size) for n, c in counts]
+            values[f"pass@{size}"] = pass_chances(counts, size)
         values = {"avg": [c / n for n, c in counts]} | values
         return values if per_question else {name: fmean(column) for name, column in values.items()}
