@@ -13,6 +13,7 @@ ENTRIES = {
         "ngrpo": {"max_reward": 2},
         "unlikeliness": {},
         "repeat_penalty": {},
+        "explore": {},
         "count_bonus": {},
         "length_penalty": {},
         "zvp": {},

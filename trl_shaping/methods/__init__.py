@@ -5,6 +5,7 @@ from .base import Setup, ShapingMethod, Tokens
 from .baselines import ClipCov, EntAdv, KLCov
 from .count_bonus import CountBonus
 from .ears import EARS
+from .explore import Explore
 from .groups import Groups
 from .length_penalty import LengthPenalty
 from .live_tokens import LiveTokens
@@ -29,6 +30,7 @@ __all__ = [
     "ClipCov",
     "CountBonus",
     "EntAdv",
+    "Explore",
     "Groups",
     "KLCov",
     "LengthPenalty",

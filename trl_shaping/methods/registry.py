@@ -12,6 +12,7 @@ from .base import ShapingMethod
 from .baselines import ClipCov, EntAdv, KLCov
 from .count_bonus import CountBonus
 from .ears import EARS
+from .explore import Explore
 from .grpo import DAPO, GRPO, EntropyReg
 from .length_penalty import LengthPenalty
 from .live_tokens import LiveTokens
@@ -34,6 +35,7 @@ BY_NAME: dict[str, type[ShapingMethod]] = {
     "entropy_reg": EntropyReg,
     "ears": EARS,
     "vane": VANE,
+    "explore": Explore,
     "ent_adv": EntAdv,
     "clip_cov": ClipCov,
     "kl_cov": KLCov,

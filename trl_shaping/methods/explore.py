@@ -1,0 +1,45 @@
+"""Our own method. docs/results.md says how it was developed and what it scores."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .._utils.errors import require_positive
+from .base import ShapingMethod
+from .groups import Groups
+
+
+@dataclass(kw_only=True)
+class Explore(ShapingMethod):
+    """A - penalty · s if wrong, and A - variety · (s - the right rollouts' mean s) if right.
+
+    s is the number of other rollouts with the same answer and verdict, divided by G. So a wrong answer that a group
+    repeats is unlearned, also where no rollout is right. Among the right ones, advantage moves from common answers to
+    rare ones and its sum stays the same. Where a prompt has one right answer, that second term is exactly 0.
+    Unreadable answers count as one answer.
+
+    Example:
+        >>> trainer = ShapedGRPOTrainer(model, reward_funcs, args, train_dataset, methods=[Explore(variety=2)])
+    """
+
+    penalty: float = 1.0
+    variety: float = 1.0
+    needs = ("correct", "answers")
+    acts_on_level_groups = True
+
+    def __post_init__(self) -> None:
+        require_positive(float, or_zero=True, penalty=self.penalty, variety=self.variety)
+
+    def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
+        return live | (self._term(groups) != 0).any(1)
+
+    def shape_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
+        return advantages - self._term(groups)
+
+    def _term(self, groups: Groups) -> Tensor:
+        ids, right = groups.require("answer_ids"), groups.right
+        same = ids[:, :, None] == ids[:, None, :]
+        wrong_copies, right_copies = (((same & own[:, None, :]).sum(2) - 1) * own for own in (groups.wrong, right))
+        usual = right_copies.sum(1, keepdim=True) / right.sum(1, keepdim=True)
+        term = self.penalty * wrong_copies + self.variety * (right_copies - usual).where(right, 0)
+        return term / groups.scored.sum(1, keepdim=True).clamp(min=1)
