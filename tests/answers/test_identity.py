@@ -10,6 +10,12 @@ from trl_shaping.answers.math_grader import MathGrader
 from trl_shaping.methods import VANE
 
 
+def test_coverage_goes_by_the_options_that_an_own_extractor_reads():
+    read = answer_reader(lambda text: set(text.split()))
+    covered = [read(text, gold).has_gold_option for text, gold in (("A B", "A, C"), ("B", "A, C"), ("B", "12"))]
+    assert covered == [True, False, None]
+
+
 class TestSameAnswer:
     def ids(self, answers, gold, extractor="auto"):
         read = answer_reader(extractor)

@@ -1,4 +1,4 @@
-"""The papers' recipes and the study: every job parses with the papers' settings, and every method trains."""
+"""The papers' recipes: every job parses with the papers' settings, and every method trains."""
 
 import importlib
 import json
@@ -138,8 +138,8 @@ def test_the_vane_recipes_have_the_papers_settings():
 
 def test_every_other_job_parses():
     papers = [job for paper in ROWS for run in runs_of(paper) for job in run.jobs if job.folder != run.folder]
-    jobs = {job.folder: job for job in (*papers, *(job for run in plan_of("study").runs for job in run.jobs))}
-    assert {job.command for job in jobs.values()} == {"train", "eval", "traces", "reward-model", "warm-start"}
+    jobs = {job.folder: job for job in papers}
+    assert {job.command for job in jobs.values()} == {"train", "eval", "traces", "reward-model"}
     for job in jobs.values():
         assert parsed(job)["output_dir"].startswith("runs/")
 

@@ -1,18 +1,24 @@
 """Reading a run's rollouts, replaying them under other methods, and reporting on runs. No policy is loaded."""
 
+from .diagnosis import Diagnosis, diagnose
 from .measures import curves, pass_at_k, uncertainty_quantiles
 from .plots import plot_curves, plot_pass_at_k
 from .replaying import Replay, replay
 from .report import write_report
 from .runs import read_rollouts
+from .scorecards import Scorecard, read_scorecard
 
 __all__ = [
+    "Diagnosis",
     "Replay",
+    "Scorecard",
     "curves",
+    "diagnose",
     "pass_at_k",
     "plot_curves",
     "plot_pass_at_k",
     "read_rollouts",
+    "read_scorecard",
     "replay",
     "uncertainty_quantiles",
     "write_report",

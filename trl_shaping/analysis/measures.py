@@ -2,9 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -74,13 +75,18 @@ def training_means(runs: Iterable[tuple[str, PathLike]]) -> pd.DataFrame:
     return means.reindex(columns=["k_eff", "coverage", "uncertainty", "length"])
 
 
+def correctness_rule(notes: Mapping[str, Any], reward_names: Iterable[str]) -> Correctness | None:
+    """A batch's own rule, or a guess where it names none: in a log of version 1, or if the rule was ambiguous."""
+    if notes.get("correctness"):
+        return Correctness(**notes["correctness"])
+    return next(map(Correctness, filter(_NAMED_LIKE_CORRECTNESS.fullmatch, reward_names)), None)
+
+
 def _correctness(run: Run) -> pd.DataFrame:
     """Each rollout's `score` from the correctness reward, and `exact`, which is 1 if that reaches the threshold."""
     table = np.full((len(run.rows), 2), np.nan)
-    # For a log that names no rule: one of version 1, or one whose rule was ambiguous.
-    guess = next(map(Correctness, filter(_NAMED_LIKE_CORRECTNESS.fullmatch, run.reward_names)), None)
     for rows, notes in run.batches:
-        if rule := Correctness(**notes["correctness"]) if notes.get("correctness") else guess:
+        if rule := correctness_rule(notes, run.reward_names):
             scores = torch.tensor(run.rows[REWARD_PREFIX + rule.reward].to_numpy()[rows])
             table[rows] = torch.stack([scores, rule.of({rule.reward: scores})], dim=1)
     return pd.DataFrame(table, columns=["score", "exact"])

@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from .._utils.errors import InputError
 from .._utils.files import written_whole
 from ..runs.rollout_log import REWARD_PREFIX
+from .diagnosis import CAVEAT, diagnose
 from .measures import pass_at_k, uncertainty_quantiles
 from .plots import plot_curves, plot_pass_at_k
 from .runs import PathLike, Run, Runs, read_runs
@@ -34,19 +35,32 @@ _NUMBERS = (
 
 
 def write_report(runs: Runs, output: PathLike) -> Path:
-    """Curves, the uncertainty table, Pass@k and a browser of groups. `runs` is a path, a list, or paths by name."""
+    """Curves, a diagnosis, tables and a browser of groups. `runs` is a path, a list, or paths by name."""
     path = Path(output).expanduser()
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report's output must be a file that ends in .html, but got '{output}'.")
     logs = read_runs(runs)
     browser = [_browser_data(name, run, _BROWSER_BYTES // len(logs)) for name, run in logs.items()]
-    sections = [_section("Training", _image(plot_curves(logs), "Curves by step")), _pass_at_k(logs), _quantiles(logs)]
+    training = _section("Training", _image(plot_curves(logs), "Curves by step"))
+    sections = [training, _diagnoses(logs), _pass_at_k(logs), _quantiles(logs)]
     assets = {name: files(__package__).joinpath(f"report.{name}").read_text("utf-8") for name in ("html", "css", "js")}
     page = Template(assets.pop("html")).substitute(assets, sections="\n".join(sections), data=_json(browser))
     path.parent.mkdir(parents=True, exist_ok=True)
     with written_whole(path) as unfinished:
         unfinished.write_text(page, encoding="utf-8")
     return path
+
+
+def _diagnoses(logs: dict[str, Run]) -> str:
+    parts = []
+    for name, run in logs.items():
+        diagnosis = diagnose(run.source)
+        parts.append(f"<h3>{html.escape(name)}</h3>")
+        for finding in diagnosis.found:
+            advice = "".join(f"<li>{html.escape(line)}</li>" for line in finding.advice)
+            parts.append(f"<p><strong>{finding.title}.</strong> {html.escape(finding.evidence)}</p><ul>{advice}</ul>")
+        parts.append(f"<p>{html.escape(diagnosis.summary)}</p>")
+    return _section("Diagnosis", f"{''.join(parts)}<p>{CAVEAT}</p>")
 
 
 def _pass_at_k(logs: dict[str, Run]) -> str:

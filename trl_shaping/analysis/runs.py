@@ -46,16 +46,21 @@ def has_rollout_log(path: Path) -> bool:
     return bool(batch_files(path / FOLDER) or batch_files(path))
 
 
-def read_run(run: PathLike | Run) -> Run:
-    if isinstance(run, Run):
-        return run
+def log_files(run: PathLike) -> list[Path]:
+    """The batches of a run's log, in the order of training."""
     path = Path(run).expanduser()
     files = batch_files(path / FOLDER) or batch_files(path)
     if not files:
         cause = "Train with log_rollouts set to true" if path.is_dir() else "There is no such folder"
         raise InputError(f"'{run}' has no rollout log. {cause}.")
-    tables, batches, start = [], [], 0
-    for file in tqdm(files.values(), f"Reading {path.name}", unit="batch", delay=2):
+    return list(files.values())
+
+
+def read_run(run: PathLike | Run) -> Run:
+    if isinstance(run, Run):
+        return run
+    path, tables, batches, start = Path(run).expanduser(), [], [], 0
+    for file in tqdm(log_files(run), f"Reading {path.name}", unit="batch", delay=2):
         table, notes = read_batch(file)
         tables.append(table.replace_schema_metadata())
         batches.append((slice(start, start + len(table)), notes))

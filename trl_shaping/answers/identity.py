@@ -43,6 +43,11 @@ def answer_reader(extractor: str | AnswerExtractor) -> AnswerReader:
         answer = extract(text)
         if isinstance(answer, set | list):
             answer = frozenset(answer) if isinstance(answer, set) else tuple(answer)
+        options = _gold_options(gold)
+        if options is None:
+            return Reading(answer)
+        if isinstance(answer, frozenset):
+            return Reading(answer, bool(answer & options))
         return _read_either(text, gold, prompt)._replace(answer=answer)
 
     return read

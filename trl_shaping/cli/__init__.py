@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from .. import __version__
 from .._utils.errors import InputError, require_known
-from . import check, compare, data, evaluate, quickstart, replay, report, sweep
+from . import check, compare, data, diagnose, evaluate, quickstart, replay, report, sweep
 from .config_commands import ConfigCommand, end_training
 
 __all__ = ["main"]
@@ -38,6 +38,11 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, Sequence[str]]
     ),
     "replay": ("Recompute logged rollouts' advantages under other methods, with no policy.", replay.run),
     "report": ("Write one HTML page of curves, tables and groups from runs' rollout logs.", report.run),
+    "diagnose": ("Name the troubles in a run's rollout log, and the methods that helped with each.", diagnose.run),
+    "scorecard": (
+        "Compare methods, your own too, with GRPO on six small tasks, on a CPU.",
+        ConfigCommand("experiments.suite.scoring", "scorecard", print),
+    ),
     "sweep": ("Train and evaluate a grid of settings and seeds. A second call carries on.", sweep.run),
     "compare": ("Print a sweep's table, or compare evaluations, with paired intervals.", compare.run),
     "warm-start": (

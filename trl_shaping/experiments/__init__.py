@@ -5,10 +5,11 @@ from .finetuning import sft
 from .quick_start import quickstart
 from .reward_modelling import train_reward_model
 from .self_check.checking import check
+from .suite.scoring import scorecard
 from .sweeps.scheduling import sweep
 from .training import train
 from .warm_starting import warm_start
 
-__all__ = ["check", "quickstart", "sft", "sweep", "train", "train_reward_model", "warm_start"]
+__all__ = ["check", "quickstart", "scorecard", "sft", "sweep", "train", "train_reward_model", "warm_start"]
 
 __getattr__ = lazy_attributes(__name__, {"train_async": ".async_training"})  # it needs a newer TRL than the rest

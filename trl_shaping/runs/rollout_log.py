@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -52,14 +52,17 @@ def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any]
         pq.write_table(pa.table(dict(columns), metadata=metadata), file, compression="zstd")
 
 
-def read_batch(path: Path) -> tuple[pa.Table, dict[str, Any]]:
+def read_batch(path: Path, columns: Collection[str] | None = None) -> tuple[pa.Table, dict[str, Any]]:
+    """With `columns`, it reads only those and the rewards of each function."""
     try:
         with pq.ParquetFile(path) as file:
-            table = file.read(use_threads=False)
+            names = file.schema_arrow.names
+            wanted = [name for name in names if columns is None or name in columns or name.startswith(REWARD_PREFIX)]
+            table = file.read(wanted, use_threads=False)
         notes = json.loads((table.schema.metadata or {})[_NOTES_KEY])
     except (OSError, ValueError, KeyError) as error:
         raise InputError(f"'{path}' is not a whole file of a rollout log: {error}") from error
     require_readable(path, notes.get("format_version"), FORMAT_VERSION)
-    if notes["format_version"] == 1 and "trained" not in table.column_names:  # a method may have recorded that name
+    if notes["format_version"] == 1 and "trained" not in names:  # a method may have recorded that name
         table = table.append_column("trained", pa.repeat(True, len(table)))
     return table, notes

@@ -1,0 +1,99 @@
+"""`diagnose` on logs that are written by hand. tests/experiments/test_suite.py has it on real runs."""
+
+import json
+
+import pyarrow as pa
+import pytest
+
+from tests.processes import error_of
+from trl_shaping.analysis import diagnose, write_report
+from trl_shaping.cli import main
+from trl_shaping.runs.rollout_log import write_batch
+
+HEALTHY = ["aaxy", "aaax"]
+
+
+def write_run(folder, early=HEALTHY, late=None, *, side=None, lengths=(10, 10), gold="a", names=None, **notes):
+    """Ten batches of 32 groups of four. Each letter is an answer: "a" to "c" are right, and "-" is unreadable."""
+    for step in range(10):
+        groups = late if late and step >= 5 else early
+        letters = "".join(groups) * (32 // len(groups))
+        correct = [float(letter in "abc") for letter in letters]
+        extra = {f"rewards/{name}": values * (128 // len(values)) for name, values in (side or {}).items()}
+        total = [sum(own) for own in zip(correct, *extra.values(), strict=True)]
+        length = lengths[step >= 5]
+        columns = {
+            "step": [step] * 128,
+            "group": [row // 4 for row in range(128)],
+            **{name: [gold] * 128 for name in ("prompt", "completion", "gold")},
+            "answer": pa.array([None if own == "-" else (names or {}).get(own, own) for own in letters], pa.string()),
+            "rewards/score": correct,
+            **extra,
+            **dict.fromkeys(("reward", "shaped_reward", "plain_advantage", "advantage"), total),
+            "length": length * (128 // len(length)) if isinstance(length, list) else [length] * 128,
+            "uncertainty": pa.nulls(128, pa.float32()),
+        }
+        rule = {"reward": "score", "threshold": 1.0}
+        write_batch(
+            folder / "rollouts", step, 0, columns, {"group_size": 4, "metrics": {}, "correctness": rule} | notes
+        )
+    (folder / "run.json").write_text(json.dumps({"config": {"max_completion_length": 100}}))
+    return folder
+
+
+@pytest.mark.parametrize(
+    ("trouble", "run", "figure"),
+    [
+        ("confident_wrong", {"early": ["xxxy", "aaax"]}, "50% of groups"),
+        ("rare_success", {"early": ["wxyz", "xxyy", "axyz", "wxyz"]}, "75% of groups early"),
+        ("shrinking_diversity", {"early": ["aabx"], "late": ["aaax"]}, "67% of the time early, and 0% late"),
+        ("growing_length", {"lengths": (10, 12)}, "from 10.0 tokens early in the run to 12.0"),
+        ("cut_off", {"lengths": ([10, 10, 10, 100],) * 2}, "25% of rollouts"),
+        ("unreadable", {"early": ["aax-"]}, "25% of rollouts"),
+        ("all_right", {"early": ["aaaa"] * 3 + ["aaax"]}, "75% of groups"),
+        ("side_reward", {"side": {"format": [0, 0, 2, 0, 0, 0, 0, 1]}}, "In 50% of mixed groups"),
+        ("unsound_reasoning", {"early": ["aaxy"], "side": {"my_process": [0.9, 0.6, 0, 0]}}, "50% of right rollouts"),
+        ("missed_options", {"gold": "AC", "names": {"a": "A, C", "x": "C", "y": "A, B"}}, "25% of answers"),
+    ],
+)
+def test_each_trouble_is_named_alone_with_its_figure(tmp_path, trouble, run, figure):
+    diagnosis = diagnose(write_run(tmp_path, **run))
+    assert diagnosis.troubles == [trouble]
+    assert figure in diagnosis.found[0].evidence
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        {},
+        {"early": ["wxyz", "xxxx"], "late": HEALTHY},  # it has mended itself
+        {"lengths": ([1] * 4 + [21] * 4, [1] * 4 + [25] * 4)},  # within the noise between prompts
+        {"early": ["----"], "correctness": None},
+        {"early": ["abxy"], "late": ["aaxy"], "names": {"a": "0.5", "b": "1/2"}, "answers_are_maths": True},
+        {"names": dict.fromkeys("axy")},  # as with code, which has no final answer
+    ],
+)
+def test_what_only_looks_like_a_trouble_is_not_named(tmp_path, run):
+    assert diagnose(write_run(tmp_path, **run)).troubles == []
+
+
+def test_the_command_says_what_it_could_not_measure_and_takes_another_rule(tmp_path, capsys):
+    run = str(write_run(tmp_path, ["xxxy", "aaax"], correctness=None))
+    main(["diagnose", run])
+    printed = capsys.readouterr().out
+    assert "does not say which rollouts are right" in printed
+    assert "Wrong answers are repeated. It needs" in printed.partition("Not measured:")[2]
+    main(["diagnose", run, "--correctness_reward", "score"])
+    printed = capsys.readouterr().out
+    assert all(text in printed for text in ("Troubles found: 1,", "explore: +", "from tiny models"))
+    assert diagnose(run, correctness_reward="score", correct_threshold=0).troubles == ["all_right"]
+    assert "Did you mean 'score'" in error_of(["diagnose", run, "--correctness_reward", "scor"], capsys)
+    assert "finite" in error_of(["diagnose", run, "--correct_threshold", "nan"], capsys)
+    assert "has no rollout log" in error_of(["diagnose", str(tmp_path / "missing")], capsys)
+
+
+def test_the_report_has_each_runs_diagnosis(tmp_path):
+    runs = {"stuck": write_run(tmp_path / "a", ["xxxy", "aaax"]), "fine": write_run(tmp_path / "b")}
+    section = write_report(runs, tmp_path / "report.html").read_text(encoding="utf-8").split("<h2>")[2]
+    _, stuck, fine = section.split("<h3>")
+    assert ("Wrong answers are repeated" in stuck, "Troubles found: 0," in fine, "tiny models" in fine) == (True,) * 3

@@ -1,0 +1,1 @@
+"""The diagnostic suite: methods against GRPO on six small tasks."""

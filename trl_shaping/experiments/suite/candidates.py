@@ -1,0 +1,102 @@
+"""What the suite compares: one or more methods, with any of the trainer's settings."""
+
+import copy
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields, is_dataclass
+from typing import Any
+
+from ..._utils.errors import InputError, require_known, require_positive
+from ..._utils.names import as_list
+from ..._utils.secrets import without_secrets
+from ..._utils.settings import read_settings
+from ..._utils.yaml_text import load_yaml
+from ...embeddings import DEFAULT_EMBEDDING_MODEL, POLICY
+from ...methods import ShapingMethod
+from ...methods.registry import BY_NAME, build_method, describe
+from ...tasks.troubles import SUITE, UnsoundReasoning
+from ...trainers import ShapedGRPOConfig
+from .starts import QUIET_CPU
+
+_OWN_KEYS = ("learning_rate_factor", "process_reward", "process_gate")
+_OF_THE_SUITE = (
+    *("output_dir", "seed", "data_seed", "max_steps", "num_train_epochs", "learning_rate", "max_completion_length"),
+    *("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size", "steps_per_generation"),
+    *("reward_weights", "correctness_reward", "answer_extractor", "use_vllm", "log_rollouts", "log_uncertainty"),
+    *("dynamic_sampling_rounds", "env", *QUIET_CPU),
+)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """One row of a scorecard.
+
+    Attributes:
+        settings: Keys of `ShapedGRPOConfig`.
+        tasks: The tasks to run it on.
+        process_reward: The weight of the process reward, which only one task has.
+        process_gate: Whether only correct rollouts get that reward.
+    """
+
+    methods: tuple[ShapingMethod, ...]
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    tasks: tuple[str, ...] = tuple(SUITE)
+    learning_rate_factor: float = 1.0
+    process_reward: float = 0.0
+    process_gate: bool = True
+
+    @property
+    def label(self) -> str:
+        """The methods and whatever is not a default, as in "vane(balance=1) + ears, dynamic_sampling=True"."""
+        changed = _changed(self, {name: getattr(self, name) for name in _OWN_KEYS}) | without_secrets(self.settings)
+        return ", ".join([" + ".join(map(_method_label, self.methods)), *_pairs(changed)])
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether the label says all there is to it. A user's own code can change under the same name."""
+        return all(type(method) in BY_NAME.values() for method in self.methods) and "=<" not in self.label
+
+    def fresh_methods(self) -> list[ShapingMethod]:
+        """Copies with no state from another run. The tasks' words mean nothing to the default embedder."""
+        methods = list(copy.deepcopy(self.methods))
+        for method in methods:
+            if method.embedding_model == DEFAULT_EMBEDDING_MODEL:
+                vars(method)["embedding_model"] = POLICY  # also in a frozen dataclass
+        return methods
+
+
+def build_candidate(entry: Any) -> Candidate:
+    """From a method as `build_method` takes it, a list of methods, or a mapping of `method` and settings."""
+    entry = load_yaml(entry, f"'{entry}'") if isinstance(entry, str) else entry
+    given = dict(entry) if isinstance(entry, Mapping) and "name" not in entry else {"method": entry}
+    methods = tuple(map(build_method, as_list(given.pop("method", "grpo"))))
+    own = {key: given.pop(key) for key in _OWN_KEYS if key in given}
+    possible = [UnsoundReasoning.name] if own.get("process_reward") else list(SUITE)
+    tasks = as_list(given.pop("tasks", possible))
+    for task in tasks:
+        require_known("task", task, possible)
+    if fixed := [key for key in given if key in _OF_THE_SUITE]:
+        hint = " Give a learning_rate_factor instead." * ("learning_rate" in fixed)
+        raise InputError(f"The suite sets {' and '.join(fixed)} itself, so that all methods are compared alike.{hint}")
+    settings = read_settings([ShapedGRPOConfig], None, given)
+    candidate = Candidate(methods or (build_method("grpo"),), settings, tuple(tasks), **own)
+    require_positive(float, learning_rate_factor=candidate.learning_rate_factor)
+    require_positive(float, or_zero=True, process_reward=candidate.process_reward)
+    if not isinstance(candidate.process_gate, bool):
+        raise InputError(f"process_gate must be true or false, but got {candidate.process_gate!r}.")
+    return candidate
+
+
+def _method_label(method: ShapingMethod) -> str:
+    settings = describe(method)
+    name = settings.pop("name").rpartition(".")[2]
+    changed = _pairs(_changed(method, settings))
+    return f"{name}({', '.join(changed)})" if changed else name
+
+
+def _changed(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
+    defaults = {own.name: own.default for own in fields(owner)} if is_dataclass(owner) else {}
+    return {name: value for name, value in values.items() if value != defaults[name]}
+
+
+def _pairs(values: Mapping[str, Any]) -> list[str]:
+    return [f"{name}={str(value).removesuffix('.0')}" for name, value in sorted(values.items())]

@@ -1,0 +1,32 @@
+"""A policy's scores on a task's test prompts."""
+
+from statistics import fmean
+from typing import Any
+
+import torch
+
+from ...tasks.troubles import SuiteTask
+
+SAMPLES = 16
+
+
+@torch.no_grad()
+def held_out_measures(task: SuiteTask, model: Any, tokenizer: Any) -> dict[str, float]:
+    """From 16 samples a prompt at temperature 1. Shares are in per cent. It leaves training's random numbers alone."""
+    prompts = tokenizer(task.test, return_tensors="pt")
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(task.seed)
+        sampled = model.generate(
+            **prompts, do_sample=True, top_k=0, num_return_sequences=SAMPLES, max_new_tokens=task.max_tokens
+        )
+    rows = sampled[:, prompts["input_ids"].size(1) :].tolist()
+    texts = tokenizer.batch_decode(rows, skip_special_tokens=True)
+    groups = {prompt: texts[i * SAMPLES : (i + 1) * SAMPLES] for i, prompt in enumerate(task.test)}
+    right = [[text for text in own if task.reward(prompt, text) == 1] for prompt, own in groups.items()]
+    return {
+        "accuracy": 100 * fmean(map(len, right)) / SAMPLES,
+        "pass_at_16": 100 * fmean(map(bool, right)),
+        "distinct": fmean(len(set(map(task.answer, own))) for own in right),
+        "length": fmean(len(text.split()) for text in texts),
+        "sound": 100 * fmean(task.is_sound(prompt, text) for prompt, own in groups.items() for text in own),
+    }

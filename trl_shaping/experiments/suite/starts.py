@@ -1,0 +1,104 @@
+"""The tiny policy that a task's runs start from, and the process reward model of the task that has reasoning."""
+
+import random
+from pathlib import Path
+
+import torch
+import transformers
+from filelock import FileLock
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback
+
+from ...reward_model.config import ProcessRewardConfig
+from ...reward_model.targets import similarity_targets
+from ...reward_model.trainer import ProcessRewardTrainer
+from ...tasks.troubles import SuiteTask, UnsoundReasoning
+
+QUIET_CPU = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
+QUIET_CPU |= {"save_strategy": "no", "logging_strategy": "no", "report_to": "none"}
+_STEPS = 300
+_REPLIES_A_STEP = 128
+
+
+def ready_start(task: SuiteTask, folder: Path) -> Path:
+    """`folder`, with the task's starting models in it. The first run that needs them makes them."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with FileLock(folder / ".lock"):
+        if not (folder / "finished").exists():
+            save_start(task, folder)
+            (folder / "finished").touch()
+    return folder
+
+
+def save_start(task: SuiteTask, folder: Path) -> None:
+    tokenizer = _tokenizer(task)
+    _imitation(task, tokenizer).save_pretrained(folder / "policy")
+    tokenizer.save_pretrained(folder / "policy")
+    if isinstance(task, UnsoundReasoning):
+        _save_reward_model(task, folder)
+
+
+def _tokenizer(task: SuiteTask) -> PreTrainedTokenizerFast:
+    words = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "<end>", *task.vocabulary])}, "<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+
+
+def _imitation(task: SuiteTask, tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
+    """A one-layer Llama that has learned the task's `first_reply` on its training prompts, from ever new replies."""
+    torch.manual_seed(task.seed)
+    model = LlamaForCausalLM(
+        LlamaConfig(
+            vocab_size=len(tokenizer),
+            hidden_size=64,
+            intermediate_size=128,
+            num_hidden_layers=1,
+            num_attention_heads=4,
+            max_position_embeddings=32,
+            bos_token_id=None,
+            eos_token_id=tokenizer.eos_token_id,
+            pad_token_id=tokenizer.pad_token_id,
+        )
+    )
+    optimizer = torch.optim.AdamW(model.parameters(), 5e-3, fused=True)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
+    rng, ids_of = random.Random(task.seed), tokenizer.get_vocab()
+    for _ in range(_STEPS):
+        texts = [
+            f"{prompt} {task.first_reply(prompt, rng)} <end>" for prompt in rng.choices(task.train, k=_REPLIES_A_STEP)
+        ]
+        rows = [[ids_of[word] for word in text.split()] for text in texts]
+        width = max(map(len, rows))
+        ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
+        is_reply = (ids != 0) & (torch.arange(width) > len(task.lists))
+        model(ids, labels=ids.where(is_reply, -100), use_cache=False).loss.backward()
+        optimizer.step()
+        schedule.step()
+        optimizer.zero_grad()
+    return model
+
+
+def _save_reward_model(task: UnsoundReasoning, folder: Path) -> None:
+    """EARS's recipe, with one teacher, and with a trace's counts of words as its embedding."""
+    rng = random.Random(task.seed)
+    targets = similarity_targets(
+        {prompt: [task.first_reply(prompt, rng) for _ in range(32)] for prompt in task.train},
+        {"teacher": {prompt: task.sound_reply(prompt) for prompt in task.train}},
+        lambda texts: [[text.split().count(word) for word in task.reply_tokens] for text in texts],
+    )
+    args = ProcessRewardConfig(
+        str(folder / "reward-model"),
+        input_template="{question} {reasoning} =",
+        max_steps=400,
+        per_device_train_batch_size=64,
+        learning_rate=5e-3,
+        seed=task.seed,
+        **QUIET_CPU,
+    )
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # it would report that the head is new
+    trainer = ProcessRewardTrainer(str(folder / "policy"), args, targets)
+    transformers.logging.set_verbosity(verbosity)
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    trainer.save_model()

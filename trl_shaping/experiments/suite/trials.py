@@ -1,0 +1,122 @@
+"""One run of the suite: a candidate trains on one instance of a task, until it has sampled its rollouts."""
+
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+
+from ..._utils.settings import build_settings
+from ...methods.grpo import GRPO
+from ...methods.stack import MethodStack
+from ...rewards import GatedProcessReward
+from ...tasks.troubles import SuiteTask, UnsoundReasoning
+from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
+from ...trainers.checks import check_settings
+from .candidates import Candidate
+from .measuring import held_out_measures
+from .starts import QUIET_CPU
+
+BATCH = 128
+_TRAINING = {
+    "per_device_train_batch_size": BATCH,
+    "num_generations": 8,
+    "lr_scheduler_type": "constant",  # a falling rate would flatten any curve
+    "share_prompts": False,  # prompts of a few tokens are not worth packing
+    "correctness_reward": "correctness_reward",
+}
+_TRAINING_MEANS = {"k_eff": "shaping/k_eff", "coverage": "shaping/coverage", "entropy": "entropy"}
+
+
+class _Grader:
+    """The task's reward. TRL shows it every rollout, also those that dynamic sampling drops, so it counts them."""
+
+    def __init__(self, task: SuiteTask) -> None:
+        self.task = task
+        self.sampled = 0
+
+    def correctness_reward(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: Any) -> list[Any]:
+        self.sampled += len(completions)
+        return self.gate(prompts, completions)
+
+    def gate(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: Any) -> list[Any]:
+        return list(map(self.task.reward, prompts, completions))
+
+
+class _Budget(TrainerCallback):
+    """Ends the run before a batch that could overdraw its rollouts, and scores the policy at three quarters."""
+
+    def __init__(self, grader: _Grader, rollouts: int) -> None:
+        self._grader, self._rollouts = grader, rollouts
+        self.earlier: float | None = None
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if state.global_step % args.num_iterations:
+            return
+        task, sampled = self._grader.task, self._grader.sampled
+        if self.earlier is None and sampled >= 0.75 * self._rollouts:
+            self.earlier = held_out_measures(task, kwargs["model"].eval(), kwargs["processing_class"])[task.measure]
+        if sampled + BATCH * (args.dynamic_sampling_rounds if args.dynamic_sampling else 1) > self._rollouts:
+            control.should_training_stop = True
+
+
+def check_candidate(candidate: Candidate) -> None:
+    """Raises now what its trainer would raise, which may be many runs later."""
+    args, methods = _config(candidate, {}), candidate.fresh_methods()
+    for method in methods:
+        args = method.trl_settings(args) if isinstance(method, GRPO) else args
+    with warnings.catch_warnings(action="ignore"):  # the trainer gives them
+        check_settings(args, methods, MethodStack(methods), [], shapes=True)
+
+
+def _config(candidate: Candidate, of_this_run: dict[str, Any]) -> ShapedGRPOConfig:
+    config: ShapedGRPOConfig
+    (config,) = build_settings([ShapedGRPOConfig], _TRAINING | dict(candidate.settings) | QUIET_CPU | of_this_run)
+    return config
+
+
+def start_scores(task: SuiteTask, start: Path) -> dict[str, Any]:
+    policy = start / "policy"
+    measures = held_out_measures(
+        task, AutoModelForCausalLM.from_pretrained(policy), AutoTokenizer.from_pretrained(policy)
+    )
+    return measures | {"rollouts": 0}
+
+
+def trial_scores(task: SuiteTask, start: Path, candidate: Candidate, folder: Path, is_logged: bool) -> dict[str, Any]:
+    grader = _Grader(task)
+    rewards: dict[Any, float] = {grader.correctness_reward: 1.0}
+    if isinstance(task, UnsoundReasoning) and (candidate.process_reward or is_logged):
+        gate = grader.gate if candidate.process_gate else None
+        rewards[GatedProcessReward(start / "reward-model", gate=gate, batch_size=BATCH)] = candidate.process_reward
+    of_this_run = {
+        "output_dir": str(folder),
+        "seed": task.seed,
+        "learning_rate": task.learning_rate * candidate.learning_rate_factor,
+        "max_steps": task.batches * candidate.settings.get("num_iterations", 1),
+        "max_completion_length": task.max_tokens,
+        "reward_weights": list(rewards.values()),
+        "log_rollouts": is_logged,
+        "log_uncertainty": is_logged,
+    }
+    budget = _Budget(grader, BATCH * task.batches)
+    trainer = ShapedGRPOTrainer(
+        str(start / "policy"),
+        list(rewards),
+        _config(candidate, of_this_run),
+        Dataset.from_list([{"prompt": prompt, "answer": task.gold(prompt)} for prompt in task.train]),
+        methods=candidate.fresh_methods(),
+        answer_extractor=task.answer,
+        callbacks=[budget],
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
+    (means,) = trainer.state.log_history  # nothing is logged before the end
+    return {
+        "rollouts": grader.sampled,
+        **held_out_measures(task, trainer.model.eval(), trainer.processing_class),
+        "at_three_quarters": budget.earlier,
+        **{name: means[key] for name, key in _TRAINING_MEANS.items() if means.get(key) is not None},
+    }
