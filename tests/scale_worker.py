@@ -110,12 +110,13 @@ def main(model, embedder, reward_model, folder, device):
             "optim": "adamw_torch",
             "learning_rate": 1e-3,
         }
-        grpo(f"sampled_{name}", tiny.token_reward, "policy", saving, **sampled)
+        synced = {} if peft_config else {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1}
+        grpo(f"sampled_{name}", tiny.token_reward, "policy", saving | synced, **sampled)
         grpo(
             f"vllm_{name}", tiny.token_reward, "policy", saving | {"use_vllm": True, "vllm_mode": "colocate"}, **sampled
         )
         checkpoint = str(folder / f"sampled_{name}/checkpoint-1")
-        grpo(f"resumed_{name}", tiny.token_reward, "policy", saving, resume=checkpoint, **sampled)
+        grpo(f"resumed_{name}", tiny.token_reward, "policy", saving | synced, resume=checkpoint, **sampled)
 
         sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // RANKS}
         args = ProcessRewardConfig(**tiny.reward_settings(folder / f"reward_model_{name}", **shared | sizes))

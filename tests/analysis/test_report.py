@@ -1,41 +1,24 @@
-"""The measures by hand, and the page in a real browser."""
+"""The measures by hand, and what the page says. test_report_in_browser.py uses its controls."""
 
+import html
 import json
 import random
-import shutil
+import re
 import string
 
-import pyarrow as pa
 import pytest
-from datasets import Dataset
 
-from tests import tiny
 from tests.processes import error_of
-from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.analysis import curves, pass_at_k, plot_curves, uncertainty_quantiles, write_report
-from trl_shaping.cli import main
-from trl_shaping.methods import EARS
-from trl_shaping.rewards import set_correctness_reward
-from trl_shaping.runs.rollout_log import write_batch
-from trl_shaping.trainers.configs import AllMethodsConfig
+from trl_shaping.evaluation import evaluate
+from trl_shaping.experiments import train
 
-MARKUP = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'><b>bold</b> &amp; $data <!--"
+from .logs import write_log
 
 
-def write_log(folder, steps, rewards, texts=None, name="set_correctness_reward", uncertainty=None, metrics=None):
-    count = len(rewards)
-    for step in range(steps):
-        columns = {
-            "step": [step] * count,
-            "group": [row // 4 for row in range(count)],
-            "completion": texts() if texts else ["c"] * count,
-            **dict.fromkeys(("prompt", "answer", "gold"), ("p",) * count),
-            **dict.fromkeys((f"rewards/{name}", "reward", "shaped_reward", "plain_advantage", "advantage"), rewards),
-            "length": [step] * count,
-            "uncertainty": pa.array(uncertainty or [None] * count, pa.float32()),
-        }
-        write_batch(folder / "rollouts", step, 0, columns, {"group_size": 4, "metrics": metrics or {}})
-    return folder
+def text_of(page):
+    body = page.read_text(encoding="utf-8").partition("<body>")[2].partition("<script")[0]
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", body)).split())
 
 
 def test_measures_by_hand(tmp_path):
@@ -54,9 +37,8 @@ def test_what_a_run_lacks_is_left_out(tmp_path):
     run = write_log(tmp_path / "_odd $x^$ <b>", 2, [1.0, 0, 0, 0], name="own_reward")
     assert [axes.get_title() for axes in plot_curves(run).axes] == ["Reward before shaping", "Length (tokens)"]
     page = write_report(run, tmp_path / "report.html").read_text(encoding="utf-8")
-    assert ("Pass@k" in page, "by uncertainty" in page, "<b>" in page, "http" in page.replace("http-equiv", "")) == (
-        False,
-    ) * 4
+    page = page.partition('<script id="plotly">')[0]
+    assert [word for word in ("Pass@k", "by uncertainty", "<b>") if word in page] == []
 
 
 def test_a_run_of_100000_rollouts_gives_a_page_under_10_mb(tmp_path):
@@ -76,44 +58,25 @@ def test_a_mistake_is_named(tmp_path, capsys):
     assert "is not a whole file" in error_of(["report", run, "--output", str(tmp_path / "r.html")], capsys)
 
 
-@pytest.mark.slow
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")
-def test_the_browser_shows_markup_as_text(build, tmp_path):
-    from playwright.sync_api import expect, sync_playwright
+def test_the_page_opens_with_scores_and_settings(config_file, tmp_path):
+    for name in ("grpo", "ears"):
+        train(config_file(), method=name, output_dir=tmp_path / name)
+    sampling = {"tasks": [str(tmp_path / "data.jsonl")], "max_new_tokens": 4}
+    evaluate(sampling, model_name_or_path=tmp_path / "grpo", output_dir=tmp_path / "beside")
+    evaluate(sampling, model_name_or_path=tmp_path / "grpo", output_dir=tmp_path / "ears/of-other-weights")
+    text = text_of(write_report([tmp_path / "grpo", tmp_path / "ears"], tmp_path / "report.html"))
+    held_out, final, differing = re.split("Final accuracy in training|What differs|What they share", text)[:3]
+    assert "20 samples of 20 questions at temperature 0.6, in beside" in held_out
+    assert re.findall(r"(grpo|ears) \d+\.\d%", held_out) == ["grpo"]
+    assert "not of their run's saved weights: ears/of-other-weights." in held_out
+    assert "of 8 rollouts in 2 groups, at steps 1 to 1" in final
+    assert "methods grpo ears (alpha=0.5" in differing
+    assert "learning_rate" not in differing
 
-    texts = [f"{MARKUP}<answer>A, B</answer>", "<answer>A</answer>", "<answer>C</answer>", "", *["equal"] * 4]
-    data = Dataset.from_dict({"prompt": [f"<h1>{MARKUP}"] * 2, "answer": ["A, B"] * 2})
-    for name, methods in (("plain", []), ("ears", [EARS()])):
-        kwargs = {"train_dataset": data, "rollout_func": tiny.scripted(texts), "methods": methods}
-        trainer = build(ShapedGRPOTrainer, AllMethodsConfig, set_correctness_reward, {"max_steps": 2}, **kwargs)
-        trainer.args.output_dir = str(tmp_path / name)
-        trainer.train()
-    main(["report", str(tmp_path / "plain"), str(tmp_path / "ears"), "--output", str(tmp_path / "report.html")])
 
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update"]
-        page, faults, requests = (
-            playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet).new_page(),
-            [],
-            [],
-        )
-        page.on("pageerror", lambda error: faults.append(error))
-        page.on("request", lambda request: requests.append(request.url.partition(":")[0]))
-        page.goto((tmp_path / "report.html").as_uri())
-        expect(page.locator("#status")).to_have_text("1 of 2: step 0, group 0.")
-        assert page.locator("#group td").first.text_content() == texts[0]
-        assert page.locator("#group pre").text_content() == f"<h1>{MARKUP}"
-        assert page.locator("#group tr").nth(1).locator("td").all_text_contents()[-2:] == ["1.45", "1.45"]
-        page.select_option("#run", "ears")
-        page.click("#next")
-        expect(page.locator("#status")).to_have_text("2 of 2: step 1, group 0.")
-        assert page.locator("#group tr").nth(1).locator("td").all_text_contents()[-2:] == ["1.45", "1.68"]
-        page.select_option("#filter", "all")
-        page.fill("#search", "EQUAL")
-        expect(page.locator("#status")).to_have_text("1 of 2: step 0, group 1.")
-        assert page.evaluate("[window.ran, document.querySelectorAll('#group b, #group img, #group h1').length]") == [
-            None,
-            0,
-        ]
-        assert page.evaluate("[...document.images].map((image) => image.naturalWidth > 0)") == [True, True]
-    assert (faults, set(requests) - {"data"}) == ([], {"file"})
+def test_headings_give_the_counts_and_steps_of_the_run(tmp_path):
+    run = write_log(tmp_path / "run", 150, [1.0, 1.0, 1.0, -1.0], uncertainty=[1.0, 2.0, 3.0, 4.0])
+    text = text_of(write_report(run, tmp_path / "report.html"))
+    assert re.search(r"run 75\.0% [\d.]+ to [\d.]+ 90 of 120 rollouts in 30 groups, at steps 120 to 149", text)
+    assert "run, steps 0 to 149 Uncertainty percentile" in text
+    assert "smoothed training rollouts: each point is the mean of up to 6 logged steps" in text

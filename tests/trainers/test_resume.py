@@ -51,6 +51,7 @@ def build(model, tmp_path):
     [
         pytest.param(2, {}, id="at the end of an epoch"),
         pytest.param(3, {"lora": True, "beta": 0.04}, id="in the second epoch"),
+        pytest.param(3, {"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 2}, id="with a synced reference"),
         pytest.param(3, {"logging_steps": 5}, id="between logs"),
         pytest.param(2, {"num_iterations": 2, "gradient_accumulation_steps": 2}, id="with reused rollouts"),
         pytest.param(3, {"data": tiny.prompts().to_iterable_dataset()}, id="in a stream"),
@@ -108,7 +109,7 @@ class TestHalfWritten:
         assert "vane/novelty" not in trainer.state.log_history[1]
 
     def test_a_reference_model_that_is_not_saved_is_warned_of(self, build):
-        with pytest.warns(UserWarning, match="does not save the reference model"):
+        with pytest.warns(UserWarning, match="has no reference model"):
             build(beta=0.1, sync_ref_model=True).train(True)
 
 

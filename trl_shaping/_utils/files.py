@@ -1,8 +1,21 @@
-"""Looking for files, and writing one so that a kill leaves the old one or the new one."""
+"""Looking for files, and writing them so that a kill or a full disk leaves the old ones or the new ones."""
 
+import errno
+import os
+import shutil
+import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+
+from .errors import InputError
+
+_UNFINISHED = ".unfinished-"  # the dot makes readers of a Parquet folder pass over it
+# By their text, since safetensors, tokenizers and torch raise no OSError. torch does not even name the cause.
+_STORAGE_FAULTS = {
+    **{text: text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES))},
+    **dict.fromkeys(("iostream error", "file write failed"), "A file was cut short, as on a full disk,"),
+}
 
 
 def holds(folder: Path, patterns: Iterable[str]) -> bool:
@@ -10,8 +23,66 @@ def holds(folder: Path, patterns: Iterable[str]) -> bool:
 
 
 @contextmanager
+def writing_in(folder: Path) -> Iterator[None]:
+    """Names the folder on any error, for `storage_fault`. A failed write seldom names its file."""
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"while writing in '{folder}'")
+        raise
+
+
+@contextmanager
+def files_written_whole(folder: Path) -> Iterator[Path]:
+    """Gives an empty folder to write in. Its files move into `folder` if the block succeeds, and otherwise go."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with writing_in(folder), tempfile.TemporaryDirectory(prefix=_UNFINISHED, dir=folder) as staging:
+        yield Path(staging)
+        for file in sorted(path for path in Path(staging).rglob("*") if path.is_file()):
+            target = folder / file.relative_to(staging)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            file.replace(target)
+
+
+@contextmanager
 def written_whole(path: Path) -> Iterator[Path]:
-    """Gives the path to write to. Its leading dot makes readers of a Parquet folder pass over it."""
-    unfinished = path.with_name(f".{path.name}.part")
-    yield unfinished
-    unfinished.replace(path)
+    """Gives the path to write one file to."""
+    path = path.resolve() if path.is_symlink() else path
+    with files_written_whole(path.parent) as staging:
+        yield staging / path.name
+
+
+def write_whole_text(path: Path, text: str) -> None:
+    with written_whole(path) as unfinished:
+        unfinished.write_text(text, encoding="utf-8")
+
+
+def remove_unfinished(folder: Path) -> None:
+    """Clears what a kill left of a write. Only the folder's one writer may call this."""
+    for staging in folder.glob(f"{_UNFINISHED}*"):
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def require_writable(folder: Path, size: int = 0) -> None:
+    """Tries a small write, and checks for `size` free bytes, before the work that would be lost. It makes nothing."""
+    try:
+        nearest = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+        with tempfile.TemporaryFile(prefix=_UNFINISHED, dir=nearest) as trial:
+            trial.write(b"0")
+        disk = shutil.disk_usage(nearest)
+    except OSError as error:
+        raise InputError(f"Cannot write in '{folder}': {error.strerror}.") from error
+    if disk.total and disk.free < size:  # a mounted bucket may report no size at all
+        raise InputError(f"'{folder}' has {disk.free / 1e6:,.1f} MB free, but saving takes {size / 1e6:,.1f} MB.")
+
+
+def storage_fault(error: BaseException | None) -> str | None:
+    """One line, if a full disk or a folder's rights caused the error."""
+    places: list[str] = []
+    while error is not None:
+        places += [note for note in getattr(error, "__notes__", ()) if note.startswith("while writing")]
+        for cause in (cause for sign, cause in _STORAGE_FAULTS.items() if sign in str(error)):
+            places += [f"at '{error.filename}'"] if isinstance(error, OSError) and error.filename else []
+            return " ".join([cause, *places[:1]]).rstrip(",") + "."
+        error = error.__cause__ or error.__context__
+    return None

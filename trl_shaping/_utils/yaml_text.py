@@ -9,6 +9,7 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from .decoding import decode
 from .errors import InputError
+from .files import written_whole
 
 
 class _DatesAsText(SafeConstructor):
@@ -53,4 +54,5 @@ def load_yaml(text: str, source: str) -> Any:
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
-    YAML().dump(dict(config), path)
+    with written_whole(path) as unfinished:
+        YAML().dump(dict(config), unfinished)

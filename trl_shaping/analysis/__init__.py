@@ -3,8 +3,9 @@
 from .diagnosis import Diagnosis, diagnose
 from .measures import curves, pass_at_k, uncertainty_quantiles
 from .plots import plot_curves, plot_pass_at_k
-from .replaying import Replay, replay
-from .report import write_report
+from .replay_result import Replay
+from .replaying import replay
+from .report.page import write_report
 from .runs import read_rollouts
 from .scorecards import Scorecard, read_scorecard
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .._utils.errors import InputError
 from ..methods.scores import Correctness
 from ..tasks.troubles import SUITE
-from .runs import PathLike
+from .runs import PathLike, Run, open_run
 from .scorecards import BASELINE, MEASURES, START, gap_text, read_scorecard, verdict_of
 from .symptoms import count_symptoms
 from .troubles import TROUBLES, NotMeasuredError, Trouble
@@ -73,7 +73,7 @@ class Diagnosis:
 
 
 def diagnose(
-    run: PathLike, *, correctness_reward: str | None = None, correct_threshold: float | None = None
+    run: PathLike | Run, *, correctness_reward: str | None = None, correct_threshold: float | None = None
 ) -> Diagnosis:
     """Measure common troubles in a run's rollout log, and name the methods that helped with each on tiny models.
 
@@ -88,7 +88,7 @@ def diagnose(
     if not math.isfinite(correct_threshold or 0):
         raise InputError(f"correct_threshold must be a finite number, but got {correct_threshold}.")
     rule = {"reward": correctness_reward, "threshold": correct_threshold}
-    counts, correctness = count_symptoms(run, {key: own for key, own in rule.items() if own is not None})
+    counts, correctness = count_symptoms(open_run(run), {key: own for key, own in rule.items() if own is not None})
     findings = []
     for name, trouble in TROUBLES.items():
         try:

@@ -2,15 +2,17 @@
 
 import logging
 import math
+import shutil
+import tempfile
 import warnings
-from collections import defaultdict
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from tqdm.auto import tqdm
 
 from .._utils.errors import InputError, require_known
@@ -18,7 +20,7 @@ from .._utils.names import as_list
 from ..answers.golds import gold_as_text
 from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
 from ..answers.transcript import prompt_as_text
-from ..runs.rollout_log import REWARD_PREFIX
+from ..runs.rollout_log import REWARD_PREFIX, batch_files, text_array, write_batch
 from ..tasks.sources import read_file
 from ..tasks.table import Table
 from ..tasks.texts import COMPLETION_COLUMNS, is_chat, texts_in
@@ -50,45 +52,63 @@ def logged_files(path: Path) -> list[Path]:
 
 
 def read_grouped_files(path: Path, columns: Mapping[str, Any], read_answer: AnswerReader) -> Run:
-    """A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else prompt."""
+    """Turns the files, one at a time, into a rollout log in a temporary folder that lasts as long as the result."""
     for role in columns:
         require_known("column role", role, _USUAL_NAMES)
-    header_names = [
-        name for given in columns.values() for name in ([*given] if isinstance(given, Mapping) else as_list(given))
-    ]
-    groups = defaultdict(list)
-    for file in tqdm(logged_files(path), f"Reading {path.name}", unit="file", delay=2):
-        table = read_file(
-            file, header_names=[*header_names, *(name for usual in _USUAL_NAMES.values() for name in usual)]
-        )
-        for key, rollout in _rollouts(table, columns):
-            groups[file, key].append(rollout)
-    _warn_if_advantages_disagree(path, groups.values())
-    by_batch: dict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
-    for number, group in enumerate(groups.values()):
-        by_batch[group[0]["step"], len(group)] += [rollout | {"group": number} for rollout in group]
-    if all(size == 1 for _, size in by_batch):
-        raise InputError(f"Every group of '{path}' has one rollout. Give lists of completions, or a 'group' column.")
-
-    if lone := [group[0]["prompt"] for group in groups.values() if len(group) == 1]:
-        logger.warning("%d group(s) of '%s' have one rollout, such as that of %.60r.", len(lone), path, lone[0])
-
-    rows: list[dict[str, Any]] = []
-    batches, total_steps = [], max(by_batch)[0] + 1
-    for (_, size), rollouts in sorted(by_batch.items()):
-        answers = [
-            read_answer(rollout["completion"], rollout["gold"], rollout["prompt"]).answer for rollout in rollouts
-        ]
-        notes = {"group_size": size, "total_steps": total_steps, "scale_rewards": "group", "methods": None}
-        notes["answers_are_maths"] = any(isinstance(answer, MathAnswer) for answer in answers)
-        batches.append((slice(len(rows), len(rows) + len(rollouts)), notes))
-        for rollout, answer in zip(rollouts, answers, strict=True):
-            gold = rollout["gold"]
-            rows.append(
-                rollout | {"answer": answer_as_text(answer), "gold": None if gold is None else gold_as_text(gold)}
+    folder, sizes, lone, agrees = Path(tempfile.mkdtemp()), Counter[int](), "", True
+    try:
+        for file in tqdm(logged_files(path), f"Reading {path.name}", unit="file", delay=1):
+            groups = _groups(file, columns)
+            agrees = agrees and _advantages_agree(groups)
+            lone = lone or next((group[0]["prompt"] for group in groups if len(group) == 1), "")
+            _write_batches(folder, groups, sizes.total(), read_answer)
+            sizes.update(map(len, groups))
+        if max(sizes, default=1) == 1:
+            raise InputError(
+                f"Every group of '{path}' has one rollout. Give lists of completions, or a 'group' column."
             )
-    frame = pd.DataFrame(rows)
-    return Run(path, frame.drop(columns=["logged_advantage"] * frame["logged_advantage"].isna().all().item()), batches)
+    except BaseException:
+        shutil.rmtree(folder)
+        raise
+    if not agrees:
+        logger.warning(
+            "The advantages in '%s' are not GRPO's for the rewards that were read. Unless the run shaped them, "
+            "give its reward columns with their weights, as in '{reward: {accuracy: 1, format: 0.5}}'.",
+            path,
+        )
+    if sizes[1]:
+        logger.warning("%d group(s) of '%s' have one rollout, such as that of %.60r.", sizes[1], path, lone)
+    files = batch_files(folder)
+    run = Run(path, files.values(), {"total_steps": max(files)[0] + 1})
+    weakref.finalize(run, shutil.rmtree, folder, ignore_errors=True)
+    return run
+
+
+def _groups(file: Path, columns: Mapping[str, Any]) -> list[list[dict[str, Any]]]:
+    """A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else prompt."""
+    given = [name for own in columns.values() for name in ([*own] if isinstance(own, Mapping) else as_list(own))]
+    table = read_file(file, header_names=[*given, *(name for usual in _USUAL_NAMES.values() for name in usual)])
+    groups = defaultdict(list)
+    for key, rollout in _rollouts(table, columns):
+        groups[key].append(rollout)
+    return list(groups.values())
+
+
+def _write_batches(folder: Path, groups: list[list[dict[str, Any]]], first: int, read_answer: AnswerReader) -> None:
+    """A batch for each step and size of group. The groups are numbered from `first`."""
+    by_batch: dict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
+    for number, group in enumerate(groups, start=first):
+        by_batch[group[0]["step"], len(group)] += [rollout | {"group": number} for rollout in group]
+    unused = ["logged_advantage"] * all(math.isnan(row["logged_advantage"]) for group in groups for row in group)
+    for number, ((step, size), rollouts) in enumerate(sorted(by_batch.items()), start=first):
+        values = {name: [row[name] for row in rollouts] for name in rollouts[0] if name not in unused}
+        answers = [read_answer(row["completion"], row["gold"], row["prompt"]).answer for row in rollouts]
+        values["answer"] = list(map(answer_as_text, answers))
+        values["gold"] = [None if gold is None else gold_as_text(gold) for gold in values["gold"]]
+        texts = {name: text_array(values[name]) for name in ("prompt", "completion", "gold", "answer")}
+        notes = {"group_size": size, "scale_rewards": "group", "methods": None}
+        notes["answers_are_maths"] = any(isinstance(answer, MathAnswer) for answer in answers)
+        write_batch(folder, step, number, values | texts, notes)
 
 
 def _column(table: Table, role: str, given: str | None) -> str | None:
@@ -159,7 +179,7 @@ def _is_per_rollout(cell: Any, count: int) -> bool:
     return isinstance(cell, list) and len(cell) == count and not is_chat(cell)
 
 
-def _warn_if_advantages_disagree(path: Path, groups: Iterable[list[dict[str, Any]]]) -> None:
+def _advantages_agree(groups: Iterable[list[dict[str, Any]]]) -> bool:
     """In GRPO a group's advantages are its centred rewards times one factor, so a log can check its own rewards."""
     for group in groups:
         pairs = np.array([(rollout["reward"], rollout["logged_advantage"]) for rollout in group])
@@ -168,12 +188,8 @@ def _warn_if_advantages_disagree(path: Path, groups: Iterable[list[dict[str, Any
             centred = [own - own.mean() for own in (rewards, advantages)]
             expected, logged = (own / max(np.abs(own).max(), 1e-9) for own in centred)
             if not np.allclose(expected, logged, atol=1e-2):
-                logger.warning(
-                    "The advantages in '%s' are not GRPO's for the rewards that were read. Unless the run shaped them, "
-                    "give its reward columns with their weights, as in '{reward: {accuracy: 1, format: 0.5}}'.",
-                    path,
-                )
-                return
+                return False
+    return True
 
 
 def _numbers(role: str, cell: Any, count: int) -> list[float]:

@@ -11,12 +11,13 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from .measures import curves, pass_at_k
-from .runs import Runs, read_runs
+from .runs import Runs, open_runs
 
-_TITLES = {
+CURVE_TITLES = {
     "reward": "Reward before shaping",
     "accuracy": "Accuracy",
     "test_exact_match": "Exact match in evaluation",
+    "test_reward": "Reward in evaluation",
     "entropy": "Entropy (TRL's log)",
     "uncertainty": "Uncertainty (top-k entropy)",
     "length": "Length (tokens)",
@@ -28,19 +29,19 @@ _TITLES = {
 
 def plot_curves(runs: Runs, points: int = 25) -> Figure:
     """A panel for each measure that any run has. A longer curve is averaged down to `points` points."""
-    tables = {name: curves(run) for name, run in read_runs(runs).items()}
-    measures = [measure for measure in _TITLES if any(measure in table for table in tables.values())]
+    tables = {name: curves(run) for name, run in open_runs(runs).items()}
+    measures = [measure for measure in CURVE_TITLES if any(measure in table for table in tables.values())]
     width = 4 if len(measures) in (4, 7, 8) else min(len(measures), 3)
     height = math.ceil(len(measures) / width)
     figure = Figure(figsize=(3.2 * width, 2.4 * height + 0.25 * math.ceil(len(tables) / 4) + 0.2), layout="constrained")
     first = None
     for place, measure in enumerate(measures, start=1):
-        axes = figure.add_subplot(height, width, place, title=_TITLES[measure], xlabel="Step", sharex=first)
+        axes = figure.add_subplot(height, width, place, title=CURVE_TITLES[measure], xlabel="Step", sharex=first)
         first = first or axes
         axes.grid(alpha=0.3)
         for number, table in enumerate(tables.values()):
             if measure in table:
-                line = _averaged(table[measure].dropna(), points)
+                line = averaged(table[measure].dropna(), points)
                 axes.plot(line["step"], line[measure], marker="." if len(line) < 10 else None, **_style(number))
     _legend(figure, tables)
     return figure
@@ -48,7 +49,7 @@ def plot_curves(runs: Runs, points: int = 25) -> Figure:
 
 def plot_pass_at_k(runs: Runs, last_share: float = 0.2) -> Figure:
     """`pass_at_k` of each run."""
-    values = {name: pass_at_k(run, last_share) for name, run in read_runs(runs).items()}
+    values = {name: pass_at_k(run, last_share) for name, run in open_runs(runs).items()}
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel="k", ylabel="Pass@k")
     axes.grid(alpha=0.3)
@@ -58,7 +59,7 @@ def plot_pass_at_k(runs: Runs, last_share: float = 0.2) -> Figure:
     return figure
 
 
-def _averaged(line: pd.Series, points: int) -> pd.DataFrame:
+def averaged(line: pd.Series, points: int) -> pd.DataFrame:
     return line.reset_index().groupby(np.arange(len(line)) * points // len(line)).mean()
 
 

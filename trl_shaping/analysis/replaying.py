@@ -1,14 +1,16 @@
 """The advantages that stored rollouts would get under other methods and settings."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from .._utils.errors import InputError
 from .._utils.names import as_list
@@ -19,33 +21,15 @@ from ..methods import EARS, VANE, Groups
 from ..methods.metrics import SIGN_FLIPS, answer_spread, changes_from_plain, plain_advantages
 from ..methods.registry import MethodEntry, build_method, describe, rebuild
 from ..methods.stack import MethodStack, needs_of
+from ..runs.rollout_log import StoredBatch
 from .grouped_file import logged_files, read_grouped_files
-from .runs import PathLike, Run, has_rollout_log, read_run
-from .signals import MissingSignalError, StoredSignals
+from .replay_result import Replay, ReplayedRollouts
+from .runs import PathLike, Run, log_files, open_run
+from .signals import MissingSignalError, Reading, StoredSignals
 
 OWN = "own"
 Methods = MethodEntry | Sequence[MethodEntry]
-
-
-@dataclass(frozen=True)
-class Replay:
-    """What `replay` gives. Printed, it is the summary.
-
-    Attributes:
-        summary: A row for each label, with `sign_flips`, `inverted_groups`, `k_eff` and `max_advantage`. For a run's
-            log, `max_change` is the largest difference from the advantages that were trained on.
-        rollouts: The stored rows, with a column `advantage/<label>` for each label.
-        left_out: For each default method that could not be replayed, the reason.
-    """
-
-    summary: pd.DataFrame
-    rollouts: pd.DataFrame
-    left_out: dict[str, str] = field(default_factory=dict)
-
-    def __repr__(self) -> str:
-        formats = {"sign_flips": "{:.1%}".format, "inverted_groups": "{:.1%}".format, "max_change": "{:.4f}".format}
-        table = self.summary.to_string(formatters=formats, float_format="{:.2f}".format)
-        return "\n".join([table, *(f"Left out: {label} {reason}" for label, reason in self.left_out.items())])
+_SMALL_LOG = 32_000_000  # bytes on disk
 
 
 def replay(
@@ -60,7 +44,10 @@ def replay(
 ) -> Replay:
     """Recompute the advantages of a rollout log, of TRL's, verl's or ms-swift's log, or of a file of rollouts.
 
+    It loads no policy, and holds one batch of the log at a time.
+
     Args:
+        source: A run's `output_dir`, another trainer's log, or a file.
         methods: By label, anything that `build_method` takes, a list of such, or "own" for the run's own methods. By
             default GRPO, the run's own, EARS and VANE, each if the source has what it needs.
         embedding_model: Embed the completions with this, in place of any embeddings in the log.
@@ -70,82 +57,112 @@ def replay(
         answer_extractor: For a file: how to tell answers apart, as in the trainers.
         correctness_reward, correct_threshold: As in the trainers, in place of the run's own. In a file, a reward's name
             is that of its column.
+
+    Example:
+        >>> print(replay("runs/grpo", {"gentle": EARS(alpha=0.25), "both": [VANE(), EARS()]}))
     """
     path = Path(source).expanduser()
-    is_ours = has_rollout_log(path) or not logged_files(path)
+    is_ours = log_files(path) or not logged_files(path)
     if is_ours and (columns or answer_extractor != "auto"):
         raise InputError(
             f"columns and answer_extractor are for a file or another trainer's log, and '{source}' is neither."
         )
-    run = read_run(path) if is_ours else read_grouped_files(path, columns or {}, answer_reader(answer_extractor))
+    run = open_run(path) if is_ours else read_grouped_files(path, columns or {}, answer_reader(answer_extractor))
+    run.hold_if_under(_SMALL_LOG)
     own: dict[str, Methods] = {OWN: OWN} if is_ours else {}
     choices = methods or {"grpo": [], **own, "ears": EARS(), "vane": VANE()}
-    given = [build_method(entry) for choice in choices.values() if choice != OWN for entry in as_list(choice)]
+    rows = [_Row(label, choice, run.batch(0)) for label, choice in choices.items()]
     # One way to tell answers apart serves all rows, so that their K_eff can be compared.
-    by_value = any("answers" in needs_of(method) for method in given)
+    by_value = any("answers" in needs_of(method) for row in rows for method in row.stack.methods)
     rule = {"reward": correctness_reward, "threshold": correct_threshold}
-    signals = StoredSignals(run, embedding_model, by_value, {key: own for key, own in rule.items() if own is not None})
-    summary, advantages, left_out = {}, {}, {}
-    for label, choice in choices.items():
-        try:
-            batches = _replayed(run, signals, None if choice == OWN else _stack(choice, run), label)
-        except MissingSignalError as error:
-            if methods:
-                raise InputError(f"{label} {error}") from None
-            left_out[label] = str(error)
-            continue
-        flat = torch.zeros(len(run.rows))  # a group that dynamic sampling dropped stays at 0
-        for (rows, _), (_, values) in zip(run.batches, batches, strict=True):
-            flat[rows.start : rows.start + values.numel()] = values.flatten()
-        advantages[f"advantage/{label}"] = flat.numpy()
-        summary[label] = _summary(batches, run, flat.numpy())
-    return Replay(pd.DataFrame(summary).T, run.rows.assign(**advantages), left_out)
+    reading = Reading(path, embedding_model, by_value, {key: own for key, own in rule.items() if own is not None})
+    for together in _without_shared_state(rows):
+        groups, rollouts = _one_pass(run, together, reading, may_leave_out=not methods)
+    summary = pd.DataFrame({row.label: row.summary() for row in rows if not row.lack}).T
+    summary.attrs = {"groups": groups, "rollouts": rollouts}
+    advantages = {f"advantage/{row.label}": row.advantages for row in rows if not row.lack}
+    return Replay(summary, ReplayedRollouts(run, advantages), {row.label: row.lack for row in rows if row.lack})
 
 
-def _replayed(run: Run, signals: StoredSignals, given: MethodStack | None, label: str) -> list[tuple[Groups, Tensor]]:
-    """Each batch's trained groups and their advantages, under the given methods or else under the run's own."""
-    results, stack, logged = [], given or MethodStack([]), list[Any]()
-    with stack.state_restored():
-        for rows, notes in tqdm(run.batches, label, unit="batch", delay=2):
-            if given is None and notes["methods"] != logged:  # a resumed run may have changed its methods
-                stack, logged = _logged_stack(run, notes, stack.state_dict()), notes["methods"]
-            stop = (
-                rows.start + notes["trained_groups"] * notes["group_size"] if "trained_groups" in notes else rows.stop
+class _Row:
+    """One label's way through the log. `lack` says why it had to stop, if it did."""
+
+    def __init__(self, label: str, choice: Methods, first: StoredBatch) -> None:
+        self.label, self.lack = label, ""
+        self.stack = MethodStack([] if choice == OWN else [build_method(entry) for entry in as_list(choice)])
+        self.advantages: list[NDArray[Any]] = []
+        self._is_own, self._logged_methods = choice == OWN, list[Any]()
+        self._first_step, self._first_methods = first.step, first.notes["methods"] or ()
+        self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
+        self._largest: dict[str, float] = defaultdict(float)
+
+    def add(self, batch: StoredBatch, signals: StoredSignals) -> None:
+        if self._is_own and batch.notes["methods"] != self._logged_methods:  # a resumed run may have changed them
+            self._take_methods(batch.notes)
+        per_token = None if self._is_own else self.stack.token_method
+        if per_token and describe(per_token) not in self._first_methods:
+            raise MissingSignalError("needs each token's logprob during the update, which no log has.")
+        groups = signals.groups(self.stack)
+        advantages = self.stack.run(groups).advantages
+        every = np.zeros((batch.group_count, batch.group_size), np.float32)  # a dropped group stays at 0
+        every[: len(advantages)] = advantages.detach().float().numpy()
+        self.advantages.append(every.ravel())
+        self._count(groups, advantages)
+        changes = {"max_change": batch.grouped("advantage") - every} if "advantage" in batch.names else {}
+        for name, values in {"max_advantage": every, **changes}.items():
+            self._largest[name] = max(self._largest[name], float(np.nanmax(np.abs(values), initial=0)))
+
+    def summary(self) -> dict[str, float]:
+        return {name: (total / count).item() for name, (total, count) in self._sums.items()} | self._largest
+
+    def _count(self, groups: Groups, advantages: Tensor) -> None:
+        parts = {
+            "sign_flips": changes_from_plain(plain_advantages(groups), advantages)[SIGN_FLIPS],
+            "inverted_groups": inverted_groups(groups.rewards, advantages)[has_signal(groups.rewards)],
+            "k_eff": answer_spread(groups, advantages),
+        }
+        for name, values in parts.items():
+            self._sums[name] += torch.stack([values.double().nansum(), (~values.double().isnan()).sum()])
+
+    def _take_methods(self, notes: dict[str, Any]) -> None:
+        methods = None if notes["methods"] is None else rebuild(notes["methods"])
+        if methods is None:
+            raise MissingSignalError("needs the run's methods, which are not the built-in ones. Name them yourself.")
+        stack = MethodStack(methods)  # the log has the advantages from before any per-token hook
+        if stack.stateful and (notes.get("logged_every", 1) > 1 or self._first_step > 0):
+            raise MissingSignalError(
+                f"needs every step for the state of {next(iter(stack.stateful))}, but the log has gaps."
             )
-            groups = signals.groups(stack, slice(rows.start, stop), notes)
-            results.append((replace(groups, embeddings=None), stack.run(groups).advantages))
-    return results
+        stack.load_state_dict(self.stack.state_dict())
+        self.stack, self._logged_methods = stack, notes["methods"]
 
 
-def _logged_stack(run: Run, notes: dict[str, Any], states: Mapping[str, Any]) -> MethodStack:
-    methods = None if notes["methods"] is None else rebuild(notes["methods"])
-    if methods is None:
-        raise MissingSignalError("needs the run's methods, which are not the built-in ones. Name them yourself.")
-    stack = MethodStack(methods)  # the log has the advantages from before any per-token hook
-    if stack.stateful and (notes.get("logged_every", 1) > 1 or run.rows["step"].iloc[0] > 0):
-        raise MissingSignalError(
-            f"needs every step for the state of {next(iter(stack.stateful))}, but the log has gaps."
-        )
-    stack.load_state_dict(states)
-    return stack
+def _without_shared_state(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
+    """Rows share a pass through the log, unless they hold the same stateful object, which would count twice."""
+    together: list[_Row] = []
+    for row in rows:
+        in_use = {id(method) for other in together for method in other.stack.stateful.values()}
+        if in_use.intersection(map(id, row.stack.stateful.values())):
+            yield together
+            together = []
+        together.append(row)
+    yield together
 
 
-def _stack(choice: Methods, run: Run) -> MethodStack:
-    stack = MethodStack([build_method(entry) for entry in as_list(choice)])
-    if stack.token_method is not None and describe(stack.token_method) not in (run.batches[0][1]["methods"] or ()):
-        raise MissingSignalError("needs each token's logprob during the update, which no log has.")
-    return stack
-
-
-def _summary(batches: list[tuple[Groups, Tensor]], run: Run, flat: object) -> dict[str, float]:
-    flips, inverted, spread = [], [], []
-    for groups, advantages in batches:
-        flips.append(changes_from_plain(plain_advantages(groups), advantages)[SIGN_FLIPS].flatten())
-        inverted.append(inverted_groups(groups.rewards, advantages)[has_signal(groups.rewards)])
-        spread.append(answer_spread(groups, advantages))
-    parts = {"sign_flips": flips, "inverted_groups": inverted, "k_eff": spread}
-    summary = {name: torch.cat(values).double().nanmean().item() for name, values in parts.items()}
-    summary["max_advantage"] = max(advantages.abs().max().item() for _, advantages in batches)
-    if "advantage" in run.rows:
-        summary["max_change"] = (run.rows["advantage"] - flat).abs().max()
-    return summary
+def _one_pass(run: Run, rows: Sequence[_Row], reading: Reading, may_leave_out: bool) -> tuple[int, int]:
+    """Gives the numbers of groups and of rollouts."""
+    groups = rollouts = 0
+    with ExitStack() as restoring:
+        for row in rows:
+            restoring.enter_context(row.stack.state_restored())
+        for batch in run.batches("Replaying"):
+            signals = StoredSignals(batch, reading)
+            for row in (row for row in rows if not row.lack):
+                try:
+                    row.add(batch, signals)
+                except MissingSignalError as error:
+                    if not may_leave_out:
+                        raise InputError(f"{row.label} {error}") from None
+                    row.lack = str(error)
+            groups, rollouts = groups + batch.group_count, rollouts + batch.group_count * batch.group_size
+    return groups, rollouts

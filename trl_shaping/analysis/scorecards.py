@@ -108,7 +108,6 @@ def read_scorecard(file: PathLike | None = None) -> Scorecard:
 
 
 def write_scores(path: Path, scores: pd.DataFrame) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
     with written_whole(path) as unfinished:
         scores[COLUMNS].assign(format_version=FORMAT_VERSION).to_csv(unfinished, index=False, float_format="%g")
 

@@ -1,49 +1,42 @@
 """What `diagnose` counts in a rollout log. It holds one batch at a time, and reads no prompt or completion."""
 
-import json
 from collections import Counter
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
-from tqdm.auto import tqdm
 
 from .._utils.errors import InputError, require_known
 from ..answers.choices import gold_choices
 from ..answers.math_grader import spelling_class
 from ..methods.scores import Correctness
-from ..runs.record import RUN_FILE
-from ..runs.rollout_log import REWARD_PREFIX, read_batch
+from ..runs.rollout_log import REWARD_PREFIX
 from .measures import correctness_rule
-from .runs import PathLike, log_files
+from .runs import Run
 
 _COLUMNS = ("answer", "gold", "reward", "length")
 _UNSOUND_BELOW = 0.25  # how far under the best process reward, as a share of it
 Rows = Mapping[str, NDArray[Any]]  # columns, shaped [groups, group_size]
 
 
-def count_symptoms(run: PathLike, given: Mapping[str, Any]) -> tuple[pd.DataFrame, Correctness | None]:
+def count_symptoms(run: Run, given: Mapping[str, Any]) -> tuple[pd.DataFrame, Correctness | None]:
     """A row of counts for each batch, and the rule by which a rollout was right.
 
     A count that the log gives no means to take is 0 or has no column.
     `given` has any fields of `Correctness` that take the place of the run's own.
     """
-    files = log_files(run)
-    cap, counts, process_scores = _length_cap(files[0].parent.parent), [], []
-    for file in tqdm(files, f"Diagnosing {Path(run).name}", unit="batch", delay=2):
-        table, notes = read_batch(file, _COLUMNS)
-        rows = {name: table[name].to_numpy().reshape(-1, notes["group_size"]) for name in table.column_names}
-        names = [name.removeprefix(REWARD_PREFIX) for name in rows if name.startswith(REWARD_PREFIX)]
-        rule = replace(correctness_rule(notes, names) or Correctness(""), **given)
+    cap, counts, process_scores = run.record.get("config", {}).get("max_completion_length"), [], []
+    for batch in run.batches("Diagnosing"):
+        notes, names = batch.notes, batch.reward_names
+        rows = {name: batch.grouped(name) for name in (*_COLUMNS, *(REWARD_PREFIX + name for name in names))}
+        rule = replace(correctness_rule(batch) or Correctness(""), **given)
         if "reward" in given:
             require_known("correctness_reward", rule.reward, names)
-        scores = rows.get(REWARD_PREFIX + rule.reward, np.full(rows["length"].shape, np.nan))
+        scores = rows.get(REWARD_PREFIX + rule.reward, batch.unknown())
         right, wrong = scores >= rule.threshold, scores < rule.threshold  # NaN is neither
         counts.append(
             _of_lengths(rows["length"], cap)
@@ -53,12 +46,6 @@ def count_symptoms(run: PathLike, given: Mapping[str, Any]) -> tuple[pd.DataFram
         process = next((name for name in names if "process" in name and name != rule.reward), None)
         process_scores.append(rows[REWARD_PREFIX + process][right] if process else np.empty(0))
     return pd.DataFrame(counts).fillna(0).assign(**_of_process_scores(process_scores)), rule if rule.reward else None
-
-
-def _length_cap(run: Path) -> int | None:
-    with suppress(OSError, ValueError, KeyError, TypeError):
-        return int(json.loads((run / RUN_FILE).read_bytes())["config"]["max_completion_length"])
-    return None
 
 
 def _of_lengths(lengths: NDArray[Any], cap: int | None) -> dict[str, float]:

@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Sequence
 
 from .. import __version__
-from .._utils.errors import InputError, require_known
+from .._utils.errors import require_known
+from .._utils.exits import without_traceback
 from . import check, compare, data, diagnose, evaluate, quickstart, replay, report, sweep
 from .config_commands import ConfigCommand, end_training
 
@@ -59,13 +60,11 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, Sequence[str]]
 
 def main(argv: Sequence[str] | None = None) -> None:
     try:
-        try:
-            _run(list(sys.argv[1:] if argv is None else argv))
-        finally:
-            sys.stdout.flush()
-    except InputError as error:
-        print(f"trl-shaping: error: {error}", file=sys.stderr)
-        raise SystemExit(2) from error
+        with without_traceback():
+            try:
+                _run(list(sys.argv[1:] if argv is None else argv))
+            finally:
+                sys.stdout.flush()
     except BrokenPipeError:  # the reader has gone, as with `| head`. Python would flush again on exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         raise SystemExit(141) from None  # as for a process that SIGPIPE ends

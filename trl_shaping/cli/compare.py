@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from .._utils.files import require_writable, written_whole
 from .sweep import add_plan_flags
 
 _LEGEND = """Scores are in per cent, as the mean ± the standard deviation over seeds. A difference is from the baseline.
@@ -27,6 +28,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     from ..evaluation import compare
 
     sources, shows_training, plot = (options.pop(name) for name in ("sources", "training", "plot"))
+    if plot:
+        require_writable(plot.parent)
     if len(sources) > 1:
         options["baseline"] = options["baseline"] or (sources[0].parent if sources[0].is_file() else sources[0])
     table = compare(sources if len(sources) > 1 else sources[0], **{k: v for k, v in options.items() if v})
@@ -43,8 +46,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         ]
         print(f"\nIn training, as means over the logged steps\n\n{_markdown([['Setting', *means], *lines])}")
     if plot:
-        plot.parent.mkdir(parents=True, exist_ok=True)
-        plot_differences(table).savefig(plot)
+        with written_whole(plot) as unfinished:
+            plot_differences(table).savefig(unfinished)
 
 
 def _cells(row: Any) -> list[str]:

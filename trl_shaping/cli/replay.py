@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from .._utils.errors import InputError
+from .._utils.files import require_writable
 from .._utils.yaml_text import inline_mapping, load_yaml
 
 _LEGEND = """
@@ -31,6 +32,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         options.output.suffix != ".parquet" or options.output.resolve() == Path(options.source).resolve()
     ):
         raise InputError(f"--output must be a .parquet file other than the source, but got '{options.output}'.")
+    if options.output:
+        require_writable(options.output.parent)
     result = replay(
         options.source,
         {text: load_yaml(text, f"'{text}'") for text in options.method} or None,
@@ -40,9 +43,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         correctness_reward=options.correctness_reward,
         correct_threshold=options.correct_threshold,
     )
-    groups = result.rollouts.groupby(["step", "group"]).ngroups
-    print(f"{len(result.rollouts):,} rollouts in {groups:,} groups\n{result}\n{_LEGEND}")
+    print("{rollouts:,} rollouts in {groups:,} groups".format(**result.summary.attrs), result, _LEGEND, sep="\n")
     if options.output:
-        options.output.parent.mkdir(parents=True, exist_ok=True)
-        result.rollouts.to_parquet(options.output)
+        result.save(options.output)
         print(f"Saved to {options.output}")

@@ -10,7 +10,7 @@ from .._utils.errors import InputError, require_known
 from .._utils.names import file_name
 from .._utils.settings import Config, load_settings, setting
 from .._utils.yaml_text import inline_mapping
-from ..runs.journal import sole_writer
+from ..runs.locks import sole_writer
 from ..sampling import LocalModel
 from ..sampling.checkpoints import lacks_chat_template
 from .results import (

@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from .._utils.errors import InputError
-from .._utils.files import written_whole
+from .._utils.files import write_whole_text
 from .._utils.plain import as_plain
 from ..answers.choices import gold_choices
 from ..runs.journal import require_same_settings
@@ -114,8 +114,7 @@ def save_results(
         "tasks": {name: result.summary for name, result in results.items()},
         "questions": {name: result.questions for name, result in results.items()},
     }
-    with written_whole(folder / RESULTS_FILE) as unfinished:
-        unfinished.write_text(json.dumps(content, indent=1) + "\n")
+    write_whole_text(folder / RESULTS_FILE, json.dumps(content, indent=1) + "\n")
 
 
 def _set_metrics(golds: Sequence[str], graded: Sequence[Sequence[Graded]]) -> dict[str, list[float]]:

@@ -20,7 +20,7 @@ def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:
 
     The keys are those of `trl-shaping train-async`.
     """
-    shaping, data, _, model, args = training_settings(SETTINGS, config, keys)
+    shaping, data, folder, model, args = training_settings(SETTINGS, config, keys)
     inputs, arguments = shaping_inputs(shaping, data, model, args), trainer_arguments(model, args)
     unsupported = {
         "evaluate while it trains": inputs.pop("eval_dataset"),
@@ -31,5 +31,5 @@ def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:
     for wish in (wish for wish, is_asked in unsupported.items() if is_asked):
         raise InputError(f"TRL's async trainer cannot {wish}.")
     trainer = AsyncShapedGRPOTrainer(**inputs, **arguments)
-    record_settings(trainer, shaping, data, model)
+    record_settings(trainer, shaping, data, folder, model)
     return train_and_save(trainer)

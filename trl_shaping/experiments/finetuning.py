@@ -37,13 +37,13 @@ def sft(config: Config = None, **keys: Any) -> SFTTrainer:
 
 
 def build_sft_trainer(config: Config = None, **keys: Any) -> SFTTrainer:
-    data, batch, _, model, args = training_settings(SETTINGS, config, keys)
+    data, batch, folder, model, args = training_settings(SETTINGS, config, keys)
     as_strings = not args.chat_template_path and lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
     train, test = load_splits(data, args.eval_strategy != "no" or args.eval_on_start, as_strings)
     trainer = _SFTTrainer(
         train_dataset=with_targets(train), eval_dataset=test and with_targets(test), **trainer_arguments(model, args)
     )
-    record_settings(trainer, data, batch, model)
+    record_settings(trainer, data, batch, folder, model)
     return trainer
 
 

@@ -2,16 +2,17 @@
 
 import json
 import os
+import shutil
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 from matplotlib.figure import Figure
 
+from .._utils.files import write_whole_text, written_whole
 from ..analysis import write_report
-from ..rewards import set_correctness_reward
-from ..sampling import LocalModel, Request
-from ..tasks import load_task
+from ..evaluation import evaluate
+from ..runs.locks import sole_writer
 from .training import build_trainer
 from .warm_starting import run_quietly, train_tiny_model
 
@@ -34,7 +35,11 @@ def quickstart(output_dir: str | os.PathLike[str] = "runs/quickstart", seed: int
 
     `output_dir` gets the configs, the models, `summary.json`, `quickstart.png` and `report.html`.
     """
-    folder = Path(output_dir)
+    with sole_writer(folder := Path(output_dir)):
+        return _compare_methods(folder, seed)
+
+
+def _compare_methods(folder: Path, seed: int) -> pd.DataFrame:
     print("Warm start", flush=True)
     start = train_tiny_model(folder, seed)
     before = _exact_match(start, seed)
@@ -45,19 +50,19 @@ def quickstart(output_dir: str | os.PathLike[str] = "runs/quickstart", seed: int
         histories[method] = run_quietly(build_trainer, config, folder / method)
         summary[method] = {"before": before, "after": _exact_match(folder / method, seed)}
 
-    (folder / "summary.json").write_text(json.dumps(summary, indent=2) + "\n")
-    _plot(histories, summary).savefig(folder / "quickstart.png", dpi=120)
+    write_whole_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+    with written_whole(folder / "quickstart.png") as picture:
+        _plot(histories, summary).savefig(picture, dpi=120)
     write_report([folder / method for method in METHODS], folder / "report.html")
     return pd.DataFrame(summary).T.rename_axis("method")
 
 
-def _exact_match(checkpoint: Path, seed: int) -> float:
-    test = load_task("number_sets", "test")[:]
-    model = LocalModel(model_name_or_path=str(checkpoint), max_new_tokens=MAX_NEW_TOKENS, seed=seed, batch_size=250)
-    requests = [Request("", prompt) for prompt in test["prompt"]]
-    by_key = {request.key: completion.text for batch in model.sample(requests) for request, completion in batch}
-    texts = [by_key[request.key] for request in requests]
-    return set_correctness_reward(test["prompt"], texts, answer=test["answer"]).count(1.0) / len(texts)
+def _exact_match(model: Path, seed: int) -> float:
+    """The results go where the report finds them, in place of those of an earlier quickstart."""
+    shutil.rmtree(results := model / "quickstart-eval", ignore_errors=True)
+    sampling = {"max_new_tokens": MAX_NEW_TOKENS, "temperature": 1, "top_p": 1, "seed": seed, "batch_size": 250}
+    scores = evaluate(sampling, model_name_or_path=model, tasks=["number_sets"], output_dir=results)
+    return float(scores.set_index("metric")["value"]["exact_match"])
 
 
 def _plot(histories: dict[str, list[dict[str, Any]]], summary: dict[str, dict[str, float]]) -> Figure:

@@ -50,14 +50,14 @@ def train_reward_model(config: Config = None, **keys: Any) -> ProcessRewardTrain
 
 
 def build_reward_model_trainer(config: Config = None, **keys: Any) -> ProcessRewardTrainer:
-    data, batch, _, model, args = training_settings(SETTINGS, config, keys)
+    data, batch, folder, model, args = training_settings(SETTINGS, config, keys)
     rows = _read(data.dataset_name)
     read_scores(rows, find_teachers(rows, args.teachers))  # before the split, so that an error has the file's row
     train, test = hold_out(rows, "question", data.test_split_size) if data.test_split_size else (rows, None)
     if test is None and args.eval_strategy != "no":
         raise InputError("eval_strategy is set, but test_split_size is 0.")
     trainer = ProcessRewardTrainer(train_dataset=train, eval_dataset=test, **trainer_arguments(model, args))
-    record_settings(trainer, data, batch, model)
+    record_settings(trainer, data, batch, folder, model)
     return trainer
 
 

@@ -11,20 +11,20 @@ from transformers import AutoConfig, Trainer, TrainingArguments
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from .._utils.errors import InputError, require_positive
-from .._utils.files import holds
+from .._utils.files import holds, require_writable
 from .._utils.ranks import gather
 from .._utils.secrets import without_secrets
 from .._utils.settings import Config, build_settings, read_settings, setting
 from .._utils.yaml_text import inline_yaml
-from ..runs.checkpoints import STATE_FILE, checkpoints, has_whole_state, is_replaced, mark_replaced, saving_whole
+from ..runs.checkpoints import STATE_FILE, checkpoints, has_whole_state, is_replaced, mark_replaced
+from ..runs.locks import TRAINING_LOCK, sole_trainer
 from ..sampling.checkpoints import loading_model
+from .saving import require_room, save_whole_model
 
 Trained = TypeVar("Trained", bound=Trainer)
 
 _SIGNS_OF_A_FINISHED_RUN = ("*.safetensors", STATE_FILE)
 _SIGNS_OF_A_RUN = ("checkpoint-*", *_SIGNS_OF_A_FINISHED_RUN)
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-_MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
 
 
 @dataclass
@@ -47,7 +47,12 @@ def training_settings(types: Sequence[type], config: Config, keywords: Mapping[s
     if values.get("global_batch_size") is not None:
         values |= _accumulation(values)
     *_, folder, _, args = settings = build_settings(types, values)
-    _guard_folder(folder, args)
+    if any(gather([(Path(args.output_dir) / TRAINING_LOCK).exists()])):
+        with sole_trainer(Path(args.output_dir)):  # only to be refused now, before a model loads
+            pass
+    if args.should_save:
+        require_writable(Path(args.output_dir))
+    _guard_folder(folder.overwrite_output_dir, args)
     return settings
 
 
@@ -65,9 +70,9 @@ def _accumulation(values: Mapping[str, Any]) -> dict[str, int]:
     return {"per_device_train_batch_size": micro_batch, "gradient_accumulation_steps": per_process // micro_batch}
 
 
-def _guard_folder(folder: FolderArguments, args: TrainingArguments) -> None:
+def _guard_folder(overwrites: bool, args: TrainingArguments) -> None:
     run, choice = Path(args.output_dir), _checkpoint(args)
-    if folder.overwrite_output_dir or _continues(run, choice) or not holds(run, _SIGNS_OF_A_RUN):
+    if overwrites or _continues(run, choice) or not holds(run, _SIGNS_OF_A_RUN):
         return
     if choice is None:
         remedy = "set resume_from_checkpoint or overwrite_output_dir"
@@ -111,27 +116,19 @@ def record_settings(trainer: Any, *settings: Any) -> None:
 
 def train_and_save(trainer: Trained) -> Trained:
     run, choice = Path(trainer.args.output_dir), _checkpoint(trainer.args)
-    if not any(gather([_continues(run, choice)])):
-        if trainer.args.should_save:
-            mark_replaced(run)
-        if choice is True:  # so that one command serves for the first start and for each restart
-            trainer.accelerator.print(f"'{run}' has no checkpoint to resume from, so the run starts at step 0.")
-            choice = None
-    trainer.train(resume_from_checkpoint=choice)
-    if trainer.args.should_save:
-        _remove_older_model(run, trainer.model.config.name_or_path)
-    with saving_whole(trainer):
-        trainer.save_model()  # which also pushes to the Hub if the config says so
-    trainer.save_state()
+    with sole_trainer(run):
+        # Again, since another run may have ended here while this one loaded its model.
+        _guard_folder(trainer._record.job_settings["overwrite_output_dir"], trainer.args)
+        require_room(trainer)
+        if not any(gather([_continues(run, choice)])):
+            if trainer.args.should_save:
+                mark_replaced(run)
+            if choice is True:  # so that one command serves for the first start and for each restart
+                trainer.accelerator.print(f"'{run}' has no checkpoint to resume from, so the run starts at step 0.")
+                choice = None
+        trainer.train(resume_from_checkpoint=choice)
+        save_whole_model(trainer)
     return trainer
-
-
-def _remove_older_model(folder: Path, base_model: str) -> None:
-    """transformers would load an old adapter onto new weights, or old weights under a new adapter."""
-    is_base = folder.resolve() == Path(base_model).resolve()
-    for pattern in _ADAPTER_FILES + (() if is_base else _MODEL_FILES):
-        for file in folder.glob(pattern):
-            file.unlink()
 
 
 def _continues(run: Path, choice: str | bool | None) -> bool:

@@ -50,13 +50,13 @@ def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
 
 
 def build_trainer(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
-    shaping, data, batch, _, model, args = training_settings(SETTINGS, config, keys)
+    shaping, data, batch, folder, model, args = training_settings(SETTINGS, config, keys)
     inputs = shaping_inputs(shaping, data, model, args)
     prompts_per_batch, count = args.generation_batch_size // args.num_generations, len(inputs["train_dataset"])
     if count < prompts_per_batch:
         raise InputError(f"A generation batch takes {prompts_per_batch} prompts, but the data has only {count}.")
     trainer = ShapedGRPOTrainer(**inputs, **trainer_arguments(model, args))
-    record_settings(trainer, shaping, data, batch, model)
+    record_settings(trainer, shaping, data, batch, folder, model)
     return trainer
 
 

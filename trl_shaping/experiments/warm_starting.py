@@ -11,9 +11,11 @@ import transformers
 from transformers import ProgressCallback
 
 from .._utils.errors import InputError, require_known
+from .._utils.files import written_whole
 from .._utils.settings import Config, load_settings, setting
 from .._utils.yaml_text import write_config
 from ..answers.tags import think_answer
+from ..runs.locks import sole_writer
 from ..tasks.prompts import PromptStyle
 from ..tasks.rows import Item
 from ..tasks.worked import GENERATED, careless_items, teacher_items
@@ -63,10 +65,11 @@ def warm_start(config: Config = None, **keys: Any) -> Path:
     folder = Path(args.output_dir)
     if any(folder.glob("warm-start/*.safetensors")) and not args.overwrite_output_dir:
         raise InputError(f"'{folder}' already holds a model. Choose another output_dir, or set overwrite_output_dir.")
-    model = train_tiny_model(folder, args.seed, args.dataset_name, args.max_steps)
-    for number in range(1, TEACHERS + 1):
-        items = teacher_items(args.dataset_name, random.Random(f"{args.seed} {number}"))
-        _write_traces(folder / f"teacher-{number}.jsonl", items)
+    with sole_writer(folder):
+        model = train_tiny_model(folder, args.seed, args.dataset_name, args.max_steps)
+        for number in range(1, TEACHERS + 1):
+            items = teacher_items(args.dataset_name, random.Random(f"{args.seed} {number}"))
+            _write_traces(folder / f"teacher-{number}.jsonl", items)
     return model
 
 
@@ -94,7 +97,7 @@ def run_quietly(build: Callable[..., Any], config: dict[str, Any], output_dir: P
 
 
 def _write_traces(path: Path, items: Sequence[Item]) -> None:
-    with path.open("w", encoding="utf-8") as traces:
+    with written_whole(path) as unfinished, unfinished.open("w", encoding="utf-8") as traces:
         for item in items:
             completion = [{"role": "assistant", "content": think_answer(item.reasoning or "", item.answer)}]
             print(

@@ -24,6 +24,7 @@ from .._utils.ranks import gather, rank
 logger = logging.getLogger(__name__)
 
 STATE_FILE = "trainer_state.json"
+REFERENCE_FILE = "reference.pt"
 _REPLACED_MARK = "replaced_by_a_later_run"
 _WEIGHTS = ("*.safetensors", "*/adapter_model.*", "*model*.bin", "pytorch_model_fsdp*", "global_step*")
 _OPTIMISER = ("optimizer*", "global_step*")
@@ -78,10 +79,17 @@ def checkpoints(run: Path) -> dict[int, Path]:
 
 
 def mark_replaced(run: Path) -> None:
+    """Marks the checkpoints and the final model as an earlier run's."""
+    if holds(run, ["*.safetensors", STATE_FILE]):
+        (run / _REPLACED_MARK).touch()
     for folder in checkpoints(run).values():
         times = folder.stat()
         (folder / _REPLACED_MARK).touch()
         os.utime(folder, ns=(times.st_atime_ns, times.st_mtime_ns))  # `save_total_limit` goes by age
+
+
+def mark_current(run: Path) -> None:
+    (run / _REPLACED_MARK).unlink(missing_ok=True)
 
 
 def is_replaced(folder: Path) -> bool:
@@ -124,5 +132,7 @@ def _is_whole(file: Path) -> bool:
                 return True
         except (SafetensorError, OSError):
             return False
-    is_from_torch = file.match("rng_state*.pth") or file.match("*_states.pt") or file.stem in ("optimizer", "scheduler")
+    is_from_torch = any(
+        map(file.match, ("rng_state*.pth", "*_states.pt", "optimizer.*", "scheduler.*", REFERENCE_FILE))
+    )
     return not (is_from_torch and file.is_file()) or zipfile.is_zipfile(file)

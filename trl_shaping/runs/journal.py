@@ -3,18 +3,17 @@
 import json
 import os
 import threading
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from .._utils.errors import InputError
+from .._utils.files import writing_in
 from .._utils.secrets import without_secrets
 from .versions import require_readable
 
 FORMAT_VERSION = 1
+_MORE = "more_in_batch"
 
 Record = dict[str, Any]
 
@@ -43,25 +42,27 @@ class Journal:
         return self._records.get(key)
 
     def save(self, *records: Record) -> None:
-        with self._lock:
+        """The records count only if all of them reach the file, since a sample depends on the rest of its batch."""
+        marked = [*(record | {_MORE: True} for record in records[:-1]), *records[-1:]]
+        with self._lock, writing_in(self._path.parent):
             # The header is written with the first record, so that settings which gave no record can still be changed.
-            lines = records if self._whole_bytes else (self._header, *records)
+            lines = marked if self._whole_bytes else [self._header, *marked]
             written = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab") as file:
-                file.truncate(self._whole_bytes)  # drops a line that a kill or a full disk cut short
+                file.truncate(self._whole_bytes)  # drops a batch that a kill or a full disk cut short
                 file.write(written)
                 file.flush()
                 os.fsync(file.fileno())
             self._whole_bytes += len(written)
-            for record in records:
-                self._keep(record)
+            self._records.update(map(self._entry, records))
 
-    def _keep(self, record: Record) -> None:
-        record = self._defaults | record
-        self._records[record["key"]] = {field: record[field] for field in self._fields}
+    def _entry(self, record: Record) -> tuple[str, Record]:
+        return record["key"], {field: (self._defaults | record)[field] for field in self._fields}
 
     def _read(self) -> None:
+        batch: list[tuple[str, Record]] = []
+        length, is_open = 0, False
         with self._path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if not line.endswith(b"\n") and not _is_json(line):
@@ -72,12 +73,17 @@ class Journal:
                         require_readable(self._path, header["format_version"], FORMAT_VERSION)
                         require_same_settings(self._path, without_secrets(header["settings"]), self._header["settings"])
                     elif line.strip():
-                        self._keep(json.loads(line))
+                        batch.append(self._entry(record := json.loads(line)))
+                        is_open = _MORE in record
                 except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
                     raise InputError(
                         f"'{self._path}', line {number} is damaged. Mend it, or delete it to have it made again."
                     ) from error
-                self._whole_bytes += len(line)
+                length += len(line)
+                if is_open:
+                    continue
+                self._records.update(batch)
+                self._whole_bytes, batch = length, []
                 if not line.endswith(b"\n"):  # as an editor may leave it
                     with self._path.open("ab") as end:
                         self._whole_bytes += end.write(b"\n")
@@ -91,17 +97,6 @@ def require_same_settings(path: Path, saved: dict[str, Any], wanted: dict[str, A
             f"'{path}' was made with another {' and '.join(changed)}. Restore the settings at the top of that file, "
             "or to start afresh, move it away or choose another output_dir."
         )
-
-
-@contextmanager
-def sole_writer(folder: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
-    except Timeout as error:
-        raise InputError(f"Another run is writing to '{folder}'. This command runs as one process.") from error
-    with lock:
-        yield
 
 
 def _is_json(line: bytes) -> bool:

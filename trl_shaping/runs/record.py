@@ -10,7 +10,7 @@ from typing import Any
 from transformers import TrainerCallback
 
 from .. import __version__
-from .._utils.files import written_whole
+from .._utils.files import write_whole_text
 from .._utils.plain import as_plain
 from .._utils.ranks import world_size
 from .._utils.secrets import without_secrets
@@ -55,9 +55,7 @@ class RunRecord(TrainerCallback):
             "versions": package_versions(),
             "earlier_starts": earlier,
         }
-        file.parent.mkdir(parents=True, exist_ok=True)
-        with written_whole(file) as unfinished:
-            unfinished.write_text(json.dumps(without_secrets(record), indent=1, default=str) + "\n")
+        write_whole_text(file, json.dumps(without_secrets(record), indent=1, default=str) + "\n")
 
 
 def package_versions() -> dict[str, str]:

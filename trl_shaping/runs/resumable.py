@@ -5,8 +5,10 @@ from typing import Any
 
 from transformers import Trainer
 
+from .._utils.files import writing_in
 from .._utils.secrets import hide_from_pickle
 from .checkpoints import checkpoint_to_resume, mark_unfinished
+from .locks import sole_trainer
 from .record import RunRecord
 
 
@@ -18,9 +20,9 @@ class ResumableTrainer(Trainer):
         self.add_callback(self._record)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = checkpoint_to_resume(resume_from_checkpoint, Path(self.args.output_dir))
-        self._record.resumed_from = checkpoint
-        return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        with sole_trainer(run := Path(self.args.output_dir)):
+            self._record.resumed_from = checkpoint = checkpoint_to_resume(resume_from_checkpoint, run)
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps:
@@ -32,7 +34,8 @@ class ResumableTrainer(Trainer):
         if self.args.should_save:
             mark_unfinished(Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}")
         self.accelerator.wait_for_everyone()
-        super()._save_checkpoint(model, trial)
+        with writing_in(Path(self.args.output_dir)):
+            super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from .._utils.errors import InputError
-from .._utils.files import written_whole
+from .._utils.files import write_whole_text
 from .._utils.tagged_json import from_tagged, to_tagged
 from ..methods.stack import MethodStack
 from ..runs.checkpoints import STATE_FILE
@@ -74,15 +74,12 @@ class ResumePoint:
 
 def save_shaping_state(checkpoint: Path, stack: MethodStack, batches_drawn: int | None) -> None:
     state = {"format_version": SHAPING_STATE_VERSION, "batches_drawn": batches_drawn, "methods": _tagged_states(stack)}
-    checkpoint.mkdir(parents=True, exist_ok=True)
-    with written_whole(checkpoint / SHAPING_STATE_FILE) as file:
-        file.write_text(json.dumps(state))
+    write_whole_text(checkpoint / SHAPING_STATE_FILE, json.dumps(state))
 
 
 def save_unlogged(checkpoint: Path, last_logged: int, loss: float, metrics: Mapping[str, list[float]]) -> None:
     unlogged = {"format_version": FORMAT_VERSION, "last_logged": last_logged, "loss": loss, "metrics": metrics}
-    checkpoint.mkdir(parents=True, exist_ok=True)
-    (checkpoint / UNLOGGED_FILE).write_text(json.dumps(unlogged))
+    write_whole_text(checkpoint / UNLOGGED_FILE, json.dumps(unlogged))
 
 
 def _tagged_states(stack: MethodStack) -> dict[str, Any]:

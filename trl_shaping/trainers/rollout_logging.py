@@ -23,7 +23,7 @@ from ..methods.metrics import plain_advantages
 from ..methods.registry import describe
 from ..methods.scores import Scoring
 from ..methods.stack import MethodStack, Shaped
-from ..runs.rollout_log import FOLDER, REWARD_PREFIX, keep_off_the_hub, rewind, write_batch
+from ..runs.rollout_log import FOLDER, REWARD_PREFIX, keep_off_the_hub, rewind, text_array, write_batch
 from .configs import shaping_setting
 from .rollouts import GenerationBatch, Round, Sampled
 
@@ -135,10 +135,10 @@ def _sampled_columns(sampled: Round, rows: list[_Row], scoring: Scoring, are_mat
     is_unwanted = (~wanted).repeat_interleave(size).numpy()
     own = _Row._make(zip(*rows, strict=True))._asdict()
     columns = {
-        "prompt": _texts(own["prompt"]),
-        "completion": _texts(own["completion"]),
-        "answer": _texts(map(answer_as_text, own["answer"])),
-        "gold": _texts(own["gold"]),
+        "prompt": text_array(own["prompt"]),
+        "completion": text_array(own["completion"]),
+        "answer": text_array(map(answer_as_text, own["answer"])),
+        "gold": text_array(own["gold"]),
         **{REWARD_PREFIX + name: _numbers(values) for name, values in groups.rewards_by_function.items()},
         "reward": _numbers(scoring.total(groups.rewards_by_function)),
         "correct": _numbers(groups.correct, len(rows)),
@@ -146,7 +146,7 @@ def _sampled_columns(sampled: Round, rows: list[_Row], scoring: Scoring, are_mat
         "loss_length": pa.array(own["loss_length"]),
         "uncertainty": _numbers(groups.uncertainty, len(rows)),
         "logprob": _numbers(torch.tensor(own["logprob"]) if groups.logprobs is None else groups.logprobs),
-        "prompt_key": _texts(own["prompt_key"]),
+        "prompt_key": text_array(own["prompt_key"]),
     }
     # Replay takes stored ids for exact, but maths answers are compared by value only for a method that needs it.
     if "answers" in sampled.batch.needs or not are_maths:
@@ -159,13 +159,8 @@ def _sampled_columns(sampled: Round, rows: list[_Row], scoring: Scoring, are_mat
         columns["embedding_products"] = pa.array(products, pa.list_(pa.float64()), mask=is_unwanted)
     if groups.rows is not None:
         stored = [json.dumps(without_secrets(as_plain(row, depth=0))) for row in groups.rows]
-        columns["row"] = _texts(None if rollout else text for text in stored for rollout in range(size))
+        columns["row"] = text_array(None if rollout else text for text in stored for rollout in range(size))
     return columns
-
-
-def _texts(values: Any) -> pa.Array:
-    """A completion can end in half a surrogate pair, which Parquet's UTF-8 cannot hold."""
-    return pa.array([value and value.encode(errors="replace").decode() for value in values], pa.string())
 
 
 def _numbers(values: Tensor | None, count: int = 0) -> pa.Array:

@@ -2,7 +2,6 @@
 
 import logging
 import math
-import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -16,6 +15,7 @@ from transformers.trainer_utils import has_length
 from trl import GRPOConfig, GRPOTrainer
 
 from .._utils.errors import InputError
+from .._utils.files import writing_in
 from .._utils.names import numbered
 from .._utils.ranks import WarnOnce
 from .._utils.secrets import hide_from_pickle
@@ -32,6 +32,7 @@ from ..rewards.inputs import EXACT_TEXT, ExactText
 from ..rewards.verifiable import answer_kind
 from ..rewards.wrapping import with_checked_scores
 from ..runs.checkpoints import checkpoint_to_resume, mark_unfinished
+from ..runs.locks import sole_trainer
 from ..runs.record import RunRecord
 from .batch_metrics import add_batch_metrics, add_token_metrics, correct_trl_metrics
 from .checks import (
@@ -47,6 +48,7 @@ from .configs import shaping_setting
 from .contract import ATTRIBUTES, LOOP_ATTRIBUTES, UnsupportedTRLError, require_attributes, require_methods
 from .loss_inputs import LOSS_SCALE, LossInputs, loss_mask, with_rollout_values, with_shaping
 from .prompt_feed import PromptFeed, Rows
+from .reference_model import load_reference, save_reference
 from .refilling import Refill
 from .resuming import ResumePoint, save_shaping_state, save_unlogged
 from .rollout_logging import RolloutLogger
@@ -179,12 +181,14 @@ class ShapedGRPOTrainer(GRPOTrainer):
     # Starting or resuming
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = checkpoint_to_resume(resume_from_checkpoint, Path(self.args.output_dir))
+        with sole_trainer(run := Path(self.args.output_dir)):
+            checkpoint = checkpoint_to_resume(resume_from_checkpoint, run)
+            self._start_from(checkpoint)
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+
+    def _start_from(self, checkpoint: Path | None) -> None:
         if checkpoint and self.args.sync_ref_model:
-            warnings.warn(
-                "TRL does not save the reference model, so with sync_ref_model it starts again from the base model.",
-                stacklevel=2,
-            )
+            load_reference(self.ref_model, checkpoint)
         start = ResumePoint.read(checkpoint) if checkpoint else ResumePoint()
         start.restore(self._stack)
         self._resume_point = ResumePoint()  # the prompt feed's sampler counts from the first epoch
@@ -193,7 +197,6 @@ class ShapedGRPOTrainer(GRPOTrainer):
         self._speedups = self._plan_speedups()  # the user may have replaced a method since __init__
         self._record.resumed_from = self._rollout_log.resumed_from = checkpoint
         self._record.details = {"methods": list(map(describe, self.methods)), "reward_weights": self._weights}
-        return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
     def _build_refill(self, start: ResumePoint) -> Refill:
         if self._is_customised("get_train_dataloader") or self._is_customised("_generate_and_score_completions"):
@@ -400,12 +403,15 @@ class ShapedGRPOTrainer(GRPOTrainer):
             mark_unfinished(checkpoint)
             save_shaping_state(checkpoint, self._stack, self._refill.feed.batches_drawn if self._refill else None)
         self.accelerator.wait_for_everyone()
-        super()._save_checkpoint(model, trial)
+        with writing_in(Path(self.args.output_dir)):
+            super()._save_checkpoint(model, trial)
 
     def _save_rng_state(self, output_dir: str) -> None:
         loss = self.accelerator.gather(self._tr_loss).mean().item()
         if self.args.should_save:
             save_unlogged(Path(output_dir), self._globalstep_last_logged, loss, self._metrics["train"])
+        if self.args.sync_ref_model:
+            save_reference(self.ref_model, Path(output_dir), self.args.should_save)
         super()._save_rng_state(output_dir)
         self.accelerator.wait_for_everyone()  # the file that marks the checkpoint as whole comes next
 

@@ -13,11 +13,12 @@ from joblib import Parallel, cpu_count, delayed, parallel_config
 from tqdm.auto import tqdm
 
 from ..._utils.errors import InputError, require_known, require_positive
+from ..._utils.files import written_whole
 from ..._utils.names import file_name, numbered
 from ..._utils.settings import Config, load_settings, setting
 from ...analysis.scorecards import BASELINE, COLUMNS, KEY, START, Scorecard, read_scorecard, write_scores
 from ...methods.registry import BY_NAME
-from ...runs.journal import sole_writer
+from ...runs.locks import sole_writer
 from ...tasks.troubles import SUITE
 from .candidates import Candidate, build_candidate
 from .starts import ready_start
@@ -77,7 +78,8 @@ def scorecard(config: Config = None, **keys: Any) -> Scorecard:
             rows[tuple(row[name] for name in KEY)] = row
             write_scores(file, pd.DataFrame(filter(None, rows.values()), columns=COLUMNS))
         card = Scorecard(pd.DataFrame([rows[trial[:3]] for trial in trials], columns=COLUMNS), picture)
-        card.plot().savefig(picture, dpi=110)
+        with written_whole(picture) as unfinished:
+            card.plot().savefig(unfinished, dpi=110)
     return card
 
 

@@ -12,13 +12,12 @@ from typing import IO
 
 import cloudpickle
 import torch
-from filelock import FileLock, Timeout
 
 from ..._utils.errors import InputError
-from ..._utils.plain import as_plain
-from ..._utils.secrets import blot_out
+from ...runs.locks import sole_writer
 from ...runs.sweep_plan import Job
-from .job_records import LOG, is_job_done, stored_config, write_job_record
+from .job_records import LOG, blot_log, is_job_done, stored_config, write_job_record
+from .orphans import this_process
 
 _WORKER = ("-m", f"{__package__}.worker")
 _TRAINS = ("train", "sft", "reward-model")
@@ -36,7 +35,7 @@ def pickled_job(job: Job) -> bytes:
     if job.command in (*_TRAINS, "warm-start"):
         config["overwrite_output_dir"] = True  # the record has shown that the folder is this job's
     try:
-        return pickle.dumps(sys.path) + bytes(cloudpickle.dumps((job.command, config)))
+        return pickle.dumps(sys.path) + bytes(cloudpickle.dumps((Job(job.command, config), this_process())))
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"A method or a reward of '{job.folder}' cannot be sent to the job's process: {error}. "
@@ -56,13 +55,9 @@ class JobRunner:
         """Raises `InputError` with the reason if the job cannot run or fails."""
         if is_job_done(job):
             return
-        job.folder.mkdir(parents=True, exist_ok=True)
-        try:
-            with FileLock(job.folder / ".sweep_job.lock", timeout=0):
-                if not is_job_done(job):
-                    self._run(job, pickled)
-        except Timeout:
-            raise InputError("another sweep is running it") from None
+        with sole_writer(job.folder, ".sweep_job.lock", "It is another sweep's job."):
+            if not is_job_done(job):
+                self._run(job, pickled)
 
     def close(self) -> None:
         if self._forking_worker is not None:
@@ -79,8 +74,7 @@ class JobRunner:
             file.write(pickled)
             file.flush()
             code = self._exit_code(job.command, file.name, log)
-        output = blot_out(log.read_text("utf-8", errors="replace"), as_plain(job.config))
-        log.write_text(output, "utf-8")
+        output = blot_log(job)
         if code:
             lines = output.strip().splitlines() or [""]
             cause = next((line for line in reversed(lines) if "trl-shaping: error" in line), lines[-1])

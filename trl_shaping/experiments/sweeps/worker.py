@@ -17,10 +17,12 @@ from typing import Any
 
 from transformers import Trainer
 
-from ..._utils.errors import InputError
+from ..._utils.exits import without_traceback
 from ...evaluation import evaluate
 from ...reward_model import collect_traces
 from .. import sft, train, train_reward_model, warm_start
+from .job_records import blot_log
+from .orphans import end_with
 
 _JOBS: dict[str, Callable[..., Any]] = {
     "train": train,
@@ -36,12 +38,16 @@ _LATE_IMPORTS = ("transformers.models.llama.modeling_llama", "deepspeed")  # acc
 def _run_job(file: str) -> None:
     with Path(file).open("rb") as stream:
         sys.path[:] = pickle.load(stream)  # first, since the config may hold objects from the caller's modules
-        command, config = pickle.load(stream)
-    try:
-        result = _JOBS[command](config)
-    except InputError as error:
-        print(f"trl-shaping: error: {error}", file=sys.stderr)
-        raise SystemExit(2) from error
+        job, sweep = pickle.load(stream)
+
+    def tidy() -> None:
+        """What the sweep would have done. The file and the log may hold secrets."""
+        Path(file).unlink(missing_ok=True)
+        blot_log(job)
+
+    end_with(sweep, tidy)
+    with without_traceback():
+        result = _JOBS[job.command](job.config)
     if isinstance(result, Trainer):
         result.end()
 

@@ -12,7 +12,7 @@ from ..._utils.names import file_name
 from ..._utils.settings import Config, load_settings, setting
 from ..._utils.yaml_text import inline_yaml
 from ...embeddings import SentenceEmbedder
-from ...runs.journal import sole_writer
+from ...runs.locks import sole_writer
 from ...sampling import LocalModel, Request
 from ...sampling.checkpoints import lacks_chat_template
 from ...tasks.splits import TaskArguments, load_split

@@ -1,0 +1,91 @@
+"""Time and peak memory of replay, report and diagnose on long rollout logs. See docs/performance.md."""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from tqdm.auto import tqdm
+
+from trl_shaping.runs.rollout_log import FOLDER, write_batch
+
+GROUPS, GROUP_SIZE, TEXT_BYTES = 256, 8, 4096
+COMMANDS = {
+    "replay": ["replay", "{run}"],
+    "replay --output": ["replay", "{run}", "--output", "{run}/replayed.parquet"],
+    "report": ["report", "{run}", "--output", "{run}/report.html"],
+    "diagnose": ["diagnose", "{run}"],
+}
+
+
+def write_log(run: Path, steps: int) -> None:
+    """A log with the columns of a VANE run on maths. Every text differs, so that none is stored only once."""
+    rng, rows = np.random.default_rng(0), GROUPS * GROUP_SIZE
+    words = " ".join(map(str, rng.integers(1000, size=rows * TEXT_BYTES // 3)))
+    notes: dict[str, Any] = {
+        "group_size": GROUP_SIZE,
+        "trained_groups": GROUPS,
+        "total_steps": steps,
+        "reward_weights": {"math_correctness_reward": 1.0},
+        "aggregation": "sum_then_normalize",
+        "scale_rewards": "group",
+        "correctness": {"reward": "math_correctness_reward", "threshold": 1.0},
+        "methods": [{"name": "vane"}],
+        "top_k": 20,
+        "embedding_model": "Qwen/Qwen3-Embedding-0.6B",
+        "answers_are_maths": True,
+        "metrics": {},
+    }
+    for step in tqdm(range(steps), "Writing the log"):
+        answers, vectors = rng.integers(3, size=rows), rng.normal(size=(GROUPS, GROUP_SIZE, 16))
+        prompts = [f"Problem {number}" for number in rng.permutation(17_000)[:GROUPS].repeat(GROUP_SIZE)]
+        reward, noise = (answers == 0).astype(np.float32), rng.normal(size=rows).astype(np.float32)
+        columns = {
+            "step": np.full(rows, step),
+            "group": np.arange(rows) // GROUP_SIZE,
+            **dict.fromkeys(("prompt", "prompt_key"), prompts),
+            "completion": [words[at : at + TEXT_BYTES] for at in rng.choice(len(words) - TEXT_BYTES, rows, False)],
+            "answer": answers.astype(str),
+            "gold": ["0"] * rows,
+            **dict.fromkeys(("rewards/math_correctness_reward", "reward", "correct", "shaped_reward"), reward),
+            **dict.fromkeys(("length", "loss_length"), rng.integers(500, 1500, rows)),
+            **dict.fromkeys(("answer_id", "answer_key"), answers),
+            **dict.fromkeys(("plain_advantage", "advantage"), noise),
+            "uncertainty": abs(noise),
+            "embedding_products": pa.array(list((vectors @ vectors.transpose(0, 2, 1)).reshape(rows, -1))),
+            "trained": np.full(rows, True),
+        }
+        write_batch(run / FOLDER, step, 0, columns, notes)
+
+
+def measured(arguments: list[str]) -> tuple[float, float]:
+    """The seconds and the peak resident megabytes of one command in a process of its own, with its imports."""
+    start = time.perf_counter()
+    with subprocess.Popen([sys.executable, "-m", "trl_shaping", *arguments], stdout=subprocess.DEVNULL) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        raise SystemExit(f"trl-shaping {' '.join(arguments)} failed.")
+    return time.perf_counter() - start, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e6 / 1024)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, nargs="+", default=[50, 500])
+    first: dict[str, float] = {}
+    for steps in parser.parse_args().steps:
+        with tempfile.TemporaryDirectory() as run:
+            write_log(Path(run), steps)
+            for name, arguments in COMMANDS.items():
+                seconds, peak = measured([argument.format(run=run) for argument in arguments])
+                ratio = peak / first.setdefault(name, peak)
+                print(f"{steps:5} steps  {name:16} {seconds:6.1f} s  {peak:7,.0f} MB  {ratio:.2f} times", flush=True)
+
+
+if __name__ == "__main__":
+    main()

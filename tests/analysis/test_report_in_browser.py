@@ -1,0 +1,122 @@
+"""The report's controls, in Chromium."""
+
+import math
+import shutil
+
+import pytest
+from datasets import Dataset
+from playwright.sync_api import expect, sync_playwright
+
+from tests import tiny
+from trl_shaping import EARSConfig, EARSTrainer
+from trl_shaping.analysis import read_rollouts, write_report
+from trl_shaping.rewards import set_correctness_reward
+
+from .logs import write_log
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")]
+
+MARKUP = "</script><script>window.ran=1</script><img src=x onerror='window.ran=1'><b>bold</b> &amp; $data <!--"
+PROMPTS = [f"<h1>{MARKUP}", "Which are even?\nA. 2\r\nB. 3", "A third"]
+REWARDS = [1.0, 0.0, 0.0, 1.0] * 3
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update"]
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=quiet)
+
+
+@pytest.fixture(scope="module")
+def report(tmp_path_factory):
+    """Two runs meet three prompts at each of three steps, in different orders. The second misorders one prompt."""
+    folder, runs = tmp_path_factory.mktemp("runs"), {}
+    for shift, name in enumerate(["grpo", f"vane {MARKUP}"]):
+        prompts = [PROMPTS[(row // 4 + shift) % 3] for row in range(12)]
+        advantages = [0.1, 0.5, -1.0, 0.9, *REWARDS[4:]] if shift else REWARDS
+        texts = [f"{name} wrote this"] * 12
+        runs[name] = write_log(folder / str(shift), 3, REWARDS, prompt=prompts, completion=texts, advantage=advantages)
+    return write_report(runs, folder / "report.html")
+
+
+@pytest.fixture
+def page(browser, report):
+    page, faults, requests = browser.new_page(), [], []
+    page.on("pageerror", lambda error: faults.append(error))
+    page.on("request", lambda request: requests.append(request.url.partition(":")[0]))
+    page.goto(report.as_uri())
+    yield page
+    assert (faults, set(requests) - {"data"}, page.evaluate("window.ran")) == ([], {"file"}, None)
+    page.close()
+
+
+def shows(page, run, status):
+    """The controls, the status line and the table all agree."""
+    expect(page.locator("#status")).to_contain_text(status)
+    assert page.input_value("#run").startswith(run)
+    assert page.locator("#group .completion").first.text_content().startswith(run)
+
+
+def test_back_reload_and_a_link_all_give_the_same_group(page, browser, report):
+    page.click("#next")
+    page.select_option("#run", index=1)
+    shows(page, "vane", "1 of 9: step 0, group 0.")  # where that run had the same prompt
+    page.go_back()
+    shows(page, "grpo", "2 of 9: step 0, group 1.")
+    page.go_forward()
+    page.fill("#from", "2")
+    shows(page, "vane", "1 of 3: step 2, group 0.")
+    page.reload()
+    shows(page, "vane", "1 of 3: step 2, group 0.")
+    link = page.locator("#status a").evaluate("(link) => link.href")
+    page.goto("about:blank")
+    page.go_back()
+    shows(page, "vane", "1 of 3: step 2, group 0.")
+    (other := browser.new_page()).goto(link)
+    shows(other, "vane", "1 of 3: step 2, group 0.")
+    other.close()
+
+
+def test_a_pasted_prompt_is_found_and_followed_over_runs_and_steps(page):
+    page.focus("#search")
+    page.keyboard.insert_text(PROMPTS[1].upper())
+    shows(page, "grpo", "1 of 3: step 0, group 1.")
+    page.check("#beside")
+    page.locator(".visits").first.get_by_role("link", name="2").click()
+    expect(page.locator(".panel h3")).to_have_text(["grpo, step 2", f"vane {MARKUP}, step 2"])
+
+
+def test_a_wrong_answer_above_a_right_one_is_filtered_and_marked(page):
+    page.select_option("#filter", "misordered")
+    expect(page.locator("#status")).to_have_text("No group matches.")
+    page.select_option("#run", index=1)
+    expect(page.locator("#status")).to_contain_text("1 of 3")
+    expect(page.locator(".misordered .verdict")).to_have_text(["right, below a wrong one", "wrong, above a right one"])
+
+
+def test_markup_stays_text_and_the_page_fits_a_phone(page):
+    page.set_viewport_size({"width": 390, "height": 800})
+    assert page.locator("#group pre").text_content() == PROMPTS[0]
+    page.locator("#chart-accuracy").hover()
+    expect(page.locator("#chart-accuracy .hoverlayer")).to_contain_text(f"vane {MARKUP} : 0.5")
+    assert page.locator("b, img, #group h1").count() == 0
+    page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
+
+
+def test_ranks_and_weights_explain_the_advantages_that_ears_trained_on(page, build, tmp_path):
+    texts = ["<answer>A, B</answer>", "so <answer>A</answer>", "<answer>C</answer>", "x<answer>B, A</answer>"]
+    own = {"train_dataset": Dataset.from_dict({"prompt": ["q"] * 2, "answer": ["A, B"] * 2})}
+    settings = {"max_steps": 1, "log_rollouts": True}
+    build(EARSTrainer, EARSConfig, set_correctness_reward, settings, rollout_func=tiny.scripted(texts), **own).train()
+    page.goto(write_report(tmp_path, tmp_path / "report.html").as_uri())
+    shown = {
+        name: list(map(float, page.locator(f"#group td[data-label='{name}']").all_text_contents()))
+        for name in ("uncertainty", "uncertainty rank", "weight", "shaped advantage")
+    }
+    logged = read_rollouts(tmp_path).head(4)
+    assert len(set(shown["uncertainty"])) == 4
+    assert shown["uncertainty rank"] == list(logged["uncertainty"].rank(ascending=False))
+    weights = [math.exp(-0.5 * rank) for rank in shown["uncertainty rank"]]
+    assert shown["weight"] == pytest.approx([weight / sum(weights) for weight in weights], abs=0.005)
+    assert shown["shaped advantage"] == pytest.approx(list(logged["advantage"]), abs=0.005)

@@ -1,0 +1,83 @@
+"""What `replay` returns. It holds the advantages, and reads the rollouts' texts only when they are asked for."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import pandas as pd
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+
+from .._utils.files import written_whole
+from .runs import PathLike, Run
+
+
+class ReplayedRollouts(NamedTuple):
+    run: Run
+    advantages: dict[str, list[NDArray[Any]]]  # by column, for each batch
+
+    def tables(self, doing: str) -> Any:
+        for number, batch in enumerate(self.run.batches(doing)):
+            table = batch.table()
+            table = table.drop_columns([name for name in self.advantages if name in table.column_names])
+            for name, values in self.advantages.items():
+                table = table.append_column(name, pa.array(values[number]))
+            yield table
+
+    def empty(self) -> pa.Table:
+        """With the columns of every batch, since a method's may be missing from some."""
+        stored = pa.unify_schemas([batch.schema for batch in self.run.batches("Opening")])
+        fields = [own for own in stored if own.name not in self.advantages]
+        return pa.schema([*fields, *(pa.field(name, pa.float32()) for name in self.advantages)]).empty_table()
+
+
+class _ReadOnFirstUse:
+    """A dataclass field that takes a table, or `ReplayedRollouts` to make one from."""
+
+    def __get__(self, replay: Any, owner: type) -> pd.DataFrame:
+        if replay is None:
+            raise AttributeError  # which tells `dataclass` that the field has no default
+        if isinstance(stored := vars(replay)["rollouts"], ReplayedRollouts):
+            tables = [stored.empty(), *stored.tables("Reading")]
+            vars(replay)["rollouts"] = pa.concat_tables(tables, promote_options="default").to_pandas()
+        return vars(replay)["rollouts"]
+
+    def __set__(self, replay: Any, rollouts: pd.DataFrame | ReplayedRollouts) -> None:
+        vars(replay)["rollouts"] = rollouts
+
+
+@dataclass(frozen=True)
+class Replay:
+    """What `replay` gives. Printed, it is the summary.
+
+    Attributes:
+        summary: A row for each label, with `sign_flips`, `inverted_groups`, `k_eff` and `max_advantage`. For a run's
+            log, `max_change` is the largest difference from the advantages that were trained on.
+        rollouts: The stored rows, with a column `advantage/<label>` for each label. The whole log is read into memory
+            when you first use this, so for a large one use `save`.
+        left_out: For each default method that could not be replayed, the reason.
+    """
+
+    summary: pd.DataFrame
+    rollouts: _ReadOnFirstUse = _ReadOnFirstUse()
+    left_out: dict[str, str] = field(default_factory=dict)
+
+    def save(self, file: PathLike) -> None:
+        """Write `rollouts` to a Parquet file, one batch at a time."""
+        with written_whole(Path(file).expanduser()) as unfinished:
+            if not isinstance(stored := vars(self)["rollouts"], ReplayedRollouts):
+                stored.to_parquet(unfinished)
+                return
+            empty = stored.empty()
+            with pq.ParquetWriter(unfinished, empty.schema, compression="zstd", write_statistics=["step"]) as writer:
+                for table in stored.tables("Saving"):
+                    writer.write_table(pa.concat_tables([empty, table], promote_options="default"))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Replay, (self.summary, self.rollouts, self.left_out)  # a pickle must not depend on the log
+
+    def __repr__(self) -> str:
+        formats = {"sign_flips": "{:.1%}".format, "inverted_groups": "{:.1%}".format, "max_change": "{:.4f}".format}
+        table = self.summary.to_string(formatters=formats, float_format="{:.2f}".format)
+        return "\n".join([table, *(f"Left out: {label} {reason}" for label, reason in self.left_out.items())])

@@ -1,0 +1,134 @@
+"""The groups that the page holds. If not all fit, every run keeps the same prompts, each at several steps."""
+
+import heapq
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from numpy.typing import NDArray
+from scipy.stats import rankdata
+
+from ...functional import ears_weights, has_signal, inverted_groups
+from ...methods.metrics import SIGN_FLIPS, changes_from_plain
+from ...runs.rollout_log import REWARD_PREFIX, StoredBatch
+from ..measures import correctness_of
+from ..runs import Run
+
+_LONGEST_TEXT = 6000
+_STEPS_A_PROMPT = 4  # before any prompt gets more
+_FIRST = ("reward", "uncertainty", "uncertainty_rank", "weight")
+_LAST = ("shaped_reward", "plain_advantage", "advantage")
+Group = dict[str, Any]
+
+
+def sampled_groups(runs: Mapping[str, Run], budget: int, as_json: Callable[[Any], str]) -> list[dict[str, Any]]:
+    """For each run, the groups whose JSON fits in `budget` bytes."""
+    prompts = {name: list(map(_prompt_hashes, run.batches("Listing prompts of"))) for name, run in runs.items()}
+    in_runs = np.unique(
+        np.concatenate([np.unique(np.concatenate(own)) for own in prompts.values()]), return_counts=True
+    )
+    return [
+        {
+            "name": name,
+            "total": sum(map(len, prompts[name])),
+            "groups": _best(run, _ranks(prompts[name], *in_runs), budget, as_json),
+        }
+        for name, run in runs.items()
+    ]
+
+
+def _prompt_hashes(batch: StoredBatch) -> NDArray[np.uint64]:
+    firsts = batch.column("prompt").take(np.arange(batch.group_count) * batch.group_size)
+    return np.asarray(pd.util.hash_array(firsts.to_numpy()))
+
+
+def _ranks(batches: list[NDArray[Any]], known: NDArray[Any], runs_with: NDArray[Any]) -> list[NDArray[Any]]:
+    """Each group's place in the queue for the page. Prompts that more runs have come first, in a random order."""
+    prompts, sizes = np.concatenate(batches), list(map(len, batches))
+    # Runs with one seed meet a prompt in the same batch, and so choose the same steps of it.
+    chance = pd.util.hash_array(prompts + np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes))
+    order = np.lexsort((chance, prompts))
+    turn = np.empty_like(order)
+    turn[order] = (np.arange(len(order)) - prompts[order].searchsorted(prompts[order])) // _STEPS_A_PROMPT
+    queue = np.lexsort((chance, prompts, -runs_with[known.searchsorted(prompts)], turn))
+    return np.split(queue.argsort(), np.cumsum(sizes)[:-1])
+
+
+def _best(run: Run, ranks: list[NDArray[Any]], budget: int, as_json: Callable[[Any], str]) -> list[Group]:
+    """The front of the queue. A batch is opened only if one of its groups can still get in."""
+    kept: list[tuple[int, int, Group]] = []  # a heap with the worst rank on top
+    cutoff, numbers = math.inf, sorted(range(len(ranks)), key=lambda number: ranks[number].min())
+    for number, batch in zip(numbers, run.batches("Sampling", numbers), strict=True):
+        if ranks[number].min() > cutoff:
+            break
+        values, hashes = _numbers(batch), _prompt_hashes(batch)
+        for place in ranks[number].argsort().tolist():
+            if (rank := int(ranks[number][place])) > cutoff:
+                break
+            group = _group(batch, place, values) | {"promptId": f"{hashes[place]:x}"}
+            heapq.heappush(kept, (-rank, size := len(as_json(group).encode()) + 1, group))
+            budget -= size
+            while budget < 0:
+                worst, size, _ = heapq.heappop(kept)
+                budget, cutoff = budget + size, -worst
+    return sorted((group for _, _, group in kept), key=lambda group: (group["step"], group["group"]))
+
+
+def _numbers(batch: StoredBatch) -> dict[str, NDArray[Any]]:
+    """The columns of the page's table, in order. Those that a method recorded stand before what it made of them."""
+    floats = [own.name for own in batch.schema if pa.types.is_floating(own.type) and own.name != "correct"]
+    values = {name: batch.grouped(name) for name in floats}
+    if (alpha := batch.notes["metrics"].get("ears/alpha")) is not None:
+        values = _ears_columns(batch, alpha) | values
+    rewards = [name for name in values if name.startswith(REWARD_PREFIX)]
+    names = [*rewards, *_FIRST, *(name for name in values if name not in _LAST), *_LAST]
+    return {"correct": correctness_of(batch)[1]} | {name: values[name] for name in names if name in values}
+
+
+def _ears_columns(batch: StoredBatch, alpha: float) -> dict[str, NDArray[Any]]:
+    """The log has what EARS's weights are made from. At α = 0 they are equal, and no uncertainty is taken."""
+    rewards = np.where(batch.grouped("trained"), batch.grouped("shaped_reward"), np.nan)
+    uncertainty = np.where(np.isnan(rewards), np.nan, batch.grouped("uncertainty"))
+    weighed = ~np.isnan(uncertainty if alpha else rewards) & has_signal(torch.tensor(rewards)).numpy()[:, None]
+    weights = ears_weights(torch.tensor(uncertainty).nan_to_num(), alpha, scored=torch.tensor(weighed)).numpy()
+    ranks = rankdata(-uncertainty, axis=1, nan_policy="omit")
+    return {"uncertainty_rank": np.where(weighed, ranks, np.nan), "weight": np.where(weighed, weights, np.nan)}
+
+
+def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -> Group:
+    own = {name: column[place] for name, column in values.items() if np.isfinite(column[place]).any()}
+    trained = batch.of_group("trained", place)
+    reward, plain, advantage = (torch.tensor(values[name][place])[None] for name in ("reward", *_LAST[1:]))
+    flips = changes_from_plain(plain, advantage)[SIGN_FLIPS][0] == 1
+    in_loss = torch.tensor([[is_trained is not False for is_trained in trained]])
+    return {
+        **{name: batch.of_group(name, place)[0] for name in ("step", "group")},
+        **{name: _shortened(batch.of_group(name, place)[0]) for name in ("prompt", "gold")},
+        **{name: list(map(_shortened, batch.of_group(name, place))) for name in ("completion", "answer")},
+        "numbers": [[name, list(map(_number, column))] for name, column in own.items()],
+        "alpha": batch.notes["metrics"].get("ears/alpha"),
+        "mixed": bool(has_signal(reward)),
+        "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage)),
+        "flipped": flips.nonzero().flatten().tolist(),
+        "untrained": (~in_loss[0]).nonzero().flatten().tolist(),
+        "misordered": _wrong_above_right(np.where(in_loss[0], values["correct"][place], np.nan), advantage[0].numpy()),
+    }
+
+
+def _wrong_above_right(correct: NDArray[Any], advantages: NDArray[Any]) -> list[int] | None:
+    """The wrong rollout with the highest advantage and the right one with the lowest, if the first is ahead."""
+    wrong, right = np.where(correct == 0, advantages, -np.inf), np.where(correct == 1, advantages, np.inf)
+    return [int(wrong.argmax()), int(right.argmin())] if wrong.max() > right.min() + 1e-6 else None
+
+
+def _shortened(text: str | None) -> str | None:
+    half, excess = _LONGEST_TEXT // 2, len(text or "") - _LONGEST_TEXT
+    return f"{text[:half]}\n[{excess:,} characters are left out]\n{text[-half:]}" if text and excess > 0 else text
+
+
+def _number(value: float) -> float | None:
+    return float(f"{value:.6g}") if math.isfinite(value) else None

@@ -1,0 +1,86 @@
+// One group as a table, with the reason for its advantages. A run's text reaches the page through textContent only.
+const sum = (values) => values.reduce((total, value) => total + value, 0);
+const areClose = (a, b) => a.every((value, i) => Math.abs(value - b[i]) < 1e-4);
+
+function add(parent, tag, text = "", className = "") {
+  const element = parent.appendChild(document.createElement(tag));
+  element.textContent = text;
+  element.className = className;
+  return element;
+}
+
+function heading(column) {
+  return column === "advantage" ? "shaped advantage" : column.replace("rewards/", "").replaceAll("_", " ");
+}
+
+// With the fewest decimals that keep a column's different values apart.
+function formatted(values) {
+  const texts = (digits) => values.map((value) => (value === null ? "" : value.toFixed(digits)));
+  const digits = [2, 3, 4, 5, 6, 7].find((own) => new Set(texts(own)).size === new Set(texts(8)).size);
+  return texts(digits ?? 8);
+}
+
+function meanAndSpread(values, weights) {
+  const mean = sum(values.map((value, i) => value * weights[i])) / sum(weights);
+  return [mean, Math.sqrt(sum(values.map((value, i) => (value - mean) ** 2 * weights[i])) / sum(weights))];
+}
+
+function explanation(group, numbers) {
+  const [reward, shaped, plain, advantage] = ["reward", "shaped_reward", "plain_advantage", "advantage"].map((name) => numbers.get(name));
+  const [novelty, weights] = [numbers.get("novelty"), numbers.get("weight")];
+  const reasons = [];
+  if (group.untrained.length) reasons.push(`${group.untrained.length} of these rollouts were left out of the loss.`);
+  if (reward && shaped && !areClose(reward, shaped)) {
+    reasons.push(`Shaping changed the rewards${novelty ? " by each rollout's novelty" : ""}, and the advantages come from the shaped rewards.`);
+  }
+  if (group.alpha !== null && weights && shaped) {
+    const [mean, spread] = meanAndSpread(shaped, weights);
+    const [evenMean] = meanAndSpread(shaped, weights.map((weight) => Number(weight !== null)));
+    reasons.push(
+      group.alpha
+        ? `At α = ${group.alpha.toFixed(2)}, EARS's weights move the mean reward from ${evenMean.toFixed(2)} to ${mean.toFixed(2)}. It measures each reward from that mean, against a weighted spread of ${spread.toFixed(2)}.`
+        : "At α = 0, EARS weights all rollouts alike. By default it then differs from GRPO only in dividing by the population's standard deviation.",
+    );
+  }
+  if (plain && advantage && areClose(plain, advantage)) reasons.push("The advantages are GRPO's.");
+  return reasons.join(" ") || "The run's method computed other advantages than GRPO's from these rewards.";
+}
+
+function shownColumns(numbers) {
+  const columns = [...numbers.keys()].filter((name) => name !== "correct");
+  const functions = columns.filter((name) => name.startsWith("rewards/"));
+  const repeats = ["shaped_reward", ...(functions.length === 1 ? functions : [])];
+  return columns.filter((name) => !(repeats.includes(name) && numbers.has("reward") && areClose(numbers.get(name), numbers.get("reward"))));
+}
+
+function verdict(group, numbers, rollout) {
+  const words = [{ 0: "wrong", 1: "right" }[numbers.get("correct")?.[rollout]]];
+  if (group.misordered?.includes(rollout)) words.push(rollout === group.misordered[0] ? "above a right one" : "below a wrong one");
+  if (group.untrained.includes(rollout)) words.push("not trained on");
+  return words.filter(Boolean).join(", ");
+}
+
+function addGroupTable(parent, group) {
+  const numbers = new Map(group.numbers);
+  const columns = shownColumns(numbers);
+  add(parent, "p", explanation(group, numbers), "why");
+  const table = add(parent, "table", "", "rollouts");
+  const header = add(table, "tr", "", "header");
+  for (const title of ["completion", "answer", ...columns.map(heading)]) add(header, "th", title);
+  const texts = columns.map((name) => (name === "uncertainty_rank" ? numbers.get(name).map((rank) => rank ?? "") : formatted(numbers.get(name))));
+  group.completion.forEach((completion, rollout) => {
+    const row = add(table, "tr", "", group.misordered?.includes(rollout) ? "misordered" : "");
+    add(add(row, "td", "", "completion"), "div", completion, "text");
+    const answer = add(row, "td", "", "answer");
+    answer.dataset.label = "answer";
+    add(answer, "div", group.answer[rollout] ?? "(none)", "text");
+    add(answer, "span", verdict(group, numbers, rollout), "verdict");
+    columns.forEach((name, column) => {
+      const cell = add(row, "td", texts[column][rollout]);
+      const value = numbers.get(name)[rollout];
+      cell.dataset.label = heading(name);
+      if (name.endsWith("advantage") && Math.abs(value) > 1e-6) cell.classList.add(value > 0 ? "above" : "below");
+      if (name === "advantage" && group.flipped.includes(rollout)) cell.classList.add("flipped");
+    });
+  });
+}

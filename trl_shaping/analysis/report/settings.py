@@ -1,0 +1,55 @@
+"""The runs' settings, from run.json, as the page's tables."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from ..._utils.secrets import without_secrets
+from ..runs import Run
+
+_MAIN = (
+    *("model", "methods", "reward_weights", "dataset_name", "max_steps", "learning_rate", "num_generations"),
+    *("generation_batch_size", "max_completion_length", "temperature", "beta", "loss_type", "seed", "processes"),
+)
+_OF_ONE_START = ("output_dir", "run_name", "logging_dir", "overwrite_output_dir", "resume_from_checkpoint")
+_GIVEN_TWICE = ("method", "model_name_or_path")  # the record has them resolved, as `methods` and `model`
+_LONGEST = 500
+
+
+class SettingTables(NamedTuple):
+    """By key: `differing` has a value for each of `runs`, and the other two the value that all of them share."""
+
+    runs: list[str]
+    differing: dict[str, list[str]]
+    main: dict[str, str]
+    rest: dict[str, str]
+
+
+def setting_tables(runs: Mapping[str, Run]) -> SettingTables:
+    settings = {name: _settings(record) for name, run in runs.items() if (record := run.record)}
+    tables = SettingTables(list(settings), {}, {}, {})
+    keys = {key for own in settings.values() for key in own} - {*_OF_ONE_START, *_GIVEN_TWICE}
+    for key in [*(key for key in _MAIN if key in keys), *sorted(keys - set(_MAIN))]:
+        values = [own.get(key, "") for own in settings.values()]
+        shown = [value if len(value) <= _LONGEST else f"{value[:_LONGEST]}…" for value in values]
+        if len(set(values)) > 1:
+            tables.differing[key] = shown
+        else:
+            (tables.main if key in _MAIN else tables.rest)[key] = shown[0]
+    return tables
+
+
+def _settings(record: dict[str, Any]) -> dict[str, str]:
+    record = without_secrets(record)  # release 0.1.0 kept some
+    own = record.get("config", {}) | {key: record[key] for key in _MAIN if key in record}
+    own |= {f"version of {name}": version for name, version in record.get("versions", {}).items()}
+    if "methods" in record:
+        own["methods"] = " + ".join(map(_method_text, record["methods"])) or "grpo"
+    return {
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in own.items()
+    }
+
+
+def _method_text(method: Mapping[str, Any]) -> str:
+    settings = ", ".join(f"{key}={value}" for key, value in method.items() if key != "name" and value is not None)
+    return f"{method['name']} ({settings})" if settings else str(method["name"])

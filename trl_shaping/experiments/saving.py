@@ -1,0 +1,53 @@
+"""A job's last step: the model takes the place of an older one only once it is whole."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+from transformers import Trainer
+
+from .._utils.files import files_written_whole, holds, remove_unfinished, require_writable
+from .._utils.patching import replaced
+from .._utils.ranks import gather
+from ..runs.checkpoints import STATE_FILE, mark_current, saving_whole
+
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")
+
+
+def require_room(trainer: Trainer) -> None:
+    """Checks for the least that the save will take, which is the weights that are trained."""
+    if trainer.args.should_save:
+        run, weights = Path(trainer.args.output_dir), trainer.model.parameters()
+        remove_unfinished(run)
+        require_writable(run, sum(own.numel() * own.element_size() for own in weights if own.requires_grad))
+
+
+def save_whole_model(trainer: Trainer) -> None:
+    """Every rank must call this."""
+    run, args = Path(trainer.args.output_dir), trainer.args
+    with files_written_whole(run) if args.should_save else nullcontext() as own:
+        first = gather([own])[0]
+        with saving_whole(trainer), replaced(trainer, push_to_hub=_nothing):
+            trainer.save_model(str(own or first))
+        trainer.accelerator.wait_for_everyone()
+        if own:
+            trainer.state.save_to_json(own / STATE_FILE)
+            is_base = run.resolve() == Path(trainer.model.config.name_or_path).resolve()
+            _remove_older_model(run, keeps_base=is_base and not holds(own, _MODEL_FILES))
+    if args.should_save:
+        mark_current(run)
+    trainer.accelerator.wait_for_everyone()
+    if args.push_to_hub:
+        with replaced(trainer, save_model=_nothing):
+            trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
+
+
+def _nothing(*args: object, **kwargs: object) -> None:
+    """In transformers, `save_model` and `push_to_hub` each call the other."""
+
+
+def _remove_older_model(folder: Path, keeps_base: bool) -> None:
+    """transformers would load an old adapter onto new weights, or old weights under a new adapter."""
+    for pattern in _ADAPTER_FILES + (() if keeps_base else _MODEL_FILES):
+        for file in folder.glob(pattern):
+            file.unlink()
