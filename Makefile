@@ -4,10 +4,13 @@ BIN := .venv/bin
 FAST := -m "not slow and not gpu and not vllm" -n 2 --dist loadfile
 OLDEST_TRL := 1.17.1
 
-.PHONY: quickstart test test-slow test-oldest-trl test-gpu test-vllm
+.PHONY: quickstart docs test test-slow test-oldest-trl test-gpu test-vllm
 
 quickstart: .venv/.installed
 	$(BIN)/trl-shaping quickstart
+
+docs: .venv/.installed-dev
+	$(BIN)/mkdocs build --strict
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,5 +1,6 @@
-# The study in docs/results.md: trl-shaping scorecard --config configs/study.yaml
+# Every built-in method on the diagnostic suite, as in docs/results.md.
 # Hardware: a CPU.
+# Command: scorecard.
 output_dir: runs/study
 
 method:

@@ -23,11 +23,16 @@ Embedder = Callable[[list[str]], Any]  # returns a tensor or an array shaped [te
 
 
 class SentenceEmbedder:
-    """A sentence-transformers model that reads every text whole, and each distinct text once.
+    """Embeds a list of texts with a sentence-transformers model, reading every text whole and each distinct one once.
 
-    A text that is longer than the model's window is split into near-equal windows. Their vectors are averaged by
-    token count and scaled back to their own length, so that a long text weighs as much in a group as a short one.
-    `device` and `dtype` apply to a model that is given by name.
+    A text that is longer than the model's window is split into near-equal windows. Their vectors are averaged by token
+    count and scaled back to their own length, so that a long text weighs as much in a group as a short one.
+
+    Args:
+        model: The model's name or folder, or a loaded model.
+        device: Where a model that is given by name runs.
+        dtype: The dtype of a model that is given by name. "auto" keeps the saved one.
+        batch_size: How many windows go through the model at once.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-# Several nodes. On each, add --machine_rank, --main_process_ip and --main_process_port, as scripts/train.slurm does.
+# Several nodes. On each, add --machine_rank, --main_process_ip and --main_process_port, as train.slurm does.
 compute_environment: LOCAL_MACHINE
 mixed_precision: bf16
 num_machines: 2

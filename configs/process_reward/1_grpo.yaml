@@ -1,5 +1,6 @@
 # The preliminary policy, whose traces are the weak ones. The paper does not say how long it is trained.
 # Hardware: 8 GPUs of 80 GB, with accelerate/zero3.yaml.
+# Command: train.
 method: grpo
 model_name_or_path: Qwen/Qwen2.5-7B
 dataset_name: mctaco

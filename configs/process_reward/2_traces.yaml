@@ -1,5 +1,6 @@
 # Four teachers, as in the EARS paper. Each question is one paid call to each, so try it with --max_questions 10 first.
 # Hardware: 1 GPU of 80 GB.
+# Command: traces.
 dataset_name: mctaco
 output_dir: runs/process-reward/traces
 

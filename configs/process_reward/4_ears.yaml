@@ -1,5 +1,6 @@
 # Full EARS: its advantages, and correctness, format and the gated process reward.
 # Hardware: 8 GPUs of 80 GB, with accelerate/zero3.yaml.
+# Command: train.
 method: ears
 model_name_or_path: Qwen/Qwen2.5-7B
 dataset_name: mctaco

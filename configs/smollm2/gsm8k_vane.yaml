@@ -1,5 +1,6 @@
 # VANE on GSM8K, small enough for a CPU. Run gsm8k_sft.yaml with `trl-shaping sft` first.
 # Hardware: a CPU.
+# Command: train.
 method: vane
 vane_embedding_model: sentence-transformers/all-MiniLM-L6-v2
 model_name_or_path: runs/smollm2/gsm8k-sft

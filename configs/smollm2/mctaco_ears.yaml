@@ -1,5 +1,6 @@
 # EARS on MC-TACO, small enough for a CPU. Run mctaco_sft.yaml with `trl-shaping sft` first.
 # Hardware: a CPU.
+# Command: train.
 method: ears
 model_name_or_path: runs/smollm2/mctaco-sft
 dataset_name: mctaco

@@ -1,5 +1,6 @@
 # For a trained model, override model_name_or_path and output_dir with flags.
 # Hardware: a CPU.
+# Command: eval.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 tasks: [mctaco]
 output_dir: runs/smollm2/mctaco-eval

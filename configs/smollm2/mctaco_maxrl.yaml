@@ -1,5 +1,6 @@
 # MaxRL with dynamic sampling on MC-TACO, small enough for a CPU. Run mctaco_sft.yaml with `trl-shaping sft` first.
 # Hardware: a CPU.
+# Command: train.
 method: maxrl
 dynamic_sampling: true
 model_name_or_path: runs/smollm2/mctaco-sft

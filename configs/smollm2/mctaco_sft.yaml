@@ -1,5 +1,6 @@
 # A short warm-up that teaches the think/answer format. mctaco_ears.yaml starts from its output.
 # Hardware: a CPU.
+# Command: sft.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: mctaco
 output_dir: runs/smollm2/mctaco-sft

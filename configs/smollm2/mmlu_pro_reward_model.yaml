@@ -1,5 +1,6 @@
 # Run mmlu_pro_traces.yaml with `trl-shaping traces` first.
 # Hardware: a CPU.
+# Command: reward-model.
 model_name_or_path: HuggingFaceTB/SmolLM2-135M-Instruct
 dataset_name: runs/smollm2/mmlu-pro-traces
 test_split_size: 0.2

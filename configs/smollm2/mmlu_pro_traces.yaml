@@ -1,5 +1,6 @@
 # Four models' published MMLU-Pro outputs as teachers. docs/results.md says how to fill data/mmlu_pro_sample.
 # Hardware: a CPU.
+# Command: traces.
 dataset_name: data/mmlu_pro_sample/gemini-1.5-pro-002.jsonl
 output_dir: runs/smollm2/mmlu-pro-traces
 

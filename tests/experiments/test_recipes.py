@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import re
 from functools import cache
 from types import SimpleNamespace
 
@@ -48,8 +49,7 @@ def job_of(run, command):
 
 
 def job_in(path):
-    ending = path.stem.rpartition("_")[2]
-    command = {"sft": "sft", "eval": "eval", "traces": "traces", "model": "reward-model"}.get(ending, "train")
+    command = re.search(r"^# Command: (.*)\.$", path.read_text(encoding="utf-8"), re.MULTILINE)[1]
     return Job(command, read_config(path))
 
 

@@ -79,7 +79,8 @@ def diagnose(
 
     Args:
         run: The `output_dir` of a run with `log_rollouts`.
-        correctness_reward, correct_threshold: As in the trainers, in place of the run's own.
+        correctness_reward: The name of the reward that says which rollouts are correct, if not the run's own.
+        correct_threshold: The least value of that reward that is correct, if not the run's own.
 
     Example:
         >>> diagnose("runs/grpo").troubles

@@ -28,7 +28,15 @@ CURVE_TITLES = {
 
 
 def plot_curves(runs: Runs, points: int = 25) -> Figure:
-    """A panel for each measure that any run has. A longer curve is averaged down to `points` points."""
+    """Draw training curves with matplotlib, in a panel for each measure that any of the runs has.
+
+    Args:
+        runs: The `output_dir` of a run with `log_rollouts`, a list of them, or a mapping of names to them.
+        points: A longer curve is averaged down to this many points.
+
+    Example:
+        >>> plot_curves(["runs/grpo", "runs/ears"]).savefig("curves.png")
+    """
     tables = {name: curves(run) for name, run in open_runs(runs).items()}
     measures = [measure for measure in CURVE_TITLES if any(measure in table for table in tables.values())]
     width = 4 if len(measures) in (4, 7, 8) else min(len(measures), 3)
@@ -48,7 +56,12 @@ def plot_curves(runs: Runs, points: int = 25) -> Figure:
 
 
 def plot_pass_at_k(runs: Runs, last_share: float = 0.2) -> Figure:
-    """`pass_at_k` of each run."""
+    """Draw the `pass_at_k` of each run with matplotlib.
+
+    Args:
+        runs: The `output_dir` of a run with `log_rollouts`, a list of them, or a mapping of names to them.
+        last_share: The share of each log's groups that count, from its end.
+    """
     values = {name: pass_at_k(run, last_share) for name, run in open_runs(runs).items()}
     figure = Figure(figsize=(5, 3.2), layout="constrained")
     axes = figure.add_subplot(xlabel="k", ylabel="Pass@k")

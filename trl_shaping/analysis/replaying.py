@@ -55,8 +55,9 @@ def replay(
             "logprob" or "length", where they are unusual. "reward" may be a list of columns to add, or a mapping of
             them to weights.
         answer_extractor: For a file: how to tell answers apart, as in the trainers.
-        correctness_reward, correct_threshold: As in the trainers, in place of the run's own. In a file, a reward's name
-            is that of its column.
+        correctness_reward: The name of the reward that says which rollouts are correct, if not the run's own. In a
+            file, a reward's name is that of its column.
+        correct_threshold: The least value of that reward that is correct, if not the run's own.
 
     Example:
         >>> print(replay("runs/grpo", {"gentle": EARS(alpha=0.25), "both": [VANE(), EARS()]}))

@@ -86,7 +86,14 @@ class Scorecard:
 
 
 def read_scorecard(file: PathLike | None = None) -> Scorecard:
-    """The scores in a file that `trl-shaping scorecard` wrote. By default, our study of the built-in methods."""
+    """Read the scores that `scorecard` wrote.
+
+    Args:
+        file: A scores.csv. The default is our study of the built-in methods, which comes with the package.
+
+    Example:
+        >>> read_scorecard().table().loc["rare_success"]
+    """
     path = Path(file or STUDY).expanduser()
     try:
         scores = pd.read_csv(path, keep_default_na=False, na_values=[""])

@@ -39,9 +39,17 @@ _PRONOUN = re.compile(rf"{_START}I(?= (?!(?:and|or|is|are)\b)[a-z])")
 
 
 def extract_choices(completion: str, letters: str = "ABCD", prompt: Text | None = None) -> frozenset[str]:
-    """The options named in the last answer block outside the reasoning. An unreadable answer is the empty set.
+    """Read the options that a completion names in its last answer block. An unreadable answer is the empty set.
 
-    With the `prompt` that lists the options, letters in a copied option's text are not read: `C. E. coli` is C.
+    Args:
+        completion: The model's text. An answer block inside its reasoning does not count.
+        letters: The letters that stand for options.
+        prompt: The prompt that lists the options. If it is given, letters in a copied option's text are not read, so
+            `C. E. coli` is C.
+
+    Example:
+        >>> sorted(extract_choices("<answer>A and C, not B</answer>"))
+        ['A', 'C']
     """
     return read_choices(answer_block(completion) or "", letters, prompt)
 

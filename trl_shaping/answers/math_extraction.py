@@ -37,6 +37,9 @@ def extract_math_answer(completion: str) -> str | None:
     Only text after the reasoning counts. The last box decides, even when it is empty or cut off. Failing that the
     answer block does, then the last `Answer:` line, and then the last `#### ...` or "the answer is ...". Boxes that
     stand in one list, as in a hedge, give a list, which is right only if the gold is that list.
+
+    Args:
+        completion: The model's text.
     """
     text = after_reasoning(completion)
     answer = boxed_answer(text)

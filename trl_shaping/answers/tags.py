@@ -10,7 +10,11 @@ _WELL_FORMED = re.compile(rf"\s*<think>{_BODY}</think>\s*<answer>{_BODY}</answer
 
 
 def is_think_answer_format(completion: str) -> bool:
-    """Whether the text is one think block, then one answer block, with only white space around them."""
+    """Whether the text is one think block, then one answer block, with only white space around them.
+
+    Args:
+        completion: The model's text.
+    """
     return _WELL_FORMED.fullmatch(completion) is not None
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from .. import __version__
 from .._utils.errors import require_known
 from .._utils.exits import without_traceback
-from . import check, compare, data, diagnose, evaluate, quickstart, replay, report, sweep
+from . import check, compare, data, diagnose, evaluate, quickstart, recipes, replay, report, sweep
 from .config_commands import ConfigCommand, end_training
 
 __all__ = ["main"]
@@ -54,11 +54,17 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, Sequence[str]]
         "Test the advantages and the update on this machine's devices, with a tiny model.",
         ConfigCommand("experiments.self_check.checking", "check", check.show),
     ),
+    "recipes": ("List the configs that come with the package, or copy them to a folder.", recipes.run),
     "quickstart": ("Train a tiny model with GRPO, EARS and VANE on a CPU, with no download.", quickstart.run),
 }
 
 
 def main(argv: Sequence[str] | None = None) -> None:
+    """Run a `trl-shaping` command in this process. A mistake prints one message and raises `SystemExit`.
+
+    Args:
+        argv: The words after `trl-shaping`. By default they are those of `sys.argv`.
+    """
     try:
         with without_traceback():
             try:

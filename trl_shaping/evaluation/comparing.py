@@ -45,7 +45,10 @@ def compare(
         baseline: The label, name or folder to compare with. By default it is the sweep's own, or else "grpo". Where
             none of several evaluations is so named, it is the first.
         metrics: By default each task's first metric, F1, the mean reward, and the highest Pass@k.
-        only, set, dataset_path, keys: For a sweep's config, as in `sweep`.
+        only: For a sweep's config, compare only the runs that have these labels.
+        set: For a sweep's config, the value that `sweep` was given.
+        dataset_path: For a sweep's config, the value that `sweep` was given.
+        **keys: For a sweep's config, keys that win over it, such as `output_dir` and `seeds`.
 
     Returns:
         A row for each task, metric and `setting`, with `seeds`, `score`, `std` over seeds and `difference`. The

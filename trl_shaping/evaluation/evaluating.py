@@ -56,11 +56,17 @@ SETTINGS = (EvalArguments, EvalModel)
 def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
     """Sample a model or an adapter on tasks, or score existing completions, and save the results in `output_dir`.
 
-    The keys are those of `trl-shaping eval`.
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: The keys that `trl-shaping eval --help` lists, such as `model_name_or_path`, `tasks`, `num_samples` and
+            `output_dir`. They win over the config.
 
     Returns:
         A row for each metric of each task, with `task`, `metric`, `value`, and the 95% interval's `low` and `high`.
         `attrs["tasks"]` has each task's shares of unreadable and cut-off samples. `compare` takes such tables.
+
+    Example:
+        >>> evaluate(model_name_or_path="runs/ears", tasks=["mctaco"], output_dir="runs/ears/eval")
     """
     args, model = load_settings(SETTINGS, config, keys)
     if not args.output_dir:

@@ -16,9 +16,12 @@ SETTINGS = (ShapingArguments, DataArguments, FolderArguments, ModelConfig, Async
 
 
 def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:
-    """`train` with TRL's async trainer, which samples from a running vLLM server while it updates the policy.
+    """Train a policy with TRL's async trainer, which samples from a running vLLM server, and return the trainer.
 
-    The keys are those of `trl-shaping train-async`.
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: The keys of `train` for methods, rewards and data, and those of TRL's `AsyncGRPOConfig`. They win over
+            the config.
     """
     shaping, data, folder, model, args = training_settings(SETTINGS, config, keys)
     inputs, arguments = shaping_inputs(shaping, data, model, args), trainer_arguments(model, args)

@@ -31,7 +31,10 @@ class _SFTTrainer(ResumableTrainer, SFTTrainer):
 def sft(config: Config = None, **keys: Any) -> SFTTrainer:
     """Fine-tune a model on a task's traces and answers, save it in `output_dir`, and return the trainer.
 
-    The keys are those of `trl-shaping sft`.
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: `dataset_name` and the other keys that `trl-shaping sft --help` lists, and those of TRL's `SFTConfig`
+            and `ModelConfig`. They win over the config.
     """
     return train_and_save(build_sft_trainer(config, **keys))
 

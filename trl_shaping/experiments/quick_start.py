@@ -33,7 +33,9 @@ METHODS: dict[str, dict[str, Any]] = {"grpo": {}, "ears": {}, "vane": {"vane_emb
 def quickstart(output_dir: str | os.PathLike[str] = "runs/quickstart", seed: int = 0) -> pd.DataFrame:
     """Train a tiny model with GRPO, EARS and VANE on a CPU, and return each one's exact match `before` and `after`.
 
-    `output_dir` gets the configs, the models, `summary.json`, `quickstart.png` and `report.html`.
+    Args:
+        output_dir: It gets the configs, the models, `summary.json`, `quickstart.png` and `report.html`.
+        seed: The seed of the model, its training and its evaluation.
     """
     with sole_writer(folder := Path(output_dir)):
         return _compare_methods(folder, seed)

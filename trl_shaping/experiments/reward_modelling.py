@@ -36,9 +36,12 @@ SETTINGS = (TargetArguments, BatchArguments, FolderArguments, ModelConfig, Proce
 
 
 def train_reward_model(config: Config = None, **keys: Any) -> ProcessRewardTrainer:
-    """Train the process reward model on the targets from `collect_traces`, save it, and return the trainer.
+    """Train the process reward model, save it with its errors on held-out questions, and return the trainer.
 
-    The keys are those of `trl-shaping reward-model`. The errors on held-out questions go into its model card.
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: `dataset_name`, which is the `output_dir` of `collect_traces`, `test_split_size`, and the keys of
+            `ProcessRewardConfig` and of TRL's `ModelConfig`. They win over the config.
     """
     trainer = train_and_save(build_reward_model_trainer(config, **keys))
     if trainer.eval_dataset is not None:

@@ -41,7 +41,11 @@ SETTINGS = (ShapingArguments, DataArguments, BatchArguments, FolderArguments, Mo
 def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
     """Train a policy with GRPO and any shaping methods, save it in `output_dir`, and return the trainer.
 
-    The keys are those of `trl-shaping train`. Methods and reward functions may be given as objects.
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: `method`, `reward_funcs`, `dataset_name` and the other keys that `trl-shaping train --help` lists, and
+            those of TRL's `GRPOConfig` and `ModelConfig`. They win over the config. Methods and reward functions may be
+            objects.
 
     Example:
         >>> train("base.yaml", method={"name": "ears", "alpha": 1}, output_dir="runs/ears")

@@ -56,7 +56,12 @@ class _BarOnly(ProgressCallback):
 def warm_start(config: Config = None, **keys: Any) -> Path:
     """Make a tiny model to experiment with on a CPU, and return its folder, which is `output_dir/warm-start`.
 
-    The keys are those of `trl-shaping warm-start`. `output_dir` also gets four teachers' correct traces.
+    `output_dir` also gets four files of correct traces, which can stand in for teachers.
+
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: `output_dir`, and optionally `dataset_name` (a generated task), `max_steps`, `seed` and
+            `overwrite_output_dir`. They win over the config.
     """
     (args,) = load_settings(SETTINGS, config, keys)
     if not args.output_dir:

@@ -13,7 +13,13 @@ DEFAULT_DECAY = 2.0
 
 
 def top_k_entropy(logits: Tensor, k: int, *, temperature: float = 1.0) -> Tensor:
-    """Entropy in nats of the k likeliest tokens, renormalised: [..., vocab] -> [...]. Log-probabilities serve too."""
+    """Entropy in nats of the k likeliest tokens, renormalised: [..., vocab] -> [...]. Log-probabilities serve too.
+
+    Args:
+        logits: The scores of the next token.
+        k: How many tokens count.
+        temperature: The logits are divided by this first.
+    """
     if k < 1:
         raise InputError(f"k must be at least 1, but got {k}.")
     if not temperature > 0:
@@ -23,7 +29,14 @@ def top_k_entropy(logits: Tensor, k: int, *, temperature: float = 1.0) -> Tensor
 
 
 def ears_alpha(step: int, total_steps: int, alpha: float = DEFAULT_ALPHA, decay: float = DEFAULT_DECAY) -> float:
-    """α₀ (1 - γ s/S), clamped at 0. An infinite `decay` gives 0 from step 0."""
+    """EARS's α at a step: α₀ (1 - γ s/S), clamped at 0.
+
+    Args:
+        step: s, the optimiser steps taken so far.
+        total_steps: S, the steps of the whole run.
+        alpha: α₀.
+        decay: γ. An infinite decay gives 0 from step 0.
+    """
     _check_alpha(alpha)
     if not decay >= 0:
         raise InputError(f"EARS's decay must be at least 0, but got {decay}.")
@@ -33,7 +46,13 @@ def ears_alpha(step: int, total_steps: int, alpha: float = DEFAULT_ALPHA, decay:
 
 
 def ears_weights(uncertainty: Tensor, alpha: float, *, scored: Tensor | None = None) -> Tensor:
-    """w ∝ exp(-α · rank), with rank 0 the most uncertain. Ties share their mean rank; unscored rollouts weigh 0."""
+    """EARS's weights within each group: w ∝ exp(-α · rank), with rank 0 the most uncertain rollout.
+
+    Args:
+        uncertainty: Shaped `[groups, group_size]`. Equal values share their mean rank.
+        alpha: α. At 0 all weights are equal.
+        scored: False for the rollouts to leave out.
+    """
     return narrow(_weights(uncertainty, alpha, scored), uncertainty)
 
 
@@ -49,6 +68,9 @@ def ears_advantages(
     """(r - μ_w) / (σ_w + ε), with the mean and variance weighted by `ears_weights`. Equal rewards give exactly 0.
 
     Args:
+        rewards: Shaped `[groups, group_size]`, with NaN for a rollout that has no reward.
+        uncertainty: Each rollout's mean token entropy.
+        alpha: α, as `ears_alpha` gives it.
         unbiased_std: Divide the variance by 1 - Σw², so that α = 0 gives TRL's advantage.
         scale: If false, only subtract μ_w.
         max_advantage: Clip the result to ± this.
@@ -71,7 +93,13 @@ def ears_advantages(
 
 
 def aggregate_heads(scores: Tensor, *, aggregation: str = "top_mean", top_w: int = 2) -> Tensor:
-    """[..., heads] -> [...]: the mean of the `top_w` highest, or with "median" that of the middle one or two."""
+    """Combine the heads of a process reward model into one score.
+
+    Args:
+        scores: The heads' outputs, along the last dimension.
+        aggregation: "top_mean" for the mean of the `top_w` highest, or "median".
+        top_w: How many heads "top_mean" takes.
+    """
     require_known("aggregation", aggregation, ("top_mean", "median"))
     heads = scores.size(-1)
     ordered = narrow(scores, scores).sort(descending=True).values

@@ -60,7 +60,11 @@ def rounding_tolerance(rewards: Tensor) -> Tensor:
 
 
 def has_signal(rewards: Tensor) -> Tensor:
-    """[groups]: whether a group's scored rewards differ by more than rounding."""
+    """For each group, whether its scored rewards differ by more than rounding.
+
+    Args:
+        rewards: Shaped `[groups, group_size]`, with NaN for a rollout that has no reward.
+    """
     wide = checked_rewards(rewards)
     highest = wide.nan_to_num(nan=-torch.inf).amax(-1)
     lowest = wide.nan_to_num(nan=torch.inf).amin(-1)
@@ -70,7 +74,9 @@ def has_signal(rewards: Tensor) -> Tensor:
 def grpo_advantages(rewards: Tensor, scale_rewards: str = "group") -> Tensor:
     """TRL's advantage, (r - mean) / (sample std + ε), except that a group of equal rewards gets exactly 0.
 
-    `scale_rewards` says where the std is taken: over the "group", over the "batch", or "none" for no division.
+    Args:
+        rewards: Shaped `[groups, group_size]`, with NaN for a rollout that has no reward.
+        scale_rewards: Where the std is taken: over the "group", over the "batch", or "none" for no division.
     """
     require_known("scale_rewards", scale_rewards, ("group", "batch", "none"))
     wide = checked_rewards(rewards)

@@ -7,9 +7,15 @@ from .groups import checked_rewards, checked_signal, narrow, rounding_tolerance,
 
 
 def effective_answer_sets(advantages: Tensor, answer_ids: Tensor, *, squared: bool = False) -> Tensor:
-    """K_eff (EARS, Eq. 16-17): exp of the entropy of |advantage| mass over a group's distinct answers.
+    """For each group, K_eff: how many different answers the update acts on (EARS, equations 16 and 17).
 
-    Returns [groups], with NaN for a group whose advantages are all 0. `squared` takes advantage² as the mass.
+    It is the exponential of the entropy of the absolute advantage, summed for each distinct answer. A group whose
+    advantages are all 0 gets NaN.
+
+    Args:
+        advantages: Shaped `[groups, group_size]`.
+        answer_ids: Integers shaped `[groups, group_size]`, which are equal within a group for equal answers.
+        squared: Sum the squared advantage in place of the absolute one.
     """
     answer_ids = checked_signal("answer_ids", answer_ids, torch.ones_like(advantages, dtype=torch.bool))
     mass = widen(advantages).square() if squared else widen(advantages).abs()
@@ -20,7 +26,12 @@ def effective_answer_sets(advantages: Tensor, answer_ids: Tensor, *, squared: bo
 
 
 def inverted_groups(rewards: Tensor, shaped_rewards: Tensor) -> Tensor:
-    """[groups]: whether shaping put some rollout above one that had earned a higher reward."""
+    """For each group, whether shaping put some rollout above one that had earned a higher reward.
+
+    Args:
+        rewards: Shaped `[groups, group_size]`, with NaN for a rollout that has no reward.
+        shaped_rewards: The rewards after shaping, or the advantages.
+    """
     return (_beats(rewards) & _beats(shaped_rewards).mT).flatten(1).any(-1)
 
 

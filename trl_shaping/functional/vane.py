@@ -35,13 +35,22 @@ class VANEParts(NamedTuple):
 
 
 def reward_divergence(rewards: Tensor) -> Tensor:
-    """RSD: |R - mean| / (population std + ε)."""
+    """VANE's RSD, which says how far a reward is from its group's: |R - mean| / (population std + ε).
+
+    Args:
+        rewards: Shaped `[groups, group_size]`, with NaN for a rollout that has no reward.
+    """
     wide = checked_rewards(rewards)
     return narrow(standardize(wide, ~wide.isnan()).abs().where(has_signal(wide)[:, None], 0), rewards)
 
 
 def solution_sparsity(answer_ids: Tensor, *, scored: Tensor | None = None) -> Tensor:
-    """SSS: 1 - the share of the group that has the same answer id."""
+    """VANE's SSS, which says how rare an answer is: 1 - the share of the group that gave the same one.
+
+    Args:
+        answer_ids: Integers shaped `[groups, group_size]`, which are equal within a group for equal answers.
+        scored: False for the rollouts to leave out.
+    """
     if scored is None:
         scored = torch.ones_like(answer_ids, dtype=torch.bool)
     answer_ids = checked_signal("answer_ids", answer_ids, scored)
@@ -50,7 +59,12 @@ def solution_sparsity(answer_ids: Tensor, *, scored: Tensor | None = None) -> Te
 
 
 def semantic_novelty(embeddings: Tensor, *, scored: Tensor | None = None) -> Tensor:
-    """SPD: the z-score of the cosine distance from the group's mean embedding, from [groups, group_size, dim]."""
+    """VANE's SPD, which says how unusual a text is: the z-score of its cosine distance from the group's mean.
+
+    Args:
+        embeddings: Shaped `[groups, group_size, dim]`.
+        scored: False for the rollouts to leave out.
+    """
     if scored is None:
         scored = embeddings.new_ones(embeddings.shape[:2], dtype=torch.bool)
     return narrow(_semantic_novelty(embeddings, scored), embeddings)
@@ -81,6 +95,7 @@ def vane_rewards(
     """R + β · sign(R - mean R) · (λ · outcome + (1 - λ) · semantic). Equal rewards and NaNs come back unchanged.
 
     Args:
+        rewards: Shaped `[groups, group_size]`, with NaN for a rollout that has no reward.
         answer_ids: Integers that are equal within a group for equal answers. Needed for "sss" unless `balance` is 0.
         embeddings: [groups, group_size, dim]. Needed unless `balance` is 1.
         outcome: "sss" for `solution_sparsity` or "rsd" for `reward_divergence`.

@@ -21,6 +21,10 @@ def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) 
     What the methods log and record is in `groups.metrics` and `groups.columns` afterwards. A method that is given as
     an object updates its state, as in training.
 
+    Args:
+        methods: A method, or a list of them, in any form that `build_method` takes.
+        groups: The rewards, and the signals that the methods need.
+
     Example:
         >>> correct = torch.tensor([[1.0, 0, 0, 0]])
         >>> apply_methods(["maxrl"], Groups(rewards=correct, correct=correct))

@@ -15,10 +15,15 @@ from .groups import Groups
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What is known about a run before it starts. `scale_rewards`, `loss_type` and `beta` are TRL's settings.
+    """What `ShapingMethod.check` is told about a run before it starts.
 
     Attributes:
+        group_size: TRL's `num_generations`.
+        scale_rewards: TRL's setting of that name.
+        micro_batch_size: TRL's `per_device_train_batch_size`, if it is known.
         is_on_policy: Each rollout serves one update.
+        loss_type: TRL's setting of that name.
+        beta: TRL's KL weight.
         normalizes_rewards: With TRL's "normalize_then_sum", `groups.rewards` is a weighted sum of z-scores.
         methods: All methods of the run, in order.
     """
@@ -54,6 +59,7 @@ class Tokens:
         generator: On the CPU, and seeded by the run's seed, the micro-batch and the rank.
         rollout: Values of each token's rollout, shaped [rollouts, 1] and named as in the rollout log: "reward",
             "rewards/<name>", "plain_advantage", the signals that were collected, and whatever a method has recorded.
+        logps: The log-probs under the policy as it is now.
     """
 
     advantages: Tensor
@@ -67,7 +73,10 @@ class Tokens:
 
 
 class ShapingMethod:
-    """Override any of the five hooks. They stand below in the order in which they run, from `shape_rewards` on.
+    """The base of every shaping method. A subclass overrides any of the five hooks, and lists its signals in `needs`.
+
+    The hooks run in this order: `shape_rewards`, `rollouts_to_keep`, `compute_advantages`, `shape_advantages` and
+    `token_advantages`.
 
     Attributes:
         top_k: The k of the "uncertainty" signal.

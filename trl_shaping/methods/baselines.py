@@ -13,7 +13,14 @@ from .base import Setup, ShapingMethod, Tokens
 
 @dataclass(kw_only=True)
 class EntAdv(ShapingMethod):
-    """A + min(α · H, |A| / κ), with H the token's detached entropy. An advantage of 0 stays 0."""
+    """Gives uncertain tokens a larger advantage (Cheng et al., 2025).
+
+    A + min(α · H, |A| / κ), with H the token's detached entropy. An advantage of 0 stays 0.
+
+    Args:
+        alpha: α, the weight of the entropy.
+        kappa: κ. Above 1, the bonus cannot change an advantage's sign.
+    """
 
     alpha: float = 0.4
     kappa: float = 2.0
@@ -46,7 +53,15 @@ class _ByCovariance(ShapingMethod):
 
 @dataclass(kw_only=True)
 class ClipCov(_ByCovariance):
-    """No gradient for a random `share` of the tokens, drawn from the unclipped ones with low < covariance < high."""
+    """Slows the fall of entropy by leaving a few tokens out of the gradient (Cui et al., 2025).
+
+    No gradient for a random `share` of the tokens, drawn from the unclipped ones with low < covariance < high.
+
+    Args:
+        share: The share of a micro-batch's tokens to leave out, 0.002 by default.
+        low: The lower bound on a token's covariance of advantage and log-prob.
+        high: The upper bound.
+    """
 
     low: float = 1.0
     high: float = 5.0
@@ -65,10 +80,16 @@ class ClipCov(_ByCovariance):
 
 @dataclass(kw_only=True)
 class KLCov(_ByCovariance):
-    """Adds coefficient · |d| to the loss of the `share` of tokens with the highest covariance, and clips no ratio.
+    """Slows the fall of entropy by holding a few tokens near the policy that sampled them (Cui et al., 2025).
+
+    Adds coefficient · |d| to the loss of the `share` of tokens with the highest covariance, and clips no ratio.
 
     With d = log π - log π_old, the loss -A' · exp(d) has that gradient for A' = A - coefficient · sign(d) / exp(d).
     With one update for each rollout d is 0, and it is GRPO.
+
+    Args:
+        share: The share of a micro-batch's tokens to hold, 0.002 by default.
+        coefficient: The weight of the penalty.
     """
 
     coefficient: float = 1.0

@@ -16,10 +16,15 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class CountBonus(ShapingMethod):
-    """A + strength · (b - the other rollouts' mean b), with b = 1 / sqrt(times this prompt has had this answer).
+    """Favours answers that a prompt has seldom had, over several epochs (Song, Kempe and Munos, 2025).
+
+    A + strength · (b - the other rollouts' mean b), with b = 1 / sqrt(times this prompt has had this answer).
 
     The counts include the current batch, and are saved with each checkpoint. Evaluation does not add to them. A group
     that is all right is counted, but left alone. Unless prompts repeat, the counts are those within one group.
+
+    Args:
+        strength: The size of the bonus, beside advantages whose std is 1.
     """
 
     strength: float = 1.0

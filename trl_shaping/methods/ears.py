@@ -18,10 +18,18 @@ _WARN_ABOVE = 10
 
 @dataclass(kw_only=True)
 class EARS(ShapingMethod):
-    """A = (r - μ_w) / (σ_w + ε), with w ∝ exp(-α · uncertainty rank) and α = α₀ (1 - γ s/S), clamped at 0.
+    """Weights a group's baseline and scale towards its most uncertain rollouts (Li et al., 2026).
 
-    At α = 0 the weights are equal, and A is GRPO's advantage with the population std. `EARSConfig` describes each
-    field under the prefix `ears_`.
+    A = (r - μ_w) / (σ_w + ε), with w ∝ exp(-α · uncertainty rank) and α = α₀ (1 - γ s/S), clamped at 0. At α = 0 the
+    weights are equal, and A is GRPO's advantage with the population std.
+
+    Args:
+        alpha: α₀, which says how strongly the weights favour uncertain rollouts at step 0.
+        decay: γ. α reaches 0 after 1/γ of the run. 0 keeps α constant, and infinity makes it 0 from the start.
+        top_k: How many of the likeliest tokens a token's entropy is taken over. The paper gives no number, and 20 is
+            the most that vLLM returns by default.
+        unbiased_std: Divide the weighted variance by 1 - Σw², so that α = 0 gives TRL's advantage.
+        max_advantage: Clip the advantages to plus or minus this. Set it for groups of more than 8.
     """
 
     alpha: float = DEFAULT_ALPHA

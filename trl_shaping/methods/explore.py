@@ -11,12 +11,18 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class Explore(ShapingMethod):
-    """A - penalty · s if wrong, and A - variety · (s - the right rollouts' mean s) if right.
+    """Unlearns wrong answers that a group repeats, and keeps right answers varied.
+
+    A - penalty · s if wrong, and A - variety · (s - the right rollouts' mean s) if right.
 
     s is the number of other rollouts with the same answer and verdict, divided by G. So a wrong answer that a group
     repeats is unlearned, also where no rollout is right. Among the right ones, advantage moves from common answers to
     rare ones and its sum stays the same. Where a prompt has one right answer, that second term is exactly 0.
     Unreadable answers count as one answer.
+
+    Args:
+        penalty: How hard a repeated wrong answer is pushed down.
+        variety: How much advantage moves from common right answers to rare ones.
 
     Example:
         >>> trainer = ShapedGRPOTrainer(model, reward_funcs, args, train_dataset, methods=[Explore(variety=2)])

@@ -48,6 +48,8 @@ class Groups:
         total_steps: Optimiser steps in the whole run.
         scale_rewards: TRL's setting of that name.
         is_training: False in evaluation, where a method should leave its state alone.
+        metrics: What methods have logged for this batch with `log`.
+        columns: What methods have recorded for this batch with `record`.
     """
 
     rewards: Tensor

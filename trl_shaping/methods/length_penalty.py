@@ -12,10 +12,15 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class LengthPenalty(ShapingMethod):
-    """r + weight · t if correct and r + weight · min(0, t) if not, with t = 0.5 - (L - min L) / (max L - min L).
+    """Favours the shorter completions of a group (Kimi k1.5, 2025).
+
+    r + weight · t if correct and r + weight · min(0, t) if not, with t = 0.5 - (L - min L) / (max L - min L).
 
     A group of equal lengths is left alone. In a group of equal rewards only the lengths differ, so dividing by the
     group's std cancels the weight, and they get advantages of full size. `scale_rewards="none"` avoids that.
+
+    Args:
+        weight: The size of the length term, beside the reward.
     """
 
     weight: float = 0.1

@@ -11,7 +11,9 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class LiveTokens(ShapingMethod):
-    """A · (all tokens / the tokens of groups with an advantage), so that dead groups do not shrink the step.
+    """Keeps the size of the step as more groups come to have equal rewards (TRL issue 6367).
+
+    A · (all tokens / the tokens of groups with an advantage), so that dead groups do not shrink the step.
 
     That equals leaving dead groups out of the denominator of the "dapo" loss. A batch with no live token stays 0.
     """

@@ -13,7 +13,9 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class MajorityVote(ShapingMethod):
-    """The reward is 1 for a group's commonest answer and 0 for any other. It takes no gold and no reward function.
+    """Trains with no golds, by rewarding the answer that most rollouts give (TTRL, 2025).
+
+    The reward is 1 for a group's commonest answer and 0 for any other. It takes no gold and no reward function.
 
     Answers that tie for the most votes all get 1, so the order of the rollouts does not matter. An unreadable answer
     never wins.

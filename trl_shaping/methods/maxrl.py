@@ -10,7 +10,9 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class MaxRL(ShapingMethod):
-    """A = (c - mean c) / mean c, with c the correctness, so that a rare success weighs more.
+    """Gives more weight to the prompts that are seldom solved (Tajwar et al., 2026).
+
+    A = (c - mean c) / mean c, with c the correctness, so that a rare success weighs more.
 
     A group that is all right or all wrong gets 0. The rewards are not read: a negative mean would flip the signs.
     """

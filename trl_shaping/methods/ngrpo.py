@@ -15,9 +15,14 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class NGRPO(ShapingMethod):
-    """GRPO's advantages, with one imagined rollout of reward `max_reward` in each group's mean and std.
+    """Gives a gradient also to groups in which every rollout fails (Nan et al., 2025).
+
+    GRPO's advantages, with one imagined rollout of reward `max_reward` in each group's mean and std.
 
     A level group under the maximum is pushed down, by the same amount however far under it is. One at it gets 0.
+
+    Args:
+        max_reward: The highest total reward that a rollout can earn.
     """
 
     max_reward: float = 1.0

@@ -12,10 +12,15 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class PassAtK(ShapingMethod):
-    """The advantage of a rollout for the chance R = 1 - C(G - n, k) / C(G, k) that one of k rollouts is correct.
+    """Trains for the best of k samples, and not for a single one (Chen et al., 2025).
+
+    The advantage of a rollout for the chance R = 1 - C(G - n, k) / C(G, k) that one of k rollouts is correct.
 
     With n of G correct, a correct rollout gets (1 - R) / sqrt(R (1 - R)), and a wrong one that times -n / (G - n).
     A group gets 0 if none is correct or if fewer than k are wrong, since R is then 0 or 1.
+
+    Args:
+        k: The number of samples. It must be below `num_generations`.
     """
 
     k: int = 4

@@ -13,10 +13,15 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class PODS(ShapingMethod):
-    """Trains on `keep` rollouts of each group: the i highest and keep - i lowest, for the i of greatest variance.
+    """Trains only on the rollouts of a group whose rewards differ most (Xu et al., 2025).
+
+    Trains on `keep` rollouts of each group: the i highest and keep - i lowest, for the i of greatest variance.
 
     The advantages are computed among those alone, and the others leave the loss. A group with at most `keep` scored
     rollouts keeps them all. Equal rewards are ordered by a hash of the step and the text, or with no texts by position.
+
+    Args:
+        keep: How many rollouts of each group stay in the loss.
     """
 
     keep: int

@@ -60,6 +60,9 @@ def build_method(entry: MethodEntry) -> ShapingMethod:
     A name is a built-in one, or the dotted path of a `ShapingMethod`, of its class or of a function that makes it.
     A method that is already built comes back as it is.
 
+    Args:
+        entry: The name, the mapping or the method.
+
     Example:
         >>> build_method({"name": "ears", "alpha": 1}) == EARS(alpha=1)
         True

@@ -11,9 +11,14 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class RepeatPenalty(ShapingMethod):
-    """A - strength · (the number of other rollouts with the same answer) / G.
+    """Pushes down an answer that a group repeats (Song, Kempe and Munos, 2025).
+
+    A - strength · (the number of other rollouts with the same answer) / G.
 
     A group that is all right is left alone, and one that is all wrong is not. Unreadable answers count as one answer.
+
+    Args:
+        strength: The size of the penalty, beside advantages whose std is 1.
     """
 
     strength: float = 1.0

@@ -13,10 +13,15 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class Unlikeliness(ShapingMethod):
-    """A correct rollout's reward r becomes r - |r| · strength · rank / G, with rank 0 for the group's least likely.
+    """Favours the right answers that the policy finds unlikely (He, Fried and Welleck, 2025).
+
+    A correct rollout's reward r becomes r - |r| · strength · rank / G, with rank 0 for the group's least likely.
 
     For r > 0 that is the paper's r (1 - strength · rank / G). Rollouts of equal log-prob share their mean rank. A group
     that is all right, all wrong or of equal rewards is left alone.
+
+    Args:
+        strength: About the share of its reward that the likeliest right rollout loses.
     """
 
     strength: float = 0.25

@@ -23,10 +23,21 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class VANE(ShapingMethod):
-    """R' = R + β · sign(R - mean R) · (λ · outcome novelty + (1 - λ) · semantic novelty).
+    """Rewards novel rollouts that beat their group's mean, and penalises novel ones below it (He et al., 2026).
 
-    A group of equal rewards has sign 0 and is left alone, unless `errors="reward"` drops the sign. `VANEConfig`
-    describes each field under the prefix `vane_`.
+    R' = R + β · sign(R - mean R) · (λ · outcome novelty + (1 - λ) · semantic novelty). A group of equal rewards has
+    sign 0 and is left alone, unless `errors="reward"` drops the sign.
+
+    Args:
+        outcome: How outcome novelty is scored: "sss" by how rare the final answer is, or "rsd" by how far the reward is
+            from the group's mean. Use "rsd" where completions have no final answer, as with code.
+        balance: λ, the weight of outcome novelty. Semantic novelty has the rest, so at 1 no embedder is loaded.
+        intensity: β, the size of the novelty term beside the reward. It is not TRL's `beta`, the KL weight.
+        errors: What novelty does to a rollout below the mean: "penalize" it, "ignore" it, or "reward" it.
+        clamp_novelty: Floor the mixed score at 0, so that a wrong answer cannot overtake a right one.
+        embedding_model: A sentence-transformers model, or "policy" for the policy's own hidden states.
+        embedding_device: Where the embedder runs. By default it runs on each rank's own device.
+        embedding_dtype: The embedder's dtype: "auto" for as saved, "float32", "bfloat16" or "float16".
     """
 
     outcome: str = DEFAULT_OUTCOME

@@ -11,9 +11,14 @@ from .groups import Groups
 
 @dataclass(kw_only=True)
 class WeightedReinforce(ShapingMethod):
-    """A = `positive_weight` for a correct rollout and -1 for a wrong one, with no baseline.
+    """Learns mostly from mistakes (Zhu et al., 2025).
+
+    A = `positive_weight` for a correct rollout and -1 for a wrong one, with no baseline.
 
     Groups that are all right or all wrong are trained on too. A weight of 0 is negative-sample reinforcement.
+
+    Args:
+        positive_weight: The advantage of a correct rollout.
     """
 
     positive_weight: float = 0.1

@@ -16,6 +16,9 @@ class ZVP(ShapingMethod):
 
     A token of an all-right group gains alpha · H, and one of an all-wrong group -alpha · (its rollout's highest H - H).
     That is added to the rollout's advantage, which is 0 unless another reward or method tells the rollouts apart.
+
+    Args:
+        alpha: The size of the term.
     """
 
     alpha: float = 0.1

@@ -12,7 +12,18 @@ from .inputs import DEFAULT_INPUT_TEMPLATE, check_input_template
 
 @dataclass
 class ProcessRewardConfig(_BaseConfig):
-    """`TrainingArguments` with TRL's defaults, and the settings of `ProcessRewardTrainer`."""
+    """The settings of `ProcessRewardTrainer`. It also takes every setting of transformers' `TrainingArguments`.
+
+    Args:
+        learning_rate: The initial learning rate.
+        teachers: The heads' names, for data that has no `teachers` column.
+        input_template: The model's input, with {question} and {reasoning}. Of a chat prompt, the question is the last
+            user message.
+        max_length: A longer input loses its middle, with a warning. The default is the model's window.
+        disable_dropout: Turn off the model's dropout.
+        model_init_kwargs: Arguments for the model's `from_pretrained`.
+        trust_remote_code: Allow a model that brings its own code.
+    """
 
     _VALID_DICT_FIELDS: ClassVar[list[str]] = [*_BaseConfig._VALID_DICT_FIELDS, "model_init_kwargs"]
 

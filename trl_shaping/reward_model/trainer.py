@@ -31,17 +31,21 @@ logger = logging.getLogger(__name__)
 
 
 class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
-    """Trains one regression head per teacher. The loss sums squared errors over heads and averages over rows.
+    """Trains the process reward model, which has one regression head for each teacher.
+
+    The loss sums the squared errors over the heads, and averages over the rows.
 
     Args:
-        model: The name of a backbone, or a sequence classifier with one label per teacher.
+        model: The name of a backbone, or a sequence classifier with one label for each teacher.
+        args: The settings.
         train_dataset: Rows of `question`, `reasoning` and `scores`, and optionally `teachers`. A score of None or NaN
             masks that head for that row.
         eval_dataset: Such rows, or a mapping of names to them.
+        processing_class: The tokenizer. By default it is the model's.
         compute_metrics: Its results are logged beside each head's error and correlation.
         peft_config: Trains an adapter and the heads, whatever its `task_type`.
-
-    The other arguments are `Trainer`'s.
+        quantization_config: Loads a backbone that is given by name with this quantisation.
+        **trainer_kwargs: The other arguments of transformers' `Trainer`.
     """
 
     loss_is_scaled_for_ga = True  # `compute_loss` divides by the rows of the whole step

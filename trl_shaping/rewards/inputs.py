@@ -25,6 +25,11 @@ def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text]
 
     In our trainers it is exactly what the model wrote, special tokens included. Elsewhere it is rebuilt from
     `completions`. Either way it starts with `<think>` if the prompt is seen to end with it.
+
+    Args:
+        prompts: The reward function's argument of that name.
+        completions: The reward function's argument of that name.
+        **kwargs: All its other arguments.
     """
     exact: Sequence[ExactText] = kwargs.get(EXACT_TEXT) or []
     texts = []

@@ -34,6 +34,8 @@ class GatedProcessReward:
         require_reasoning: Pay 0 for an empty trace, which the model was not trained on.
         device: By default the calling trainer's, or else the current accelerator.
         dtype: By default as saved.
+        batch_size: How many traces go through the model at once.
+        trust_remote_code: Allow a model that brings its own code.
     """
 
     def __init__(

@@ -37,7 +37,7 @@ class VANEReward:
             different value here is an error.
         reward_weights: One weight for each base reward.
         answer_extractor: "choices", "math", or a function from a completion's text to its answer.
-        settings: The fields of `trl_shaping.methods.VANE`. The default `embedding_model` can also be changed with
+        **settings: The fields of `trl_shaping.methods.VANE`. The default `embedding_model` can also be changed with
             the environment variable TRL_SHAPING_EMBEDDING_MODEL.
     """
 
@@ -149,4 +149,6 @@ class VANEReward:
 
 # For `trl grpo --config`, which names rewards by dotted path and cannot pass arguments.
 vane_math_reward = VANEReward(math_correctness_reward)
+"""`math_correctness_reward`, shaped by VANE with its defaults."""
 vane_set_reward = VANEReward([set_correctness_reward, think_answer_format_reward])
+"""The sum of `set_correctness_reward` and `think_answer_format_reward`, shaped by VANE with its defaults."""

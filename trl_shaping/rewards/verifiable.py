@@ -26,10 +26,17 @@ def set_correctness_reward(
     letters: str | Sequence[str | None] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """1 for the gold set of options, -0.5 for a non-empty strict subset of it, and -1 otherwise.
+    """Reward a choice of options: 1 for the gold set, -0.5 for a non-empty strict subset of it, and -1 otherwise.
 
     Args:
+        prompts: The prompts, as strings or chats.
+        completions: The completions, as strings or chats.
         letters: The option letters, for all rows or as a column. By default A to J are read.
+        **kwargs: The data's columns. The gold is `answer`, or else `solution`.
+
+    Example:
+        >>> set_correctness_reward(completions=["<answer>A</answer>"], answer=["A, C"])
+        [-0.5]
     """
     golds = require_golds("set_correctness_reward", kwargs, len(completions))
     row_letters = [letters] * len(completions) if letters is None or isinstance(letters, str) else letters
@@ -51,7 +58,14 @@ def exact_set_reward(
     letters: str | Sequence[str | None] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """1 for the gold set of options, and 0 otherwise. With a weight of 0, it logs exact match."""
+    """1 for the gold set of options, and 0 otherwise. With a weight of 0, it logs exact match.
+
+    Args:
+        prompts: The prompts, as strings or chats.
+        completions: The completions, as strings or chats.
+        letters: The option letters, for all rows or as a column. By default A to J are read.
+        **kwargs: The data's columns. The gold is `answer`, or else `solution`.
+    """
     scores = set_correctness_reward(prompts, completions, letters=letters, **kwargs)
     return [None if score is None else float(score == 1) for score in scores]
 
@@ -59,7 +73,13 @@ def exact_set_reward(
 def think_answer_format_reward(
     prompts: Sequence[Text] | None = None, completions: Sequence[Text] = (), **kwargs: Any
 ) -> list[float]:
-    """1 for exactly one think block and then one answer block, with only white space around them, and -1 otherwise."""
+    """1 for exactly one think block and then one answer block, with only white space around them, and -1 otherwise.
+
+    Args:
+        prompts: The prompts, as strings or chats.
+        completions: The completions, as strings or chats.
+        **kwargs: The other arguments that TRL gives a reward function.
+    """
     return [1.0 if is_think_answer_format(text) else -1.0 for text in completion_texts(prompts, completions, **kwargs)]
 
 
@@ -70,7 +90,18 @@ def math_correctness_reward(
     log_metric: Callable[[str, float], None] | None = None,
     **kwargs: Any,
 ) -> list[float | None]:
-    """1 if the final answer equals the gold, and 0 otherwise, also if it hits the grader's time or memory limit."""
+    """1 if the final answer equals the gold, and 0 otherwise, also if it hits the grader's time or memory limit.
+
+    Args:
+        prompts: The prompts, as strings or chats.
+        completions: The completions, as strings or chats.
+        log_metric: TRL's function for logging a metric. It gets the number of answers that hit a limit.
+        **kwargs: The data's columns. The gold is `answer`, or else `solution`.
+
+    Example:
+        >>> math_correctness_reward(completions=["Answer: 1/2"], answer=["0.5"])
+        [1.0]
+    """
     golds = require_golds("math_correctness_reward", kwargs, len(completions))
     texts = completion_texts(prompts, completions, **kwargs)
     read_golds = _each_read_once(gold_math_answer, golds)

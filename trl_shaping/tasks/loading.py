@@ -23,28 +23,31 @@ OPTIONS = (*_STYLE, *_LAYOUT, *_OF_KNOWN_TASKS, "config")
 
 
 def load_task(task: str | Path, split: str | None = None, path: str | Path | None = None, **options: Any) -> Dataset:
-    """A data set with the columns `prompt` and `answer`, and `reasoning` where the task has traces.
+    """Load a data set with the columns `prompt` and `answer`, and `reasoning` where the task has traces.
 
     Args:
         task: A known name, a Hub id, a folder from `save_to_disk`, or a CSV, TSV, JSON, JSON Lines, Parquet, Arrow or
             .xlsx file. All but known tasks keep their other columns.
         split: "train" by default, or "test" for a task that has no other. A single file is read whole.
         path: A local copy of a known task, as a file or a folder.
+        **options: Those below.
 
-    Options for any task:
-        chat: Whether prompts are messages, or strings for a base model. Ours are messages by default.
-        template: The prompt's text, with {question} and optionally {options}.
-        system_prompt: A text to put first.
+    Keyword Args:
+        chat (bool): Whether prompts are messages, or strings for a base model. Ours are messages by default.
+        template (str): The prompt's text, with {question} and optionally {options}.
+        system_prompt (str): A text to put first.
+        columns (dict): For your own data, a mapping from "prompt", "question", "context", "options", "distractors",
+            "answer" or "reasoning" to your column.
+        answer_format (str): For your own data: "letters", "text", "index0", "index1", or "raw" to leave the golds as
+            they are.
+        decimal (str): For your own data: "," or ".", the decimal mark in the golds.
+        encoding (str): The encoding of your own text file.
+        config (str): The config name of a Hub data set.
+        split_by (str): For `mctaco`: "item" gives the EARS paper's random split.
+        seed (int): For `mctaco`, `mmlu_multi` and the generated tasks, the seed of the rows.
 
-    Options for your own data:
-        columns: A mapping from "prompt", "question", "context", "options", "distractors", "answer" or "reasoning" to
-            your column.
-        answer_format: "letters", "text", "index0", "index1", or "raw" to leave the golds as they are.
-        decimal: "," or ".", the decimal mark in the golds.
-        encoding: That of a text file.
-        config: That of a Hub data set.
-
-    `mctaco` also takes `split_by`. It, `mmlu_multi` and the generated tasks take `seed`.
+    Example:
+        >>> load_task("quiz.csv", columns={"question": "Frage", "answer": "Lösung"})
     """
     task = str(task)
     if task in TASKS:

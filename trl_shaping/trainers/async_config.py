@@ -23,9 +23,13 @@ _WithMethodKeys: Any = make_dataclass(
 
 @dataclass
 class AsyncShapedGRPOConfig(_WithMethodKeys):
-    """`AsyncGRPOConfig` with `reward_weights`, and with the methods' keys of `EARSConfig` and `VANEConfig`.
+    """The settings of `AsyncShapedGRPOTrainer`. It also takes every setting of TRL's `AsyncGRPOConfig`.
 
-    Those are `ears_*`, `vane_*`, `answer_extractor`, `correctness_reward` and `correct_threshold`.
+    The keys `ears_*`, `vane_*`, `answer_extractor`, `correctness_reward` and `correct_threshold` are those of
+    `EARSConfig` and `VANEConfig`.
+
+    Args:
+        reward_weights: A weight for each reward function. By default all are 1.
     """
 
     reward_weights: list[float] | None = setting(None, "A weight for each reward function. By default all are 1.")

@@ -34,14 +34,17 @@ AsyncGRPOTrainer: Any = async_trl().AsyncGRPOTrainer
 class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
     """TRL's `AsyncGRPOTrainer`, with the advantages that `ShapedGRPOTrainer` gives each group under the same methods.
 
-    A group is trained on if any rollout has an advantage, also if its rewards are equal. With no method, the
-    advantages are `AsyncGRPOTrainer`'s.
+    A group is trained on if any rollout has an advantage, also if its rewards are equal. With no method, the advantages
+    are `AsyncGRPOTrainer`'s.
 
     Args:
+        model: The policy, as for `AsyncGRPOTrainer`.
+        reward_funcs: One or more reward functions.
+        args: An `AsyncShapedGRPOConfig`, or a plain `AsyncGRPOConfig`.
+        *trl_args: The other arguments of `AsyncGRPOTrainer`, from `train_dataset` on.
         methods: As for `ShapedGRPOTrainer`. They run in TRL's rollout process, on the CPU and on one group at a time.
         answer_extractor: A function from a completion's text to its answer, or to None. It overrides the config's.
-
-    The other arguments are `AsyncGRPOTrainer`'s, and `args` may be a plain `AsyncGRPOConfig`.
+        **trl_kwargs: The other arguments of `AsyncGRPOTrainer`, by name.
     """
 
     loop_cls = ShapedRolloutLoop

@@ -16,7 +16,24 @@ from ..methods.scores import DEFAULT_THRESHOLD
 
 @dataclass
 class ShapedGRPOConfig(GRPOConfig):
-    """`GRPOConfig`, and the settings that all shaping methods share."""
+    """The settings that all shaping methods share. It also takes every setting of TRL's `GRPOConfig`.
+
+    Args:
+        answer_extractor: How to tell answers apart: "choices", "math", or the dotted path of a function from a
+            completion's text to its answer. "auto" follows the reward functions, and failing that the gold.
+        correctness_reward: The logged name of the reward that says whether a rollout is correct. By default it is the
+            one correctness reward of trl-shaping or TRL that is in use, or else the only reward.
+        correct_threshold: A rollout is correct if that reward is at least this.
+        dynamic_sampling: Replace groups that have no signal with groups of new prompts.
+        dynamic_sampling_rounds: With dynamic sampling, generate at most this many batches to fill one.
+        skip_zero_advantage: Make no pass for rollouts whose advantage is 0, where that gives the same gradient.
+        share_prompts: Pack rollouts with no padding and each prompt once, where that is exact. By default it follows
+            `skip_zero_advantage`.
+        log_rollouts: Save each training rollout in `output_dir/rollouts`, for `replay`, `diagnose` and the report.
+        log_rollouts_steps: Log the rollouts once in this many steps.
+        log_uncertainty: Log each rollout's uncertainty and log-prob also where no method needs them, so that EARS and
+            `Unlikeliness` can be replayed later.
+    """
 
     answer_extractor: str = setting(
         "auto",
@@ -60,7 +77,21 @@ class ShapedGRPOConfig(GRPOConfig):
 
 @dataclass
 class EARSConfig(ShapedGRPOConfig):
-    """`ShapedGRPOConfig`, and the settings of EARS."""
+    """The settings of `EARSTrainer`. It also takes every setting of `ShapedGRPOConfig` and of TRL's `GRPOConfig`.
+
+    EARS weights a group's baseline and scale towards its most uncertain rollouts, and fades that out during training.
+
+    Args:
+        ears_alpha: α₀, which says how strongly the weights favour uncertain rollouts at step 0.
+        ears_decay: γ. α reaches 0 after 1/γ of the run. 0 keeps α constant, and infinity makes it 0 from the start.
+        ears_top_k: How many of the likeliest tokens a token's entropy is taken over. The paper gives no number, and 20
+            is the most that vLLM returns by default.
+        ears_unbiased_std: Divide the weighted variance by 1 - Σw², so that α = 0 gives TRL's advantage.
+        ears_max_advantage: Clip the advantages to plus or minus this. Set it for groups of more than 8.
+
+    Example:
+        >>> args = EARSConfig(output_dir="runs/ears", num_generations=8, ears_alpha=0.25)
+    """
 
     ears_alpha: float = setting(EARS.alpha, "How strongly the weights favour uncertain rollouts at step 0.")
     ears_decay: float = setting(
@@ -79,7 +110,24 @@ class EARSConfig(ShapedGRPOConfig):
 
 @dataclass
 class VANEConfig(ShapedGRPOConfig):
-    """`ShapedGRPOConfig`, and the settings of VANE."""
+    """The settings of `VANETrainer`. It also takes every setting of `ShapedGRPOConfig` and of TRL's `GRPOConfig`.
+
+    VANE adds a bonus to novel rollouts that beat their group's mean reward, and a penalty to novel ones below it.
+
+    Args:
+        vane_outcome: How outcome novelty is scored: "sss" by how rare the final answer is, or "rsd" by how far the
+            reward is from the group's mean. Use "rsd" where completions have no final answer, as with code.
+        vane_balance: λ, the weight of outcome novelty. Semantic novelty has the rest, so at 1 no embedder is loaded.
+        vane_intensity: β, the size of the novelty term beside the reward. It is not TRL's `beta`, the KL weight.
+        vane_errors: What novelty does to a rollout below the mean: "penalize" it, "ignore" it, or "reward" it.
+        vane_clamp_novelty: Floor the mixed score at 0, so that a wrong answer cannot overtake a right one.
+        vane_embedding_model: A sentence-transformers model, or "policy" for the policy's own hidden states.
+        vane_embedding_device: Where the embedder runs. By default it runs on each rank's own device.
+        vane_embedding_dtype: The embedder's dtype: "auto" for as saved, "float32", "bfloat16" or "float16".
+
+    Example:
+        >>> args = VANEConfig(output_dir="runs/vane", num_generations=8, vane_embedding_model="policy")
+    """
 
     vane_outcome: str = setting(
         VANE.outcome, "Outcome novelty: 'sss' for how rare the answer is, or 'rsd' for how far out the reward is."

@@ -4,12 +4,28 @@ from .shaped import ShapedGRPOTrainer
 
 
 class EARSTrainer(ShapedGRPOTrainer):
-    """`GRPOTrainer` with EARS's advantages, set by an `EARSConfig`. `methods=[VANE()]` adds VANE."""
+    """TRL's `GRPOTrainer` with EARS, which weights a group's baseline and scale towards its most uncertain rollouts.
+
+    It takes the arguments of `ShapedGRPOTrainer`, and `args` is an `EARSConfig`. A plain `GRPOConfig` gives EARS's
+    defaults. Any `methods` run beside EARS.
+
+    Example:
+        >>> args = EARSConfig(output_dir="runs/ears", ears_alpha=0.5)
+        >>> EARSTrainer("Qwen/Qwen2.5-7B", set_correctness_reward, args, load_task("mctaco")).train()
+    """
 
     _own_methods = ("ears",)
 
 
 class VANETrainer(ShapedGRPOTrainer):
-    """`GRPOTrainer` with VANE's rewards, set by a `VANEConfig`. `methods=[EARS()]` adds EARS."""
+    """TRL's `GRPOTrainer` with VANE, which rewards novel right answers and penalises novel wrong ones.
+
+    It takes the arguments of `ShapedGRPOTrainer`, and `args` is a `VANEConfig`. A plain `GRPOConfig` gives VANE's
+    defaults. Any `methods` run beside VANE.
+
+    Example:
+        >>> args = VANEConfig(output_dir="runs/vane", vane_balance=0.5)
+        >>> VANETrainer("Qwen/Qwen2.5-Math-7B", math_correctness_reward, args, load_task("dapo_math")).train()
+    """
 
     _own_methods = ("vane",)

@@ -68,16 +68,22 @@ logger = logging.getLogger(__name__)
 
 
 class ShapedGRPOTrainer(GRPOTrainer):
-    """`GRPOTrainer` with hooks that shape the rewards and compute the advantages of whole groups.
+    """TRL's `GRPOTrainer`, with methods that shape the rewards and the advantages of whole groups.
 
     With no method and no overridden hook, it makes `GRPOTrainer`'s update.
 
     Args:
+        model: The policy, or its name, as for `GRPOTrainer`.
+        reward_funcs: One or more reward functions, as for `GRPOTrainer`.
+        args: A `ShapedGRPOConfig`, or a plain `GRPOConfig`.
+        *trl_args: The other arguments of `GRPOTrainer`, from `train_dataset` on.
         methods: `ShapingMethod` objects, or anything else that `build_method` takes. They shape the rewards in order,
             one may then compute the advantages, and any may then shape those.
         answer_extractor: A function from a completion's text to its answer, or to None. It overrides the config's.
+        **trl_kwargs: The other arguments of `GRPOTrainer`, by name.
 
-    The other arguments are `GRPOTrainer`'s, and `args` may be a plain `GRPOConfig`.
+    Example:
+        >>> ShapedGRPOTrainer(model, reward_funcs, args, train_dataset, methods=["maxrl", "repeat_penalty"]).train()
     """
 
     _tag_names: ClassVar[list[str]] = [*GRPOTrainer._tag_names, "trl-shaping"]

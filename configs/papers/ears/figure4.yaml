@@ -1,5 +1,6 @@
 # EARS, Figure 4: EARS without its process reward, against entropy regularisation. The paper gives no coefficient.
 # Hardware: 8 GPUs of 80 GB, with accelerate/zero3.yaml.
+# Command: sweep.
 extends: common.yaml
 output_dir: runs/papers/ears-figure4
 baseline: adaptive-decay

@@ -1,5 +1,6 @@
 # The EARS paper's SFT baseline (section 3.3).
 # Hardware: 8 GPUs of 80 GB, with accelerate/zero3.yaml.
+# Command: sft.
 model_name_or_path: Qwen/Qwen2.5-7B
 dataset_name: mctaco
 output_dir: runs/papers/ears/sft

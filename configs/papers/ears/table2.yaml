@@ -1,5 +1,6 @@
 # EARS, Table 2: the decay, the gate and the process reward's weight. The default has decay 2, the gate and 0.5.
 # Hardware: 8 GPUs of 80 GB, with accelerate/zero3.yaml.
+# Command: sweep.
 extends: common.yaml
 baseline: ears
 grid:

@@ -1,5 +1,6 @@
 # The EARS paper's GRPO on MC-TACO (section 3.3). The tables' sweeps start from this.
 # Hardware: 8 GPUs of 80 GB, with accelerate/zero3.yaml.
+# Command: train.
 method: grpo
 model_name_or_path: Qwen/Qwen2.5-7B
 dataset_name: mctaco

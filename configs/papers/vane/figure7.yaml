@@ -1,5 +1,6 @@
 # VANE, Figure 7: penalising, ignoring and rewarding novel errors.
 # Hardware: 8 GPUs of 80 GB, with accelerate/fsdp2.yaml.
+# Command: sweep.
 extends: common.yaml
 baseline: sss-spd
 grid:

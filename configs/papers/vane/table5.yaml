@@ -1,5 +1,6 @@
 # VANE, Table 5: the intensity. The default is 2.
 # Hardware: 8 GPUs of 80 GB, with accelerate/fsdp2.yaml.
+# Command: sweep.
 extends: common.yaml
 baseline: rsd-spd
 grid:

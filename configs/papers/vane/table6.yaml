@@ -1,5 +1,6 @@
 # VANE, Table 6: the balance. The default is 0.5.
 # Hardware: 8 GPUs of 80 GB, with accelerate/fsdp2.yaml.
+# Command: sweep.
 extends: common.yaml
 baseline: rsd-spd
 grid:

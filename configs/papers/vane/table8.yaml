@@ -1,5 +1,6 @@
 # VANE, Table 8: Pass@k up to 16, for Table 1's runs.
 # Hardware: 8 GPUs of 80 GB, with accelerate/fsdp2.yaml.
+# Command: sweep.
 extends: common.yaml
 eval:
   output_dir: pass-at-k

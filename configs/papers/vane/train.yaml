@@ -1,5 +1,6 @@
 # The VANE paper's GRPO on Qwen2.5-Math-7B (section 4.1 and appendix B). The tables' sweeps start from this.
 # Hardware: 8 GPUs of 80 GB, with accelerate/fsdp2.yaml.
+# Command: train.
 method: grpo
 model_name_or_path: Qwen/Qwen2.5-Math-7B
 dataset_name: dapo_math

@@ -10,6 +10,11 @@ _METRICS = {"pass_at_k": PassAtK, "set_match": SetMatch}
 
 
 def load_metric(name: str, **kwargs: Any) -> Any:
-    """The module "set_match" or "pass_at_k", with no download. `kwargs` are those of `evaluate.Metric`."""
+    """Load one of our metrics as a module of the `evaluate` library, with no download.
+
+    Args:
+        name: "set_match" or "pass_at_k".
+        **kwargs: The arguments of `evaluate.Metric`.
+    """
     require_known("metric", name, _METRICS)
     return _METRICS[name](**{"keep_in_memory": kwargs.get("num_process", 1) == 1} | kwargs)

@@ -45,6 +45,10 @@ def check(config: Config = None, **keys: Any) -> pd.DataFrame:
 
     Under `accelerate launch` it uses the launcher's ranks, precision and sharding. It downloads nothing.
 
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: `use_cpu=True` leaves out the accelerators, and `use_vllm=False` leaves out vLLM.
+
     Returns:
         A row for each check, with `check`, `result` ("pass", "fail" or "not available") and `detail`.
         `attrs["machine"]` has the devices, the precision, the sharding and the packages' versions.

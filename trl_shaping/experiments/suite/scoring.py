@@ -59,8 +59,13 @@ class _Trial(NamedTuple):
 def scorecard(config: Config = None, **keys: Any) -> Scorecard:
     """Train methods on the diagnostic suite with a CPU, and compare each with GRPO.
 
-    The keys are those of `trl-shaping scorecard`. A built-in method's stored scores are used again, so a second call
-    carries on. A method of your own is always trained anew, since its code may have changed.
+    A built-in method's stored scores are used again, so a second call carries on. A method of your own is always
+    trained anew, since its code may have changed.
+
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: `method` lists the rows to compare. `tasks`, `seeds`, `output_dir`, `jobs` and `log_rollouts` are as
+            `trl-shaping scorecard --help` describes them. They win over the config.
 
     Example:
         >>> print(scorecard(method=["maxrl", MyMethod(strength=0.5)], tasks=["rare_success"]))

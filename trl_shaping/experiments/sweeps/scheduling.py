@@ -36,8 +36,21 @@ def sweep(
 ) -> pd.DataFrame:
     """Train and evaluate a grid of settings and seeds, each job in its own process. A second call carries on.
 
-    The keys are those of a sweep's config, and the other arguments are the flags of `trl-shaping sweep`. Methods and
-    rewards may be objects, also ones that a notebook defined. A job that fails is reported, and the others go on.
+    Methods and rewards may be objects, also ones that a notebook defined. A job that fails is reported, and the others
+    go on.
+
+    Args:
+        config: A sweep's YAML file, or a mapping of its keys.
+        only: Run only the runs that have these labels.
+        set: Settings for every run.
+        dataset_path: A folder with local copies of the known tasks.
+        dry_run: List the jobs, and run none.
+        jobs: How many runs train at once, without accelerate.
+        accelerate: Train through `accelerate launch`.
+        accelerate_config: Train through `accelerate launch` with this config file.
+        accelerate_args: More flags for `accelerate launch`.
+        **keys: Keys of a sweep's config, such as `train`, `eval`, `grid`, `seeds` and `output_dir`. They win over the
+            config.
 
     Returns:
         A row for each job of each run, with `labels`, `seed`, `command`, `folder`, `state` and `reason`. The state is

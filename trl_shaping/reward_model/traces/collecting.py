@@ -54,8 +54,12 @@ SETTINGS = (TraceArguments, TaskArguments)
 def collect_traces(config: Config = None, **keys: Any) -> Dataset:
     """Collect weak traces and teachers' traces, and return the reward model's targets.
 
-    The keys are those of `trl-shaping traces`. The replies and the targets are saved in `output_dir`, and a second
-    call asks only for the replies that are missing.
+    The replies and the targets are saved in `output_dir`, and a second call asks only for the replies that are missing.
+
+    Args:
+        config: A YAML file, or a mapping of keys.
+        **keys: `dataset_name`, `weak_traces`, `teachers`, `output_dir` and the other keys that `trl-shaping traces
+            --help` lists. They win over the config.
     """
     args, data = load_settings(SETTINGS, config, keys)
     _, weak = build_source("weak_traces", inline_yaml(args.weak_traces))
