@@ -1,4 +1,4 @@
-"""What EARS's twenty logprobs a token cost the host, in vLLM's and TRL's own code. It needs vLLM. See docs/scale.md.
+"""What EARS's twenty logprobs a token cost the host, in vLLM's and TRL's own code. It needs vLLM.
 
 The logprobs are random, so that no model's time is counted.
 """

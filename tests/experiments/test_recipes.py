@@ -79,7 +79,6 @@ def test_each_table_has_its_rows_and_tables_agree_on_the_runs_that_they_share():
         runs = plan_of(f"papers/{paper}/{table}").runs
         assert len(runs) == ROWS[paper][table]
         assert all(jobs.setdefault(job.folder, job) == job for run in runs for job in run.jobs)
-        assert f"configs/papers/{paper}/{table}.yaml" in (ROOT / "docs/papers.md").read_text(encoding="utf-8")
 
 
 def test_the_ears_recipes_have_the_papers_settings():

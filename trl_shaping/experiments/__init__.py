@@ -1,5 +1,7 @@
 """Whole jobs as functions. Each takes a config's path or mapping, or its keys as keywords, and a keyword wins."""
 
+from typing import TYPE_CHECKING
+
 from .._utils.lazy import lazy_attributes
 from .finetuning import sft
 from .quick_start import quickstart
@@ -11,5 +13,8 @@ from .training import train
 from .warm_starting import warm_start
 
 __all__ = ["check", "quickstart", "scorecard", "sft", "sweep", "train", "train_reward_model", "warm_start"]
+
+if TYPE_CHECKING:
+    from .async_training import train_async as train_async
 
 __getattr__ = lazy_attributes(__name__, {"train_async": ".async_training"})  # it needs a newer TRL than the rest

@@ -1,4 +1,4 @@
-"""What shaping did to a batch, beside plain GRPO. docs/trainers.md says how to read each metric."""
+"""What shaping did to a batch, beside plain GRPO. docs/reference/metrics.md defines each metric."""
 
 import torch
 from torch import Tensor

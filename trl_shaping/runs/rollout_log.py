@@ -1,4 +1,4 @@
-"""The rollout log's files: one Parquet file for each generated batch. docs/analysis.md gives the format."""
+"""The rollout log's files: one Parquet file for each generated batch. docs/reference/formats.md has the format."""
 
 import json
 import re
