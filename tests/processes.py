@@ -43,15 +43,15 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def launch(ranks, *arguments, env=None):
+def launch(ranks, *arguments, cwd=ROOT, env=None):
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", ranks]
     address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
-    return run(*launcher, *address, *arguments, env=ON_LOOPBACK | (env or {}))
+    return run(*launcher, *address, *arguments, cwd=cwd, env=ON_LOOPBACK | (env or {}))
 
 
-def launch_two_ranks(*arguments):
+def launch_two_ranks(*arguments, **options):
     # `--multi_gpu` with `use_cpu` gives real gloo ranks, where a MULTI_CPU config would silently run one process.
-    return launch(2, "--multi_gpu", *arguments)
+    return launch(2, "--multi_gpu", *arguments, **options)
 
 
 @contextmanager

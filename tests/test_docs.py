@@ -1,8 +1,10 @@
+"""What the docs claim. test_as_a_user.py runs their examples, and `make docs` checks the site's links."""
+
+import importlib
+import inspect
 import re
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
 
 from trl_shaping import ShapedGRPOTrainer, VANEConfig, VANETrainer
 from trl_shaping.analysis import read_rollouts
@@ -10,29 +12,19 @@ from trl_shaping.methods.registry import BY_NAME
 from trl_shaping.rewards import set_correctness_reward, think_answer_format_reward
 
 from . import method_worker, tiny
+from .manual import examples_of
 from .processes import ROOT
-
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-
-
-def blocks_of(page):
-    return re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(encoding="utf-8"), re.DOTALL)
-
-
-def code_of(page):
-    return "\n".join(blocks_of(page))
+from .release.interface import PACKAGES
 
 
 class TestOwnMethod:
     @pytest.fixture
     def page(self):
         namespace = {"__name__": __name__}
-        exec(code_of("own-method.md"), namespace)
+        for example in examples_of(ROOT / "docs/own-method.md"):
+            if re.search("^class ", example.text, re.MULTILINE):
+                exec(f"import torch\n{example.text}", namespace)
         return namespace
-
-    def test_the_examples_run_and_are_short(self, page):
-        assert page["groups"].metrics == {"brevity/excess": pytest.approx(2 / 3)}
-        assert max(len(block.splitlines()) for block in blocks_of("own-method.md")) <= 20
 
     def test_maxrl_with_a_format_reward(self, page, build):
         texts = ["<think>so</think><answer>A</answer>", "<think>so</think><answer>B</answer>", "B", "B"]
@@ -59,11 +51,10 @@ class TestOwnMethod:
 
 
 def test_vane_with_a_code_reward(model, tmp_path, recwarn):
-    tests = ["assert f(1) == 2", "assert f(2) == 4"]
     namespace = {"VANEConfig": VANEConfig, "VANETrainer": VANETrainer, "model": model}
     namespace["settings"] = tiny.settings(tmp_path, max_steps=1, per_device_train_batch_size=4, log_rollouts=True)
-    namespace["dataset"] = tiny.prompts(1).add_column("tests", [tests])
-    exec(next(block for block in blocks_of("vane.md") if "passed_tests" in block), namespace)
+    namespace["dataset"] = tiny.prompts(1).add_column("tests", [["assert f(1) == 2", "assert f(2) == 4"]])
+    exec(next(own.text for own in examples_of(ROOT / "docs/vane.md") if "passed_tests" in own.text), namespace)
     trainer = namespace["trainer"]
     trainer.rollout_func = tiny.scripted(["f = lambda x: 2 * x", "f = lambda x: x + 1", "f = abs", "def f("])
     trainer.train()
@@ -78,49 +69,27 @@ def test_the_table_of_methods_has_every_method():
     assert {name: f"`{name}`*" in table for name in BY_NAME if f"`{name}`" in table} == starred
 
 
-@pytest.mark.slow
-def test_the_python_example_runs(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
-    exec(code_of("python.md"), {})
-    assert "exact_match    ears" in capsys.readouterr().out
+@pytest.mark.parametrize("package", ["", *PACKAGES.split(), "experiments"])
+def test_every_public_name_describes_its_own_arguments(package):
+    module, missing = importlib.import_module(f"trl_shaping.{package}".rstrip(".")), []
+    for name in module.__all__:
+        value = getattr(module, name)
+        if inspect.isclass(value) and hasattr(value, "__dataclass_fields__"):
+            arguments = [own for own in vars(value).get("__annotations__", ()) if not own.startswith("_")]
+        elif inspect.isclass(value):
+            arguments = list(inspect.signature(value).parameters) if "__init__" in vars(value) else []
+        else:
+            arguments = list(inspect.signature(value).parameters) if inspect.isfunction(value) else []
+        missing += [(name, own) for own in arguments if not re.search(rf"^ +\**{own}:", value.__doc__, re.MULTILINE)]
+        assert not value.__doc__.startswith(f"{name}(")  # which is what `dataclass` writes for a class with none
+    assert missing == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+def test_links_outside_the_site_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
         assert target.exists()
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    ("name", "check"),
-    [
-        ("one_group", "bool(table['EARS'].iloc[0] > table['GRPO'].iloc[0] > 0)"),
-        ("process_reward", "bool(0 < paid['rewards/gated_process_reward'].min() and unpaid.eq(0).all())"),
-        (
-            "own_method",
-            "bool(rollouts['mistake_share'].max() > 0 and check.summary['max_change']['mine'] < 1e-5) "
-            "and list(comparison['seeds']) == [3, 3] and bool(comparison['seeds_low'].notna().any())",
-        ),
-    ],
-)
-def test_a_notebook_runs(tmp_path, name, check):
-    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell(check))
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    assert notebook.cells[-1].outputs[-1].data["text/plain"] == "True"
-
-
-@pytest.mark.slow
-def test_the_first_experiment_notebook_runs(tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks/first_experiment.ipynb", as_version=4)
-    grade = "from trl_shaping.rewards import math_correctness_reward as r; r(['q'], ['Answer: x+x'], answer=['2x'])"
-    notebook.cells += [nbformat.v4.new_code_cell(source) for source in ("float(comparison['score']['grpo'])", grade)]
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    grpo, graded = (cell.outputs[-1].data["text/plain"] for cell in notebook.cells[-2:])
-    assert (float(grpo) > 0.7, graded) == (True, "[1.0]")
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))

@@ -69,7 +69,7 @@ def test_the_page_opens_with_scores_and_settings(config_file, tmp_path):
     assert "20 samples of 20 questions at temperature 0.6, in beside" in held_out
     assert re.findall(r"(grpo|ears) \d+\.\d%", held_out) == ["grpo"]
     assert "not of their run's saved weights: ears/of-other-weights." in held_out
-    assert "of 8 rollouts in 2 groups, at steps 1 to 1" in final
+    assert "of 4 rollouts in 1 group, at steps 1 to 1" in final
     assert "methods grpo ears (alpha=0.5" in differing
     assert "learning_rate" not in differing
 

@@ -1,16 +1,14 @@
-"""The installed package, and real models on real data."""
+"""Real models on real data."""
 
 import contextlib
 import json
-import shutil
-import sys
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from tests.files import read_jsonl
-from tests.processes import ROOT, run
+from tests.processes import ROOT
 from trl_shaping.answers.identity import answer_reader
 from trl_shaping.cli import main
 from trl_shaping.embeddings import SentenceEmbedder
@@ -22,28 +20,6 @@ from trl_shaping.methods.gathering import LocalRollouts, gather_groups
 pytestmark = pytest.mark.slow
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
-
-
-def test_the_quickstart_runs_offline_from_a_wheel_and_every_method_gains(tmp_path):
-    source, site = tmp_path / "source", tmp_path / "site"
-    shutil.copytree(ROOT / "trl_shaping", source / "trl_shaping")
-    for name in ("pyproject.toml", "README.md"):
-        shutil.copy(ROOT / name, source)
-    run(sys.executable, "-m", "build", source)
-    run(sys.executable, "-m", "pip", "install", "--no-deps", "--target", site, *source.glob("dist/*.whl"))
-    outside = {"cwd": tmp_path, "env": {"PYTHONPATH": str(site), "HF_HUB_OFFLINE": "1"}}
-    assert str(site) in run(sys.executable, "-c", "import trl_shaping; print(trl_shaping.__file__)", **outside)
-    assert (site / "trl_shaping/py.typed").exists()
-
-    output = run(site / "bin/trl-shaping", "quickstart", timeout=1200, **outside)
-
-    summary = json.loads((tmp_path / "runs/quickstart/summary.json").read_text())
-    assert list(summary) == ["grpo", "ears", "vane"]
-    for scores in summary.values():
-        assert scores["after"] - scores["before"] >= 0.25
-        assert f"{scores['after']:.1%}" in output
-    assert (tmp_path / "runs/quickstart/quickstart.png").read_bytes().startswith(b"\x89PNG")
-    assert "Correctness by uncertainty" in (tmp_path / "runs/quickstart/report.html").read_text(encoding="utf-8")
 
 
 def test_smollm2_trains_with_ears_on_mctaco_from_the_committed_configs(data, tmp_path):

@@ -20,7 +20,6 @@ from transformers import Trainer
 from tests import tiny
 from tests.files import write_jsonl
 from tests.processes import ON_LOOPBACK, ROOT, error_of, free_port
-from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.analysis import read_rollouts
 from trl_shaping.cli import main
 from trl_shaping.evaluation import evaluate
@@ -57,20 +56,19 @@ def is_alive(pid):
 
 
 class TestOneRunInAFolder:
-    def test_a_second_training_is_refused_and_leaves_the_log_alone(self, build, config, tmp_path, capsys):
-        flags, errors = config(output_dir=str(tmp_path), overwrite_output_dir=True), []
-        second = build(ShapedGRPOTrainer)
-
+    def test_a_second_training_is_refused_and_leaves_the_log_alone(self, config_file, tmp_path):
         def reward(completion_ids, trainer_state, **kwargs):
             if trainer_state.global_step == 1:
-                with ThreadPoolExecutor() as pool:
-                    errors.append(pool.submit(error_of, ["train", *flags], capsys).result())
-                    errors.append(str(pool.submit(second.train).exception()))
+                with ThreadPoolExecutor(1) as pool:
+                    errors.extend(
+                        pool.submit(start).exception() for start in (lambda: train_and_save(second), second.train)
+                    )
             return tiny.token_reward(completion_ids)
 
-        train_and_save(build_trainer(flags[1], reward_funcs=[reward]))
-        assert ["Another run is writing" in error for error in errors] == [True, True]
-        assert (len(read_rollouts(tmp_path)), (tmp_path / "rollouts.1").exists()) == (16, False)
+        second, errors = build_trainer(config_file(overwrite_output_dir=True)), []
+        train_and_save(build_trainer(config_file(), reward_funcs=[reward]))
+        assert ["Another run is writing" in str(error) for error in errors] == [True, True]
+        assert (len(read_rollouts(tmp_path / "out")), (tmp_path / "out/rollouts.1").exists()) == (16, False)
 
     def test_so_is_one_that_was_still_loading_while_the_first_ran(self, config_file):
         first, second = build_trainer(config_file()), build_trainer(config_file())
