@@ -10,7 +10,7 @@ quickstart: .venv/.installed
 	$(BIN)/trl-shaping quickstart
 
 docs: .venv/.installed-dev
-	$(BIN)/mkdocs build --strict
+	$(BIN)/zensical build --clean --strict
 
 test: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,16 +1,10 @@
+# The site that `make docs` builds with Zensical.
 site_name: trl-shaping
 site_description: Reward and advantage shaping for TRL's GRPO
 
 theme:
-  name: material
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
-
-validation:
-  omitted_files: warn
-  absolute_links: warn
-  unrecognized_links: warn
-  anchors: warn
 
 markdown_extensions:
   - pymdownx.highlight

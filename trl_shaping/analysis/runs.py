@@ -100,7 +100,7 @@ def open_runs(runs: Runs) -> dict[str, Run]:
         named = {str(name): run for name, run in runs.items()}
     else:
         paths = [Path(run).expanduser().resolve() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-        shared = os.path.commonpath([path.parent for path in paths] or [""])
+        shared = os.path.commonpath([path.parent for path in paths] or [Path()])
         named = {path.relative_to(shared).as_posix(): path for path in paths}
     if not named:
         raise InputError("No run is given.")

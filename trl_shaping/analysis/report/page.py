@@ -78,7 +78,9 @@ def _charts(tables: dict[str, pd.DataFrame]) -> tuple[list[dict[str, Any]], int]
             table.get(measure, pd.Series(dtype=float)).loc[lambda v: v.abs() < math.inf] for table in tables.values()
         ]
         if any(map(len, lines)):
-            points = [averaged(line, _POINTS).to_numpy().T.tolist() if len(line) else [[], []] for line in lines]
+            points: list[Any] = [
+                averaged(line, _POINTS).to_numpy().T.tolist() if len(line) else [[], []] for line in lines
+            ]
             lines_of_points = [{"x": steps, "y": values} for steps, values in points]
             charts.append({"id": measure, "title": title, "axis": "Step", "lines": lines_of_points})
             longest = max(longest, *map(len, lines))

@@ -2,6 +2,7 @@
 
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 import transformers
@@ -14,7 +15,7 @@ from ...reward_model.targets import similarity_targets
 from ...reward_model.trainer import ProcessRewardTrainer
 from ...tasks.troubles import SuiteTask, UnsoundReasoning
 
-QUIET_CPU = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
+QUIET_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
 QUIET_CPU |= {"save_strategy": "no", "logging_strategy": "no", "report_to": "none"}
 _STEPS = 300
 _REPLIES_A_STEP = 128
