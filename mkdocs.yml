@@ -6,6 +6,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.footer, navigation.sections]
 
+extra_css: [extra.css]
+
 markdown_extensions:
   - pymdownx.highlight
   - pymdownx.superfences
@@ -18,7 +20,7 @@ plugins:
         python:
           options:
             docstring_section_style: list
-            docstring_options: {warnings: false}
+            docstring_options: {warnings: false, returns_multiple_items: false, returns_named_value: false}
             filters: ["!^_"]
             merge_init_into_class: true
             separate_signature: true

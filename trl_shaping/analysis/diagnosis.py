@@ -82,7 +82,7 @@ def diagnose(
         correctness_reward: The name of the reward that says which rollouts are correct, if not the run's own.
         correct_threshold: The least value of that reward that is correct, if not the run's own.
 
-    Example:
+    Examples:
         >>> diagnose("runs/grpo").troubles
         ['rare_success', 'confident_wrong']
     """

@@ -34,7 +34,7 @@ def plot_curves(runs: Runs, points: int = 25) -> Figure:
         runs: The `output_dir` of a run with `log_rollouts`, a list of them, or a mapping of names to them.
         points: A longer curve is averaged down to this many points.
 
-    Example:
+    Examples:
         >>> plot_curves(["runs/grpo", "runs/ears"]).savefig("curves.png")
     """
     tables = {name: curves(run) for name, run in open_runs(runs).items()}

@@ -59,7 +59,7 @@ def replay(
             file, a reward's name is that of its column.
         correct_threshold: The least value of that reward that is correct, if not the run's own.
 
-    Example:
+    Examples:
         >>> print(replay("runs/grpo", {"gentle": EARS(alpha=0.25), "both": [VANE(), EARS()]}))
     """
     path = Path(source).expanduser()

@@ -73,7 +73,7 @@ def read_rollouts(run: PathLike) -> pd.DataFrame:
     Args:
         run: The `output_dir` of a run with `log_rollouts`.
 
-    Example:
+    Examples:
         >>> read_rollouts("runs/ears").groupby("step")["reward"].mean()
     """
     return open_run(run).table()

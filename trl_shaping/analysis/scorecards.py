@@ -91,7 +91,7 @@ def read_scorecard(file: PathLike | None = None) -> Scorecard:
     Args:
         file: A scores.csv. The default is our study of the built-in methods, which comes with the package.
 
-    Example:
+    Examples:
         >>> read_scorecard().table().loc["rare_success"]
     """
     path = Path(file or STUDY).expanduser()

@@ -47,7 +47,7 @@ def extract_choices(completion: str, letters: str = "ABCD", prompt: Text | None 
         prompt: The prompt that lists the options. If it is given, letters in a copied option's text are not read, so
             `C. E. coli` is C.
 
-    Example:
+    Examples:
         >>> sorted(extract_choices("<answer>A and C, not B</answer>"))
         ['A', 'C']
     """

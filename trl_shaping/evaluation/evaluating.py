@@ -65,7 +65,7 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
         A row for each metric of each task, with `task`, `metric`, `value`, and the 95% interval's `low` and `high`.
         `attrs["tasks"]` has each task's shares of unreadable and cut-off samples. `compare` takes such tables.
 
-    Example:
+    Examples:
         >>> evaluate(model_name_or_path="runs/ears", tasks=["mctaco"], output_dir="runs/ears/eval")
     """
     args, model = load_settings(SETTINGS, config, keys)

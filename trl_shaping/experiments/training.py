@@ -47,7 +47,7 @@ def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
             those of TRL's `GRPOConfig` and `ModelConfig`. They win over the config. Methods and reward functions may be
             objects.
 
-    Example:
+    Examples:
         >>> train("base.yaml", method={"name": "ears", "alpha": 1}, output_dir="runs/ears")
     """
     return train_and_save(build_trainer(config, **keys))

@@ -25,7 +25,7 @@ def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) 
         methods: A method, or a list of them, in any form that `build_method` takes.
         groups: The rewards, and the signals that the methods need.
 
-    Example:
+    Examples:
         >>> correct = torch.tensor([[1.0, 0, 0, 0]])
         >>> apply_methods(["maxrl"], Groups(rewards=correct, correct=correct))
         tensor([[ 3., -1., -1., -1.]])

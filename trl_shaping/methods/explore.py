@@ -24,7 +24,7 @@ class Explore(ShapingMethod):
         penalty: How hard a repeated wrong answer is pushed down.
         variety: How much advantage moves from common right answers to rare ones.
 
-    Example:
+    Examples:
         >>> trainer = ShapedGRPOTrainer(model, reward_funcs, args, train_dataset, methods=[Explore(variety=2)])
     """
 

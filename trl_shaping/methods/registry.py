@@ -63,7 +63,7 @@ def build_method(entry: MethodEntry) -> ShapingMethod:
     Args:
         entry: The name, the mapping or the method.
 
-    Example:
+    Examples:
         >>> build_method({"name": "ears", "alpha": 1}) == EARS(alpha=1)
         True
     """

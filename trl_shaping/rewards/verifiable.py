@@ -34,7 +34,7 @@ def set_correctness_reward(
         letters: The option letters, for all rows or as a column. By default A to J are read.
         **kwargs: The data's columns. The gold is `answer`, or else `solution`.
 
-    Example:
+    Examples:
         >>> set_correctness_reward(completions=["<answer>A</answer>"], answer=["A, C"])
         [-0.5]
     """
@@ -98,7 +98,7 @@ def math_correctness_reward(
         log_metric: TRL's function for logging a metric. It gets the number of answers that hit a limit.
         **kwargs: The data's columns. The gold is `answer`, or else `solution`.
 
-    Example:
+    Examples:
         >>> math_correctness_reward(completions=["Answer: 1/2"], answer=["0.5"])
         [1.0]
     """

@@ -46,7 +46,7 @@ def load_task(task: str | Path, split: str | None = None, path: str | Path | Non
         split_by (str): For `mctaco`: "item" gives the EARS paper's random split.
         seed (int): For `mctaco`, `mmlu_multi` and the generated tasks, the seed of the rows.
 
-    Example:
+    Examples:
         >>> load_task("quiz.csv", columns={"question": "Frage", "answer": "Lösung"})
     """
     task = str(task)

@@ -89,7 +89,7 @@ class EARSConfig(ShapedGRPOConfig):
         ears_unbiased_std: Divide the weighted variance by 1 - Σw², so that α = 0 gives TRL's advantage.
         ears_max_advantage: Clip the advantages to plus or minus this. Set it for groups of more than 8.
 
-    Example:
+    Examples:
         >>> args = EARSConfig(output_dir="runs/ears", num_generations=8, ears_alpha=0.25)
     """
 
@@ -125,7 +125,7 @@ class VANEConfig(ShapedGRPOConfig):
         vane_embedding_device: Where the embedder runs. By default it runs on each rank's own device.
         vane_embedding_dtype: The embedder's dtype: "auto" for as saved, "float32", "bfloat16" or "float16".
 
-    Example:
+    Examples:
         >>> args = VANEConfig(output_dir="runs/vane", num_generations=8, vane_embedding_model="policy")
     """
 

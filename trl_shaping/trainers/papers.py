@@ -9,7 +9,7 @@ class EARSTrainer(ShapedGRPOTrainer):
     It takes the arguments of `ShapedGRPOTrainer`, and `args` is an `EARSConfig`. A plain `GRPOConfig` gives EARS's
     defaults. Any `methods` run beside EARS.
 
-    Example:
+    Examples:
         >>> args = EARSConfig(output_dir="runs/ears", ears_alpha=0.5)
         >>> EARSTrainer("Qwen/Qwen2.5-7B", set_correctness_reward, args, load_task("mctaco")).train()
     """
@@ -23,7 +23,7 @@ class VANETrainer(ShapedGRPOTrainer):
     It takes the arguments of `ShapedGRPOTrainer`, and `args` is a `VANEConfig`. A plain `GRPOConfig` gives VANE's
     defaults. Any `methods` run beside VANE.
 
-    Example:
+    Examples:
         >>> args = VANEConfig(output_dir="runs/vane", vane_balance=0.5)
         >>> VANETrainer("Qwen/Qwen2.5-Math-7B", math_correctness_reward, args, load_task("dapo_math")).train()
     """

@@ -82,7 +82,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         answer_extractor: A function from a completion's text to its answer, or to None. It overrides the config's.
         **trl_kwargs: The other arguments of `GRPOTrainer`, by name.
 
-    Example:
+    Examples:
         >>> ShapedGRPOTrainer(model, reward_funcs, args, train_dataset, methods=["maxrl", "repeat_penalty"]).train()
     """
 

@@ -33,7 +33,7 @@ def write_report(runs: Runs, output: PathLike) -> Path:
         runs: The `output_dir` of a run with `log_rollouts`, a list of them, or a mapping of names to them.
         output: A file that ends in .html.
 
-    Example:
+    Examples:
         >>> write_report(["runs/grpo", "runs/ears"], "report.html")
     """
     path = Path(output).expanduser()

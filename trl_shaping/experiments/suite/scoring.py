@@ -67,7 +67,7 @@ def scorecard(config: Config = None, **keys: Any) -> Scorecard:
         **keys: `method` lists the rows to compare. `tasks`, `seeds`, `output_dir`, `jobs` and `log_rollouts` are as
             `trl-shaping scorecard --help` describes them. They win over the config.
 
-    Example:
+    Examples:
         >>> print(scorecard(method=["maxrl", MyMethod(strength=0.5)], tasks=["rare_success"]))
     """
     (args,) = load_settings(SETTINGS, config, keys)
