@@ -6,7 +6,7 @@ import pytest
 from tests.processes import ROOT
 from trl_shaping._utils.yaml_text import read_config
 from trl_shaping.analysis import Scorecard, read_scorecard
-from trl_shaping.analysis.scorecards import COLUMNS, verdict_of, write_scores
+from trl_shaping.analysis.scorecards import COLUMNS, STUDY, verdict_of, write_scores
 from trl_shaping.experiments.suite.candidates import build_candidate
 from trl_shaping.experiments.suite.trials import BATCH
 from trl_shaping.methods.registry import BY_NAME, describe
@@ -41,7 +41,7 @@ def test_differences_are_paired_on_the_seeds_that_both_have(scores):
 
 def test_the_file_reads_back_also_as_a_spreadsheet_saves_it(scores, tmp_path):
     write_scores(file := tmp_path / "scores.csv", scores)
-    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n,,,\r\n"))
     pd.testing.assert_frame_equal(read_scorecard(file).scores, scores, check_dtype=False)
 
 
@@ -51,6 +51,7 @@ def test_the_file_reads_back_also_as_a_spreadsheet_saves_it(scores, tmp_path):
         (",1\n", ",2\n", "format version 2"),
         ("seed", "run", "needs a column 'seed'"),
         (",90,", ",high,", "a row with text"),
+        (",1\n", ",1\nTotal,,,10\n", "a row with text or a gap"),
         ("needless_length,2", "needless_length,1", "two rows for grpo, needless_length, 1"),
         ("needless_length", "length", "Unknown task"),
     ],
@@ -63,15 +64,20 @@ def test_a_damaged_file_is_refused_with_its_cause(scores, tmp_path, old, new, ca
 
 
 class TestTheStudy:
-    def test_it_has_five_seeds_of_its_config_which_has_every_method_on_every_task(self):
-        candidates = list(map(build_candidate, ["grpo", *read_config(ROOT / "configs/study.yaml")["method"]]))
-        on_all = [method for own in candidates if len(own.tasks) == len(SUITE) for method in own.methods]
-        assert {describe(method)["name"] for method in on_all} == set(BY_NAME)
-        scores = read_scorecard().scores.query("method != 'start'")
-        planned = {(own.label, task, seed) for own in candidates for task in own.tasks for seed in range(1, 6)}
+    @pytest.mark.parametrize("name", ["study", "retest"])
+    def test_the_scores_are_those_that_the_config_plans_at_equal_budgets(self, name):
+        config = read_config(ROOT / f"configs/{name}.yaml")
+        candidates, seeds = map(build_candidate, ["grpo", *config["method"]]), config.get("seeds", range(1, 6))
+        scores = read_scorecard(STUDY.with_stem(name)).scores.query("method != 'start'")
+        planned = {(own.label, task, seed) for own in candidates for task in own.tasks for seed in seeds}
         assert set(zip(scores["method"], scores["task"], scores["seed"], strict=True)) == planned
         unspent = scores["task"].map(lambda task: BATCH * SUITE[task].batches) - scores["rollouts"]
         assert unspent.between(0, 2 * BATCH * scores["method"].str.contains("dynamic")).all()
+
+    def test_it_has_every_method_on_every_task(self):
+        candidates = map(build_candidate, ["grpo", *read_config(ROOT / "configs/study.yaml")["method"]])
+        on_all = [method for own in candidates if len(own.tasks) == len(SUITE) for method in own.methods]
+        assert {describe(method)["name"] for method in on_all} == set(BY_NAME)
 
     @pytest.mark.parametrize("task", SUITE)
     def test_grpo_has_the_best_learning_rate_of_its_grid(self, task):

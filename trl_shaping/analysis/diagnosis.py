@@ -7,18 +7,15 @@ from typing import NamedTuple
 
 from .._utils.errors import InputError
 from ..methods.scores import Correctness
-from ..tasks.troubles import SUITE
+from .advice import advice_for
 from .runs import PathLike, Run, open_run
-from .scorecards import BASELINE, MEASURES, START, gap_text, read_scorecard, verdict_of
 from .symptoms import count_symptoms
-from .troubles import TROUBLES, NotMeasuredError, Trouble
+from .troubles import TROUBLES, NotMeasuredError
 
 CAVEAT = (
     "This evidence is from tiny models on generated tasks, and may not hold for your model. Each figure is a "
-    "difference from GRPO, with its 95% interval over five seeds."
+    "difference from GRPO, with its 95% interval over seeds."
 )
-_MOST_NAMED = 4
-_AFFORDABLE_LOSS = 2.5  # points of accuracy
 
 
 class Finding(NamedTuple):
@@ -95,23 +92,8 @@ def diagnose(
         try:
             is_found, evidence = trouble.judge(counts)
             findings.append(
-                Finding(name, trouble.title, bool(is_found), evidence, _advice(trouble) if is_found else [])
+                Finding(name, trouble.title, bool(is_found), evidence, advice_for(trouble) if is_found else [])
             )
         except NotMeasuredError as need:
             findings.append(Finding(name, trouble.title, None, f"It needs {need}.", []))
     return Diagnosis(findings, correctness)
-
-
-def _advice(trouble: Trouble) -> list[str]:
-    """The methods whose whole interval beats GRPO on the trouble's task, at little cost in accuracy."""
-    if trouble.task is None:
-        return [f"{trouble.remedy} No task of the suite tests this."]
-    study, task = read_scorecard(), trouble.task
-    table = study.table().loc[task].assign(cost=-study.table("accuracy").loc[task, "difference"])
-    table = table.drop([START, BASELINE]).sort_values("difference", key=abs, ascending=False)
-    helped = [
-        f"{method}: {gap_text(row)} in {MEASURES[SUITE[task].measure]} on the task {task}"
-        for method, row in table.iterrows()
-        if verdict_of(task, row["low"], row["high"]) > 0 and row["cost"] <= _AFFORDABLE_LOSS
-    ]
-    return helped[:_MOST_NAMED] or [f"No method beat GRPO on the task {task}."]

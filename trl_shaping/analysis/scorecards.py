@@ -96,17 +96,17 @@ def read_scorecard(file: PathLike | None = None) -> Scorecard:
     """
     path = Path(file or STUDY).expanduser()
     try:
-        scores = pd.read_csv(path, keep_default_na=False, na_values=[""])
+        scores = pd.read_csv(path, keep_default_na=False, na_values=[""]).dropna(how="all")
     except (OSError, ValueError) as error:
         raise InputError(f"Cannot read the scores in '{path}': {error}") from error
     for name in ("format_version", *COLUMNS):
         require_column([name], scores.columns, f"'{path}'")
-    for version in scores["format_version"].drop_duplicates().tolist():
-        require_readable(path, version, FORMAT_VERSION)
-    if not all(pd.api.types.is_numeric_dtype(scores[name]) for name in COLUMNS[2:]) or scores[KEY].isna().any(
-        axis=None
-    ):
+    has_text = not all(pd.api.types.is_numeric_dtype(scores[name]) for name in ("format_version", *COLUMNS[2:]))
+    if has_text or scores[["format_version", *KEY]].isna().any(axis=None):
         raise InputError(f"'{path}' has no scores, or a row with text or a gap where its seed and scores belong.")
+    scores = scores.astype({"format_version": int, "seed": int}).reset_index(drop=True)
+    for version in scores["format_version"].unique().tolist():
+        require_readable(path, version, FORMAT_VERSION)
     for task in scores["task"].unique():
         require_known(f"task in {path}:", task, SUITE)
     if (twice := scores[scores.duplicated(KEY)]).size:
