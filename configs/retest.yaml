@@ -11,10 +11,8 @@ method:
   - {learning_rate_factor: 0.5, tasks: &two [confident_wrong, rare_success]}
   - {learning_rate_factor: 2, tasks: *two}
 
-  # On these seeds GRPO does better on rare_success at half the study's rate, so the methods meet it there too
-  - {learning_rate_factor: 0.25, tasks: [rare_success]}
-  - {method: explore, learning_rate_factor: 0.5, tasks: [rare_success]}
-  - {method: count_bonus, learning_rate_factor: 0.5, tasks: [rare_success]}
+  # The rate at which explore's second test was planned
+  - {method: explore, learning_rate_factor: 2, tasks: [rare_success]}
 
   # The best of many rows owes something to luck, so each task's pick from the study runs again
   - {method: repeat_penalty, tasks: [confident_wrong]}

@@ -5,7 +5,6 @@ output_dir: runs/study
 
 method:
   # GRPO's grid of learning rates
-  - {learning_rate_factor: 0.25, tasks: [rare_success]}
   - {learning_rate_factor: 0.5}
   - {learning_rate_factor: 2}
   - {learning_rate_factor: 4, tasks: [missed_options]}

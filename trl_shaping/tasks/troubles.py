@@ -89,7 +89,6 @@ class RareSuccess(SuiteTask):
     """The start's chance of a word's number runs from 4% to 80%, and its mistakes are spread evenly."""
 
     name = "rare_success"
-    learning_rate = 4e-3
     batches = 90
 
     def draw_word(self, word: str, place: float, rng: random.Random) -> tuple[Sequence[str], dict[str, float]]:
