@@ -6,14 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from tqdm.auto import tqdm
-
-from trl_shaping.runs.rollout_log import FOLDER, write_batch
 
 GROUPS, GROUP_SIZE, TEXT_BYTES = 256, 8, 4096
 COMMANDS = {
@@ -26,6 +25,8 @@ COMMANDS = {
 
 def write_log(run: Path, steps: int) -> None:
     """A log with the columns of a VANE run on maths. Every text differs, so that none is stored only once."""
+    from trl_shaping.runs.rollout_log import FOLDER, write_batch
+
     rng, rows = np.random.default_rng(0), GROUPS * GROUP_SIZE
     words = " ".join(map(str, rng.integers(1000, size=rows * TEXT_BYTES // 3)))
     notes: dict[str, Any] = {
@@ -80,7 +81,9 @@ def main() -> None:
     first: dict[str, float] = {}
     for steps in parser.parse_args().steps:
         with tempfile.TemporaryDirectory() as run:
-            write_log(Path(run), steps)
+            # Linux counts a parent's peak memory in its child's, so this process must stay small.
+            with ProcessPoolExecutor(1) as writer:
+                writer.submit(write_log, Path(run), steps).result()
             for name, arguments in COMMANDS.items():
                 seconds, peak = measured([argument.format(run=run) for argument in arguments])
                 ratio = peak / first.setdefault(name, peak)
