@@ -94,6 +94,6 @@ def test_the_command_says_what_it_could_not_measure_and_takes_another_rule(tmp_p
 
 def test_the_report_has_each_runs_diagnosis(tmp_path):
     runs = {"stuck": write_run(tmp_path / "a", ["xxxy", "aaax"]), "fine": write_run(tmp_path / "b")}
-    section = write_report(runs, tmp_path / "report.html").read_text(encoding="utf-8").split("<h2>")[2]
-    _, stuck, fine = section.split("<h3>")
+    page = write_report(runs, tmp_path / "report.html").read_text(encoding="utf-8")
+    _, stuck, fine = page.partition("<h2>Diagnosis")[2].partition("</section>")[0].split("<h3>")
     assert ("Wrong answers are repeated" in stuck, "Troubles found: 0," in fine, "tiny models" in fine) == (True,) * 3

@@ -59,8 +59,8 @@ def test_a_mistake_is_named(tmp_path, capsys):
 
 
 def test_the_page_opens_with_scores_and_settings(config_file, tmp_path):
-    for name in ("grpo", "ears"):
-        train(config_file(), method=name, output_dir=tmp_path / name)
+    train(config_file(), method="grpo", output_dir=tmp_path / "grpo")
+    train(config_file(), method="ears", ears_decay=3, output_dir=tmp_path / "ears")
     sampling = {"tasks": [str(tmp_path / "data.jsonl")], "max_new_tokens": 4}
     evaluate(sampling, model_name_or_path=tmp_path / "grpo", output_dir=tmp_path / "beside")
     evaluate(sampling, model_name_or_path=tmp_path / "grpo", output_dir=tmp_path / "ears/of-other-weights")
@@ -70,7 +70,8 @@ def test_the_page_opens_with_scores_and_settings(config_file, tmp_path):
     assert re.findall(r"(grpo|ears) \d+\.\d%", held_out) == ["grpo"]
     assert "not of their run's saved weights: ears/of-other-weights." in held_out
     assert "of 4 rollouts in 1 group, at steps 1 to 1" in final
-    assert "methods grpo ears (alpha=0.5" in differing
+    assert "methods grpo ears (alpha=0.5, decay=3" in differing
+    assert "ears_decay" not in differing
     assert "learning_rate" not in differing
 
 

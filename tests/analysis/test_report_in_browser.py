@@ -95,6 +95,19 @@ def test_a_wrong_answer_above_a_right_one_is_filtered_and_marked(page):
     expect(page.locator(".misordered .verdict")).to_have_text(["right, below a wrong one", "wrong, above a right one"])
 
 
+def test_each_filter_keeps_only_its_groups(page, tmp_path):
+    rewards, plain = [1.0, 0.5, 0.0, 0.0] * 4 + [1.0] * 4, [1.0, 0.2, -0.6, -0.6] * 4 + [0.0] * 4
+    flipped, inverted, both = [1.0, -0.2, -0.6, -0.6], [0.2, 1.0, -0.6, -0.6], [1.0, -0.9, -0.6, -0.6]
+    advantages = [*plain[:4], *flipped, *inverted, *both, *plain[-4:]]
+    run = write_log(tmp_path / "run", 1, rewards, plain_advantage=plain, advantage=advantages)
+    page.goto(write_report(run, tmp_path / "report.html").as_uri())
+    for name, groups in {"all": [0, 1, 2, 3, 4], "mixed": [0, 1, 2, 3], "flipped": [1, 3], "inverted": [2, 3]}.items():
+        page.select_option("#filter", name)
+        for place, group in enumerate(groups):
+            page.fill("#position", str(place))
+            expect(page.locator("#status")).to_contain_text(f"{place + 1} of {len(groups)}: step 0, group {group}.")
+
+
 def test_markup_stays_text_and_the_page_fits_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 800})
     assert page.locator("#group pre").text_content() == PROMPTS[0]
@@ -120,3 +133,13 @@ def test_ranks_and_weights_explain_the_advantages_that_ears_trained_on(page, bui
     weights = [math.exp(-0.5 * rank) for rank in shown["uncertainty rank"]]
     assert shown["weight"] == pytest.approx([weight / sum(weights) for weight in weights], abs=0.005)
     assert shown["shaped advantage"] == pytest.approx(list(logged["advantage"]), abs=0.005)
+
+
+@pytest.mark.parametrize("width", [390, 1200])
+def test_no_table_of_three_runs_is_cut_off(page, tmp_path, width):
+    rewards, uncertainty = [1.0, 0.0] * 4, [float(rank) for rank in range(8)]
+    runs = [write_log(tmp_path / name, 150, rewards, uncertainty=uncertainty) for name in ("grpo", "ears", "vane")]
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(write_report(runs, tmp_path / "report.html").as_uri())
+    hidden = page.locator(".scrolls").evaluate_all("(boxes) => boxes.map((box) => box.scrollWidth - box.clientWidth)")
+    assert hidden == [0] * 5

@@ -13,8 +13,8 @@ from .symptoms import count_symptoms
 from .troubles import TROUBLES, NotMeasuredError
 
 CAVEAT = (
-    "This evidence is from tiny models on generated tasks, and may not hold for your model. Each figure is a "
-    "difference from GRPO, with its 95% interval over seeds."
+    "The evidence for any method named here is from tiny models on generated tasks, and may not hold for your model. "
+    "A method's figure is its difference from GRPO, with a 95% interval over seeds."
 )
 
 

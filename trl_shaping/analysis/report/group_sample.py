@@ -113,7 +113,7 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
         "alpha": batch.notes["metrics"].get("ears/alpha"),
         "mixed": bool(has_signal(reward)),
         "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage)),
-        "flipped": flips.nonzero().flatten().tolist(),
+        "flipped": flips.nonzero().flatten().tolist() or None,  # the page filters by truth, and [] is true there
         "untrained": (~in_loss[0]).nonzero().flatten().tolist(),
         "misordered": _wrong_above_right(np.where(in_loss[0], values["correct"][place], np.nan), advantage[0].numpy()),
     }

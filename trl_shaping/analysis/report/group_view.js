@@ -80,7 +80,7 @@ function addGroupTable(parent, group) {
       const value = numbers.get(name)[rollout];
       cell.dataset.label = heading(name);
       if (name.endsWith("advantage") && Math.abs(value) > 1e-6) cell.classList.add(value > 0 ? "above" : "below");
-      if (name === "advantage" && group.flipped.includes(rollout)) cell.classList.add("flipped");
+      if (name === "advantage" && group.flipped?.includes(rollout)) cell.classList.add("flipped");
     });
   });
 }

@@ -26,9 +26,13 @@ class SettingTables(NamedTuple):
 
 
 def setting_tables(runs: Mapping[str, Run]) -> SettingTables:
-    settings = {name: _settings(record) for name, run in runs.items() if (record := run.record)}
+    records = {name: record for name, run in runs.items() if (record := run.record)}
+    settings = {name: _settings(record) for name, record in records.items()}
+    # A key such as `ears_alpha` has a value even in a run without EARS, so only the `methods` row shows it.
+    methods = [method for record in records.values() for method in record.get("methods", [])]
+    of_methods = {f"{method['name']}_{key}" for method in methods for key in method}
     tables = SettingTables(list(settings), {}, {}, {})
-    keys = {key for own in settings.values() for key in own} - {*_OF_ONE_START, *_GIVEN_TWICE}
+    keys = {key for own in settings.values() for key in own} - {*_OF_ONE_START, *_GIVEN_TWICE, *of_methods}
     for key in [*(key for key in _MAIN if key in keys), *sorted(keys - set(_MAIN))]:
         values = [own.get(key, "") for own in settings.values()]
         shown = [value if len(value) <= _LONGEST else f"{value[:_LONGEST]}…" for value in values]
