@@ -39,7 +39,7 @@ def public_names():
             found[f"{module.__name__}.{name}"] = parameters(value := getattr(module, name))
             owners = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("trl_shaping")]
             for member in {m for owner in owners for m in vars(owner) if m == "__call__" or not m.startswith("_")}:
-                found[f"{module.__name__}.{name}.{member}"] = parameters(getattr(value, member))
+                found[f"{module.__name__}.{name}.{member}"] = parameters(getattr(value, member, None))
     return found
 
 

@@ -25,7 +25,7 @@ from ..runs.rollout_log import StoredBatch
 from .grouped_file import logged_files, read_grouped_files
 from .replay_result import Replay, ReplayedRollouts
 from .runs import PathLike, Run, log_files, open_run
-from .signals import MissingSignalError, Reading, StoredSignals
+from .signals import MissingSignalError, SignalSettings, StoredSignals
 
 OWN = "own"
 Methods = MethodEntry | Sequence[MethodEntry]
@@ -76,9 +76,11 @@ def replay(
     # One way to tell answers apart serves all rows, so that their K_eff can be compared.
     by_value = any("answers" in needs_of(method) for row in rows for method in row.stack.methods)
     rule = {"reward": correctness_reward, "threshold": correct_threshold}
-    reading = Reading(path, embedding_model, by_value, {key: own for key, own in rule.items() if own is not None})
+    settings = SignalSettings(
+        path, embedding_model, by_value, {key: own for key, own in rule.items() if own is not None}
+    )
     for together in _without_shared_state(rows):
-        groups, rollouts = _one_pass(run, together, reading, may_leave_out=not methods)
+        groups, rollouts = _one_pass(run, together, settings, may_leave_out=not methods)
     summary = pd.DataFrame({row.label: row.summary() for row in rows if not row.lack}).T
     summary.attrs = {"groups": groups, "rollouts": rollouts}
     advantages = {f"advantage/{row.label}": row.advantages for row in rows if not row.lack}
@@ -150,14 +152,14 @@ def _without_shared_state(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
     yield together
 
 
-def _one_pass(run: Run, rows: Sequence[_Row], reading: Reading, may_leave_out: bool) -> tuple[int, int]:
+def _one_pass(run: Run, rows: Sequence[_Row], settings: SignalSettings, may_leave_out: bool) -> tuple[int, int]:
     """Gives the numbers of groups and of rollouts."""
     groups = rollouts = 0
     with ExitStack() as restoring:
         for row in rows:
             restoring.enter_context(row.stack.state_restored())
         for batch in run.batches("Replaying"):
-            signals = StoredSignals(batch, reading)
+            signals = StoredSignals(batch, settings)
             for row in (row for row in rows if not row.lack):
                 try:
                     row.add(batch, signals)

@@ -27,7 +27,7 @@ class MissingSignalError(InputError):
 
 
 @dataclass
-class Reading:
+class SignalSettings:
     """How all batches of a source are read.
 
     Attributes:
@@ -46,8 +46,8 @@ class Reading:
 class StoredSignals:
     """The trained groups of one batch. What takes time to work out, such as embeddings, is kept for the next method."""
 
-    def __init__(self, batch: StoredBatch, reading: Reading) -> None:
-        self._batch, self._notes, self._reading = batch, batch.notes, reading
+    def __init__(self, batch: StoredBatch, settings: SignalSettings) -> None:
+        self._batch, self._notes, self._settings = batch, batch.notes, settings
         self._count = self._notes.get("trained_groups", batch.group_count)
         self._known_answers: dict[int, tuple[list[int], list[int]]] = {}
         self._known_vectors: dict[tuple[Any, int], Tensor] = {}
@@ -92,7 +92,7 @@ class StoredSignals:
     def _scores(self, is_correct_needed: bool) -> dict[str, Any]:
         notes = self._notes
         weights = notes.get("weights") or dict.fromkeys(self._batch.reward_names, 1.0)
-        rule = {**(notes.get("correctness") or {}), **self._reading.correctness}
+        rule = {**(notes.get("correctness") or {}), **self._settings.correctness}
         correctness = find_correctness(weights, rule.get("reward"), rule.get("threshold", DEFAULT_THRESHOLD))
         scoring = Scoring(weights, notes["scale_rewards"], notes.get("normalizes", False), correctness)
         if is_correct_needed and scoring.correctness is None:
@@ -118,7 +118,7 @@ class StoredSignals:
             if None in ids or None in keys:
                 texts, are_maths = self._batch.of_group("answer", group), self._notes["answers_are_maths"]
                 answers: list[Hashable] = [MathAnswer(own) if are_maths and own is not None else own for own in texts]
-                own_ids, keys = answer_ids_and_keys(answers, self._reading.by_value)
+                own_ids, keys = answer_ids_and_keys(answers, self._settings.by_value)
                 ids = own_ids if None in ids else ids
             self._known_answers[group] = ids, keys
         return self._known_answers[group]
@@ -136,7 +136,7 @@ class StoredSignals:
 
     def _embeddings(self, stack: MethodStack, groups: list[int]) -> Tensor:
         own, logged = stack.embedding_model, self._notes.get("embedding_model")
-        model = self._reading.embedding_model or (None if own in (DEFAULT_EMBEDDING_MODEL, logged) else own)
+        model = self._settings.embedding_model or (None if own in (DEFAULT_EMBEDDING_MODEL, logged) else own)
         if model is not None and model != POLICY:
             return self._embedded(model, groups)
         products = [self._batch.of_group("embedding_products", group) for group in groups]
@@ -152,7 +152,7 @@ class StoredSignals:
     def _embedded(self, model: str | Embedder, groups: list[int]) -> Tensor:
         key, embedders, known = (
             model if isinstance(model, str) else id(model),
-            self._reading.embedders,
+            self._settings.embedders,
             self._known_vectors,
         )
         if key not in embedders:
@@ -164,4 +164,4 @@ class StoredSignals:
         return torch.stack([known[key, group] for group in groups])
 
     def _lacks(self, what: str, remedy: str) -> MissingSignalError:
-        return MissingSignalError(f"needs {what}, which '{self._reading.source}' lacks. {remedy}.")
+        return MissingSignalError(f"needs {what}, which '{self._settings.source}' lacks. {remedy}.")
