@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 from contextlib import ExitStack
@@ -14,6 +15,11 @@ if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slo
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=100)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # Every `train()` calls `gc.collect()`, which would spend half a second on the imported modules.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

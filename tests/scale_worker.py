@@ -1,5 +1,6 @@
 """One rank of `test_scale.py`. It runs each scenario under the launcher's setting and writes down what happened."""
 
+import gc
 import json
 import os
 import sys
@@ -137,4 +138,5 @@ def main(model, embedder, reward_model, folder, device):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # so that the `gc.collect()` in each `train()` skips the imported modules
     main(*sys.argv[1:4], Path(sys.argv[4]), sys.argv[5])
