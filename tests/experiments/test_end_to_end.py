@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from tests.files import read_jsonl
 from tests.processes import ROOT
@@ -21,14 +22,16 @@ pytestmark = pytest.mark.slow
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 
 
-def test_the_committed_configs_train_on_mctaco_from_sft_to_ears(data, model, tmp_path):
-    """With a tiny model. The README's script trains SmolLM2 itself."""
-    configs, local = ROOT / "configs/smollm2", ["--dataset_path", str(data / "multi_answer/mctaco"), "--max_steps", "4"]
+def test_smollm2_trains_with_ears_on_mctaco_from_the_committed_configs(data, tmp_path):
+    configs, local = ROOT / "configs/smollm2", ["--dataset_path", str(data / "multi_answer/mctaco")]
     with contextlib.chdir(tmp_path):
-        main(["sft", "--config", str(configs / "mctaco_sft.yaml"), *local, "--model_name_or_path", model])
-        main(["train", "--config", str(configs / "mctaco_ears.yaml"), *local])
-    logs = json.loads((tmp_path / "runs/smollm2/mctaco-ears/trainer_state.json").read_text())["log_history"][:-1]
+        main(["sft", "--config", str(configs / "mctaco_sft.yaml"), *local, "--max_steps", "10"])
+        main(["train", "--config", str(configs / "mctaco_ears.yaml"), *local, "--max_steps", "4"])
+    output = tmp_path / "runs/smollm2/mctaco-ears"
+    logs = json.loads((output / "trainer_state.json").read_text())["log_history"][:-1]
     assert [log["ears/alpha"] for log in logs] == [0.5, 0.25, 0, 0]
+    assert max(log["shaping/max_advantage"] for log in logs) > 0
+    assert AutoModelForCausalLM.from_pretrained(output).num_parameters() > 130e6
 
 
 def test_minilm_inverts_some_real_groups_unless_novelty_is_clamped(data):
