@@ -11,7 +11,8 @@ from unittest.mock import patch
 
 from trl import GRPOConfig, ModelConfig, SFTConfig
 
-from trl_shaping.cli import main
+from trl_shaping import experiments
+from trl_shaping.cli import COMMANDS, main
 from trl_shaping.evaluation.task_entries import Entry
 from trl_shaping.methods.registry import BY_NAME
 from trl_shaping.reward_model.traces.sources import _SOURCES
@@ -20,22 +21,21 @@ from trl_shaping.runs.sweep_plan import _KEYS as SWEEP_KEYS
 from trl_shaping.tasks.catalogue import TASKS
 from trl_shaping.tasks.loading import OPTIONS
 
-PACKAGES = "functional answers tasks embeddings methods reward_model rewards evaluation analysis cli"
-COMMANDS = "train sft data eval traces reward-model replay report sweep compare warm-start quickstart"
+PACKAGES = "functional answers tasks embeddings methods reward_model rewards evaluation analysis experiments cli"
 # TRL's own keys change with its releases, so one of each of its configs stands for the rest.
 TRL_KEYS = {field.name for config in (GRPOConfig, SFTConfig, ModelConfig) for field in fields(config)}
 KEPT_TRL_KEYS = {"num_generations", "packing", "use_peft", "learning_rate"}
 
 
 def interface():
-    return {"names": public_names(), "commands": {name: flags(name) for name in COMMANDS.split()}, "words": words()}
+    return {"names": public_names(), "commands": {name: flags(name) for name in COMMANDS}, "words": words()}
 
 
 def public_names():
     """Each name, and each public member of a class, with its parameters if it can be called."""
     found = {}
     for module in map(importlib.import_module, ["trl_shaping", *(f"trl_shaping.{p}" for p in PACKAGES.split())]):
-        for name in module.__all__:
+        for name in [*module.__all__, *["train_async"] * (module is experiments)]:
             found[f"{module.__name__}.{name}"] = parameters(value := getattr(module, name))
             owners = [c for c in getattr(value, "__mro__", ()) if c.__module__.startswith("trl_shaping")]
             for member in {m for owner in owners for m in vars(owner) if m == "__call__" or not m.startswith("_")}:

@@ -1,4 +1,4 @@
-"""Programs and configs that were written for commit 057f4c0 keep working. interface.json is that commit's."""
+"""Programs and configs that were written for a release keep working. Each has its interface.json, by its commit."""
 
 import json
 from pathlib import Path
@@ -7,12 +7,15 @@ import pytest
 
 from . import interface
 
-RELEASED = json.loads(Path(__file__).with_name("interface.json").read_text())
+RELEASES = {file.parent.name: json.loads(file.read_text()) for file in Path(__file__).parent.glob("*/interface.json")}
 # The one default that has changed. Packing is now on with skipping, and gives the same update.
-for released in RELEASED["names"].values():
+for released in RELEASES["057f4c0"]["names"].values():
     if released and "KEYWORD_ONLY share_prompts=False" in released:
         released[released.index("KEYWORD_ONLY share_prompts=False")] = "KEYWORD_ONLY share_prompts=None"
-RELEASED["commands"]["train"] |= dict.fromkeys(["--share_prompts", "--share-prompts"], "nargs ?, default None")
+RELEASES["057f4c0"]["commands"]["train"] |= dict.fromkeys(
+    ["--share_prompts", "--share-prompts"], "nargs ?, default None"
+)
+each_release = pytest.mark.parametrize("commit", sorted(RELEASES))
 
 
 def broken_calls(old, new):
@@ -23,10 +26,11 @@ def broken_calls(old, new):
     return [p for p in old if p not in new] + required + ["the order"] * is_moved
 
 
-def test_every_public_name_takes_the_calls_that_it_took():
-    today = interface.public_names()
-    assert sorted(RELEASED["names"].keys() - today.keys()) == []
-    broken = {name: broken_calls(old, today[name] or []) for name, old in RELEASED["names"].items() if old}
+@each_release
+def test_every_public_name_takes_the_calls_that_it_took(commit):
+    today, names = interface.public_names(), RELEASES[commit]["names"]
+    assert sorted(names.keys() - today.keys()) == []
+    broken = {name: broken_calls(old, today[name] or []) for name, old in names.items() if old}
     assert {name: reasons for name, reasons in broken.items() if reasons} == {}
 
 
@@ -44,12 +48,16 @@ def test_the_check_of_calls_finds_a_break(new, is_broken):
     assert bool(broken_calls(*map(interface.parameters, (lambda a, b=1: None, new)))) == is_broken
 
 
-@pytest.mark.parametrize("command", RELEASED["commands"])
-def test_a_command_keeps_its_flags_keys_and_defaults(command):
-    today = interface.flags(command)
-    assert {flag: today.get(flag) for flag in RELEASED["commands"][command]} == RELEASED["commands"][command]
+@pytest.mark.parametrize(
+    ("commit", "command"),
+    [(commit, command) for commit in sorted(RELEASES) for command in RELEASES[commit]["commands"]],
+)
+def test_a_command_keeps_its_flags_keys_and_defaults(commit, command):
+    today, flags = interface.flags(command), RELEASES[commit]["commands"][command]
+    assert {flag: today.get(flag) for flag in flags} == flags
 
 
-def test_the_names_inside_a_config_are_still_known():
-    today = interface.words()
-    assert [word for kind, words in RELEASED["words"].items() for word in words if word not in today[kind]] == []
+@each_release
+def test_the_names_inside_a_config_are_still_known(commit):
+    today, words = interface.words(), RELEASES[commit]["words"]
+    assert [word for kind in words for word in words[kind] if word not in today[kind]] == []

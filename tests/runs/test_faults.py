@@ -114,7 +114,7 @@ class TestFullDisk:
     @pytest.mark.parametrize(("command", "name"), [("replay", "old.parquet"), ("report", "old.html")])
     def test_a_failed_output_keeps_the_old_file_and_leaves_no_other(self, tmp_path, capsys, command, name):
         (tmp_path / name).write_text("old")
-        arguments = [command, str(ROOT / "tests/release/stored/scripted"), "--output", str(tmp_path / name)]
+        arguments = [command, str(ROOT / "tests/release/057f4c0/stored/scripted"), "--output", str(tmp_path / name)]
         with files_end_at(4000):
             assert "File too large" in error_of(arguments, capsys)
         assert contents(tmp_path) == {name: b"old"}

@@ -1,4 +1,4 @@
-"""Small jobs that store every format. `python -m tests.release.jobs FOLDER` runs them, to pin a release."""
+"""Small jobs that store the first formats. `python -m tests.release.jobs_057f4c0 FOLDER` runs them."""
 
 import contextlib
 import json

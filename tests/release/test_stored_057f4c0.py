@@ -1,4 +1,4 @@
-"""What commit 057f4c0 stored opens whole. That commit wrote the folder `stored`, with jobs.py."""
+"""What commit 057f4c0 stored opens whole. That commit wrote the folder `057f4c0/stored`, with jobs_057f4c0.py."""
 
 import json
 import shutil
@@ -14,14 +14,14 @@ from trl_shaping.cli import main
 from trl_shaping.reward_model.targets import read_targets
 from trl_shaping.sampling import engines
 
-from . import jobs
+from . import jobs_057f4c0 as jobs
 
 RUN = Path("sweep/ears/seed-1")
 
 
 @pytest.fixture(autouse=True)
 def _in_a_copy(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(Path(__file__).with_name("stored"), tmp_path / "stored"))
+    monkeypatch.chdir(shutil.copytree(Path(__file__).parent / "057f4c0/stored", tmp_path / "stored"))
 
 
 @pytest.fixture
