@@ -16,15 +16,17 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
-from fixed_rollouts import GROUP_SIZE, FixedRollouts, fixed_reward, log_normal, real_groups, save_two_layers
 from timing import PHASES, Measure, timing_phases
 from tqdm.auto import tqdm
-from transformers import PrinterCallback
+from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM, PrinterCallback, Qwen2Config
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOTrainer, VANEConfig, VANETrainer
 from trl_shaping._utils.ranks import rank
 from trl_shaping.experiments import warm_start
+from trl_shaping.experiments.self_check.fixed_rollouts import GROUP_SIZE, FixedRollouts, Group, fixed_reward, log_normal
+from trl_shaping.experiments.self_check.specimen import save_specimen
+from trl_shaping.experiments.self_check.speed import random_model
 from trl_shaping.rewards import math_correctness_reward, set_correctness_reward, think_answer_format_reward
 from trl_shaping.tasks import load_task
 
@@ -73,13 +75,28 @@ class Sampled(NamedTuple):
 
 
 class Fixed(NamedTuple):
-    """One update a round, in micro-batches of 4. `lengths` has `log_normal`'s arguments, or None for real ones."""
+    """Updates in micro-batches of 4. `lengths` has `log_normal`'s arguments, or None for real ones.
+
+    Two layers make one update a round. A `qwen` of real size makes four, each on new lengths, and the first is dropped.
+    """
 
     lengths: dict[str, Any] | None
     window: int | None = None
     arms: Sequence[str] = PLAIN
+    qwen: str | None = None
 
 
+QWEN_SIZES = {  # those of Qwen2.5
+    "1.5b": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
+    | {"vocab_size": 151936, "tie_word_embeddings": True},
+    "7b": {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
+    | {"vocab_size": 152064},
+}
+QWEN_LENGTHS = {
+    "long": {"groups": 4, "prompt": 128, "median": 1500, "cap": 4096},
+    "short": {"groups": 8, "prompt": 128, "median": 100, "cap": 256},
+    "long-prompts": {"groups": 4, "prompt": 4096, "median": 100, "cap": 256},
+}
 TAIL = {"groups": 16, "prompt": 128, "median": 300, "cap": 1024}
 SHAPES: dict[str, Sampled | Fixed] = {
     "tail": Fixed(TAIL, arms=(*PLAIN, "stock, KL", "default, KL")),
@@ -88,24 +105,27 @@ SHAPES: dict[str, Sampled | Fixed] = {
     "long-prompts": Fixed({"groups": 2, "prompt": 1024, "median": 32, "cap": 128}),
     "real": Fixed(None),
     **{
-        f"full-{cap}": Fixed({"groups": 1, "prompt": 128, "median": 10**6, "cap": cap, "level": False})
+        f"full-{cap}": Fixed({"groups": 1, "prompt": 128, "median": 10**6, "cap": cap, "half_equal": False})
         for cap in (1024, 2048, 4096)
     },
     "mctaco": Sampled("mctaco", [*CHOICE_REWARDS, arbitrary_reward], 8, 32, 1),
     "maths": Sampled("dapo_math", [math_correctness_reward, arbitrary_reward], 8, 256, 1, PLAIN),
     "tiny": Sampled("number_sets", CHOICE_REWARDS, 256, 28, 3),
 }
+GPU_SHAPES = {f"{size}-{name}": Fixed(QWEN_LENGTHS[name], qwen=size) for size in QWEN_SIZES for name in QWEN_LENGTHS}
+SHAPES |= GPU_SHAPES
 Steps = list[dict[str, float]]
 
 
-def measure(arm: Arm, settings: dict[str, Any], **inputs: Any) -> Steps:
-    """A new trainer's steps. The learning rate is 0, so that every arm samples the same rollouts."""
+def measure(arm: Arm, settings: dict[str, Any], model: Any, **inputs: Any) -> Steps:
+    """A new trainer's steps, for a model's name or config. The learning rate is 0, so all arms sample alike."""
     on_cpu = not torch.accelerator.is_available()
     shared = {"learning_rate": 0.0, "num_generations": GROUP_SIZE, "model_init_kwargs": {"dtype": "float32"}}
     shared |= {"use_cpu": on_cpu, "bf16": not on_cpu, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder, timing_phases() as watch:
         args, steps = arm.config(folder, **shared | arm.settings | settings), Measure(watch)
-        trainer = arm.trainer(args=args, callbacks=[steps], **inputs)
+        model = model if isinstance(model, str) else random_model(model, args)
+        trainer = arm.trainer(model, args=args, callbacks=[steps], **inputs)
         trainer.remove_callback(PrinterCallback)
         trainer.train()
         trainer.accelerator.free_memory()
@@ -125,22 +145,50 @@ def sampled_rounds(shape: Sampled, options: Any, folder: Path) -> Callable[[Arm,
     return lambda arm, seed: measure(arm, sizes | {"max_steps": shape.steps, "seed": seed}, **inputs)
 
 
-def fixed_rounds(shape: Fixed, options: Any, folder: Path) -> Callable[[Arm, int], Steps]:
-    model = save_two_layers(folder, options.width, shape.window)
-    real = [] if shape.lengths else real_groups(options.responses, options.model)
+def real_groups(responses: Path, tokenizer: str) -> list[Group]:
+    """From Qwen2.5-Math's math_cot_100.jsonl, with its published labels."""
+    encode = AutoTokenizer.from_pretrained(tokenizer).encode
+    rows = map(json.loads, responses.read_text(encoding="utf-8").splitlines())
+    return [
+        Group(len(encode(row["system"] + row["query"])), [len(encode(text)) for text in row["response"]], row["score"])
+        for row in rows
+    ]
 
-    def one_step(arm: Arm, rollouts: FixedRollouts, seed: int) -> Steps:
-        accumulation = len(rollouts.groups) * GROUP_SIZE // 4 // int(os.environ.get("WORLD_SIZE", 1))
+
+def save_two_layers(folder: Path, width: int, window: int | None) -> str:
+    """At a width of 576, these are two of SmolLM2-135M's layers."""
+    sizes = {"hidden_size": width, "intermediate_size": width * 8 // 3, "num_hidden_layers": 2, "vocab_size": 1024}
+    heads = {"num_attention_heads": width // 64, "num_key_value_heads": width // 192}
+    torch.manual_seed(0)
+    MistralForCausalLM(MistralConfig(**sizes, **heads, eos_token_id=1, sliding_window=window)).save_pretrained(folder)
+    return str(folder)
+
+
+def fixed_rounds(shape: Fixed, options: Any, folder: Path) -> Callable[[Arm, int], Steps]:
+    save_specimen(folder)  # for its tokenizer
+    inputs = {"reward_funcs": fixed_reward, "processing_class": AutoTokenizer.from_pretrained(folder)}
+    real = [] if shape.lengths else real_groups(options.responses, options.model)
+    if shape.qwen:  # with SGD, a 7B model fits on one GPU
+        model = Qwen2Config(num_hidden_layers=28, eos_token_id=1, **QWEN_SIZES[shape.qwen])
+        settings, count = {"optim": "sgd", "shuffle_dataset": False, "model_init_kwargs": None}, 4
+    else:
+        model, settings, count = save_two_layers(folder, options.width, shape.window), {}, 1
+
+    def steps_on(batches: list[list[Group]], arm: Arm, seed: int) -> Steps:
+        rollouts = FixedRollouts([group for batch in batches for group in batch])
+        accumulation = len(batches[0]) * GROUP_SIZE // 4 // int(os.environ.get("WORLD_SIZE", 1))
         sizes = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": accumulation}
-        inputs = {"reward_funcs": fixed_reward, "train_dataset": rollouts.dataset(), "rollout_func": rollouts}
-        (step,) = measure(arm, sizes | {"max_steps": 1, "seed": seed}, model=model, **inputs)
-        return [step | {"distinct": rollouts.distinct_tokens(are_all_live="beta" in arm.settings)}]
+        sizes |= {"max_steps": len(batches), "seed": seed}
+        steps = measure(arm, settings | sizes, model, train_dataset=rollouts.dataset(), rollout_func=rollouts, **inputs)
+        distinct = [FixedRollouts(batch).distinct_tokens(are_all_live="beta" in arm.settings) for batch in batches]
+        return [step | {"distinct": tokens} for step, tokens in zip(steps, distinct, strict=True)][len(steps) > 1 :]
 
     def one_round(arm: Arm, seed: int) -> Steps:
-        groups = log_normal(seed, **shape.lengths) if shape.lengths else real[seed :: options.rounds]
-        return one_step(arm, FixedRollouts(groups), seed)
+        if not shape.lengths:
+            return steps_on([real[seed :: options.rounds]], arm, seed)
+        return steps_on([log_normal(seed * count + step, **shape.lengths) for step in range(count)], arm, seed)
 
-    one_step(ARMS["default"], FixedRollouts(log_normal(0, groups=4, prompt=8, median=8, cap=8)), 0)  # imports
+    steps_on([log_normal(0, groups=4, prompt=8, median=8, cap=8)], ARMS["default"], 0)  # imports
     return one_round
 
 
@@ -169,8 +217,11 @@ def table(steps: dict[str, Steps]) -> str:
 
 
 def main() -> None:
+    has_gpu = torch.cuda.is_available()
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=list(SHAPES))
+    parser.add_argument(
+        "--shapes", nargs="+", choices=SHAPES, default=[s for s in SHAPES if has_gpu or s not in GPU_SHAPES]
+    )
     parser.add_argument("--arms", default="", help="a regular expression for the arms to run, with their stock arms")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for mctaco and maths")
@@ -185,7 +236,6 @@ def main() -> None:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     transformers.logging.disable_progress_bar()
     logging.getLogger("trl_shaping.trainers").setLevel(logging.ERROR)  # that KL rules out skipping, in every round
-    has_gpu = torch.cuda.is_available()
     device = torch.cuda.get_device_name() if has_gpu else f"{os.cpu_count()} {platform.machine()} cores"
 
     results = {}

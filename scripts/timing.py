@@ -1,14 +1,10 @@
 """Where a training step's time, memory and tokens go, for benchmark.py."""
 
-import ctypes
-import gc
-import re
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from functools import wraps
-from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
@@ -18,18 +14,19 @@ from trl import GRPOTrainer
 
 from trl_shaping import ShapedGRPOTrainer
 from trl_shaping._utils.ranks import gather
+from trl_shaping.experiments.self_check.speed import finished_time, peak_memory, reset_peak_memory
 from trl_shaping.trainers.signals.recorders import StateRecorder, _Recorder
+from trl_shaping.trainers.speedups.loss_metrics import StepMetrics
 from trl_shaping.trainers.speedups.packing import Packing
+from trl_shaping.trainers.speedups.speedups import Speedups
 
-OWN, CHECK = "shaping", "check"
+SHAPING, CHECK = "shaping", "check"
 _PHASES = {
     "_generate": "generation",
     "_calculate_rewards": "rewards",
     "_generate_and_score_completions": "reference",  # its passes for the reference and the old policy, and its logs
-    "_prepare_inputs": "update",
-    "_compute_loss": "update",
 }
-PHASES = (*dict.fromkeys(_PHASES.values()), "optimiser", OWN, CHECK)
+PHASES = (*_PHASES.values(), "update", "optimiser", SHAPING, CHECK)
 
 
 class Stopwatch:
@@ -59,16 +56,14 @@ class Stopwatch:
         return timing
 
     def _count(self, wait: bool) -> None:
-        if wait and torch.accelerator.is_available():
-            torch.accelerator.synchronize()
-        now = time.perf_counter()
+        now = finished_time() if wait else time.perf_counter()
         self.seconds[self._open[-1]] += now - self._since
         self._since = now
 
 
 @contextmanager
 def timing_phases() -> Iterator[Stopwatch]:
-    """TRL's part of each method counts for its phase, and our overrides and hooks around it for `OWN`."""
+    """TRL's part of each method counts for its phase, and our overrides and hooks around it for `SHAPING`."""
     watch = Stopwatch()
     with ExitStack() as patches:
 
@@ -76,11 +71,13 @@ def timing_phases() -> Iterator[Stopwatch]:
             patches.enter_context(patch.object(owner, name, watch.timed(phase, vars(owner)[name], wait)))
 
         for name, phase in _PHASES.items():
-            time_method(ShapedGRPOTrainer, name, OWN)
+            time_method(ShapedGRPOTrainer, name, SHAPING)
             time_method(GRPOTrainer, name, phase)
+        time_method(Speedups, "arrange", SHAPING)  # a patch on the trainer's loss would turn the speed-ups off
+        time_method(StepMetrics, "correct", SHAPING)
         time_method(Packing, "check", CHECK)
-        time_method(_Recorder, "_after_pass", OWN, wait=False)  # waiting at each token would slow generation
-        time_method(StateRecorder, "_before_head", OWN, wait=False)
+        time_method(_Recorder, "_after_pass", SHAPING, wait=False)  # waiting at each token would slow generation
+        time_method(StateRecorder, "_before_head", SHAPING, wait=False)
         yield watch
 
 
@@ -113,22 +110,3 @@ class Measure(TrainerCallback):
         step = sum(seconds.values()) - seconds[CHECK]  # which a run makes only once
         work = {"tokens": sum(tokens), "busiest": max(tokens) * len(tokens) / max(sum(tokens), 1)}
         self.steps.append({**seconds, **work, "step": step, "memory": peak, "growth": peak - self._memory_before})
-
-
-def reset_peak_memory() -> None:
-    gc.collect()
-    if torch.accelerator.is_available():
-        torch.accelerator.reset_peak_memory_stats()
-        return
-    with suppress(OSError, AttributeError):
-        ctypes.CDLL("libc.so.6").malloc_trim(0)
-        Path("/proc/self/clear_refs").write_text("5")
-
-
-def peak_memory() -> float:
-    """In bytes: the device's allocated memory, or on Linux the process's resident memory."""
-    if torch.accelerator.is_available():
-        return float(torch.accelerator.max_memory_allocated())
-    status = Path("/proc/self/status")
-    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return 1024.0 * int(peak[1]) if peak else float("nan")

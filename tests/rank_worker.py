@@ -58,6 +58,20 @@ def main(model, embedder, folder):
         result = {"world_size": args.world_size, "ours": ours, "stock": stock}
         (folder / f"speedups_{name}-{args.process_index}.json").write_text(json.dumps(result))
 
+    # Ministral 3 scales a query by its position from 16,384 on, and here from 4 on. Rank 1's prompts are longer.
+    rope = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0, "original_max_position_embeddings": 4}
+    rope["llama_4_scaling_beta"] = 1.0
+    with args.main_process_first():  # only the first rank saves
+        policy = tiny.save_policy(folder / "ministral", "ministral3", rope_parameters=rope)
+    settings = tiny.settings(folder / "positions", **SETTINGS, per_device_train_batch_size=4, shuffle_dataset=False)
+    data = Dataset.from_dict({"prompt": [f"{'long prompt ' * (1 + i % 4)}{i // 2 % 2}" for i in range(8)]})
+    stock, ours = (
+        trained(kind, policy, some_equal, GRPOConfig(**settings), train_dataset=data)
+        for kind in (GRPOTrainer, ShapedGRPOTrainer)
+    )
+    result = {"world_size": args.world_size, "ours": ours, "stock": stock}
+    (folder / f"speedups_positions-{args.process_index}.json").write_text(json.dumps(result))
+
     extractor = {"answer_extractor": tiny.parity_answer}
     run("stock", GRPOTrainer)
     run("no_method", ShapedGRPOTrainer, settings={"skip_zero_advantage": False})

@@ -7,6 +7,7 @@ import torch
 from datasets import Dataset
 from transformers import set_seed
 
+from trl_shaping.trainers.speedups import rebalancing
 from trl_shaping.trainers.speedups.flat_row import FlatRow
 
 BOTH = {"skip_zero_advantage": True, "share_prompts": True}
@@ -23,9 +24,13 @@ def some_equal(prompts, **kwargs):
     return [float(i % 3 * (int(prompt[-1]) % 2)) for i, prompt in enumerate(prompts)]
 
 
+def spy(owner, name):
+    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
+
+
 def trained(trainer_class, model, reward, args, **kwargs):
     set_seed(0)  # for an adapter
-    trainer = trainer_class(model, reward, args, long_prompts(), **kwargs)
+    trainer = trainer_class(model, reward, args, **{"train_dataset": long_prompts()} | kwargs)
     before, tokens, passes, trained_on = flat_weights(trainer), [], Counter(), []
 
     def count(module, inputs):
@@ -34,7 +39,7 @@ def trained(trainer_class, model, reward, args, **kwargs):
         passes[trainer.state.global_step] += torch.is_grad_enabled()
 
     trainer.model.get_input_embeddings().register_forward_pre_hook(count)
-    with patch.object(FlatRow, "model_inputs", autospec=True, side_effect=FlatRow.model_inputs) as packed:
+    with spy(FlatRow, "model_inputs") as packed, spy(rebalancing, "balanced") as rebalanced:
         trainer.train()
     result = {"update": (flat_weights(trainer) - before).tolist(), "logs": trainer.state.log_history[:-1]}
     return result | {
@@ -43,6 +48,7 @@ def trained(trainer_class, model, reward, args, **kwargs):
         "passes": passes,
         "trained_on": trained_on,
         "packed": packed.call_count,
+        "rebalanced": rebalanced.call_count,
     }
 
 

@@ -21,11 +21,12 @@ from trl_shaping.embeddings import SentenceEmbedder
 from trl_shaping.methods import VANE
 from trl_shaping.rewards import GatedProcessReward, set_correctness_reward
 from trl_shaping.runs.checkpoints import saving_whole
-from trl_shaping.trainers.speedups import attention
-from trl_shaping.trainers.speedups.dealing import Dealing
+from trl_shaping.trainers.signals.policy_pass import PolicyPass
+from trl_shaping.trainers.speedups import attention, rebalancing
 from trl_shaping.trainers.speedups.flat_row import FlatRow
 
 from . import cpu_sharding, stand_in_vllm, tiny
+from .same_update import spy
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
 IS_SHARDED = "true" in (os.environ.get("ACCELERATE_USE_FSDP"), os.environ.get("ACCELERATE_USE_DEEPSPEED"))
@@ -36,10 +37,6 @@ TEXTS = [f"<think>{'xa'[i % 2] * (i + 1)}</think><answer>{answer}</answer>" for 
 
 def lora():
     return LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
-
-
-def spy(owner, name):
-    return patch.object(owner, name, autospec=True, side_effect=getattr(owner, name))
 
 
 def wrapper(trainer):
@@ -84,17 +81,23 @@ def main(model, embedder, reward_model, folder, device):
                 rows.append([trainer.state.global_step, row["prompt"], completion, batch["advantages"][i].item()])
             return batch
 
+        def noting_whole_weights(self, policy, *args):
+            whole.append(sum(weight.numel() > 0 for weight in policy.parameters() if weight.dim() > 1))
+            return signal_pass(self, policy, *args)
+
+        whole, signal_pass = [], PolicyPass._forward
         trainer._generate_and_score_completions = recording  # no speed-up depends on who defines this method
         with (
             spy(SentenceEmbedder, "__call__") as embed,
             spy(FlatRow, "model_inputs") as pack,
-            spy(Dealing, "_micro_batch") as regroup,
+            spy(rebalancing, "all_to_all") as regroup,
+            patch.object(PolicyPass, "_forward", noting_whole_weights),
         ):
             trainer.train(resume_from_checkpoint=resume)
         embedded = [text for call in embed.call_args_list for text in call.args[1]]
         skipped = sum(log.get("shaping/skipped_rollouts", 0) for log in trainer.state.log_history)
         work = {"packed": pack.call_count, "regrouped": regroup.call_count, "skipped": skipped}
-        finish(name, trainer, rows=rows, embedded=embedded, work=work)
+        finish(name, trainer, rows=rows, embedded=embedded, work=work, whole_weights=whole)
 
     for name, peft_config in (("full", None), ("lora", lora())):
         rewards = [set_correctness_reward, GatedProcessReward(reward_model)]
@@ -125,10 +128,10 @@ def main(model, embedder, reward_model, folder, device):
         trainer.train()
         finish(f"reward_model_{name}", trainer, metrics=trainer.evaluate())
 
-    attend = attention._Padded.attend
+    attend = attention.Rectangles.attend
     faults = {"crash": lambda *_: 1 / 0, "wrong_on_one_rank": lambda *args: attend(*args) * (1 + (rank() == 1))}
     for name, fault in faults.items():
-        with patch.object(attention._Padded, "attend", fault):
+        with patch.object(attention.Rectangles, "attend", fault):
             grpo(name, rewards, "policy", speedups, rollout_func=tiny.scripted(TEXTS))
 
     stream = tiny.prompts().to_iterable_dataset(num_shards=4)

@@ -19,6 +19,18 @@ CHAT_TEMPLATE = (
 )
 EMBEDDER_WINDOW = 32
 TEACHERS = ["long", "short", "vowel", "sometimes"]
+# Its last two layers reuse the keys and values of the first two.
+GEMMA_4 = {
+    "num_hidden_layers": 4,
+    "num_kv_shared_layers": 2,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+}
+GEMMA_4 |= {
+    "sliding_window": 4,
+    "global_head_dim": 16,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 128,
+}
 
 
 def tokenizer(special_tags=True):
@@ -42,13 +54,19 @@ def save_policy(folder, architecture="llama", **settings):
         architecture,
         vocab_size=len(tok),
         intermediate_size=64,
-        num_hidden_layers=2,
         num_attention_heads=2,
         bos_token_id=None,
         eos_token_id=tok.eos_token_id,
         pad_token_id=tok.pad_token_id,
         # Large weights, so that entropy differs between tokens.
-        **{"hidden_size": 32, "head_dim": 16, "num_key_value_heads": 2, "initializer_range": 0.3} | settings,
+        **{
+            "hidden_size": 32,
+            "head_dim": 16,
+            "num_key_value_heads": 2,
+            "num_hidden_layers": 2,
+            "initializer_range": 0.3,
+        }
+        | settings,
     )
     torch.manual_seed(0)
     model = transformers.AutoModelForCausalLM.from_config(config)

@@ -1,10 +1,11 @@
 import re
+import shutil
 import sys
 
 import pytest
 import torch
 
-from tests.processes import ROOT, launch, launch_two_ranks
+from tests.processes import ROOT, error_of, launch, launch_two_ranks
 from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.cli import main
 from trl_shaping.experiments import check
@@ -23,6 +24,22 @@ def test_it_passes_on_one_rank_and_says_what_is_not_available(capsys):
     assert passed(output) == RAN
     assert re.search(r"flash_attention_2 +not available +it needs a GPU", output)
     assert all(part in output for part in ("ranks 1", "precision float32", f"torch {torch.__version__}", "trl 1."))
+
+
+def test_it_times_an_architecture_from_its_config_alone(model, tmp_path, capsys):
+    shutil.copy(f"{model}/config.json", tmp_path)
+    main(
+        ["check", "--use_cpu", "true", "--use_vllm", "false", "--model", str(tmp_path), "--max_completion_length", "64"]
+    )
+    detail = r"gradient norm error .* times as fast as stock .* peak memory .* packed with rectangles"
+    assert re.search(rf"{tmp_path} +pass +{detail}", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"), [(["--model", "."], "cannot be read"), (["--max_steps", "1"], "at least 2")]
+)
+def test_bad_settings_are_refused(flags, message, capsys):
+    assert message in error_of(["check", *flags], capsys)
 
 
 def test_it_fails_on_one_wrong_advantage(monkeypatch, capsys):
@@ -54,14 +71,17 @@ def test_it_passes_on_two_ranks():
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("config", "sharding"), [("fsdp2", "FSDP2"), ("zero3", "ZeRO-3")])
-def test_it_passes_with_sharding(config, sharding):
+def test_it_passes_with_sharding(config, sharding, model):
     options = ["--config_file", ROOT / f"configs/accelerate/{config}.yaml", "--mixed_precision", "no"]
-    output = launch(2, *options, "--module", __name__, env={"TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""})
+    output = launch(
+        2, *options, "--module", __name__, model, env={"TORCHDYNAMO_DISABLE": "1", "CUDA_VISIBLE_DEVICES": ""}
+    )
     assert (passed(output), f"ranks 2, sharding {sharding}" in output) == (RAN, True)
+    assert re.search(r" pass .* packed with rectangles", output)
 
 
 if __name__ == "__main__":
     from tests import cpu_sharding
 
     cpu_sharding.allow()
-    sys.exit(main(["check", "--use_cpu", "false"]))
+    sys.exit(main(["check", "--use_cpu", "false", "--model", sys.argv[1], "--max_completion_length", "32"]))

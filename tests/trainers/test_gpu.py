@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.nn.attention import varlen
 from trl import GRPOConfig
 
-from tests import tiny
+from tests import stand_in_varlen, tiny
 from tests.processes import run, serving_with_vllm
 from tests.trainers.signals.test_uncertainty import Probe
 from trl_shaping import EARSTrainer
@@ -57,6 +58,23 @@ def vllm_serve(gpu):
 def test_entropy_with_transformers(tmp_path, settings):
     step = step_with(tmp_path, **settings)
     assert (step["error"] < 1e-3, step["fell_back"]) == (True, bool(settings))
+
+
+@pytest.mark.parametrize("window", [(-1, 0), (4, 0)])
+def test_varlen_attn_does_what_its_stand_in_does(window):
+    ends = torch.tensor([[0, 9, 12, 40], [0, 9, 21, 58]], dtype=torch.int32, device="cuda")
+    states = [torch.randn(*shape, 64, device="cuda", dtype=torch.bfloat16) for shape in ((40, 4), (58, 2), (58, 2))]
+    results = []
+    for function, dtype in ((varlen.varlen_attn, torch.bfloat16), (stand_in_varlen.varlen_attn, torch.float32)):
+        inputs = [part.to(dtype).requires_grad_() for part in states]
+        attended = function(*inputs, *ends, 28, 37, scale=0.2, window_size=window, enable_gqa=True)
+        results.append([part.float() for part in (attended, *torch.autograd.grad(attended.sum(), inputs))])
+    torch.testing.assert_close(*results, atol=0.1, rtol=0.05)
+
+
+def test_a_real_architecture_takes_the_varlen_route_to_stocks_gradient():
+    output = run(sys.executable, "-m", "trl_shaping", "check", "--model", MODEL, "--use_vllm", "false", env=FIRST_GPU)
+    assert "packed with varlen_attn" in output
 
 
 def assert_vllm_step(step):

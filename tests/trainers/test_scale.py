@@ -98,6 +98,11 @@ def test_the_speed_ups_really_ran_in_the_runs_that_are_compared(many, one, tunin
     assert not any(one(f"policy_{tuning}").ranks[0]["work"].values())
 
 
+def test_the_pass_for_signals_does_not_gather_a_whole_zero3_model(many, one, layout):
+    whole = [max(run("policy_full").ranks[0]["whole_weights"]) for run in (many, one)]
+    assert (whole[0] < whole[1]) == (layout[0] == "zero3")
+
+
 @pytest.mark.parametrize("fault", ["crash", "wrong_on_one_rank"])
 def test_all_ranks_fall_back_if_packing_fails_its_check(many, one, fault):
     assert [rank["work"]["packed"] for rank in many(fault).ranks] == [1] * len(many(fault).ranks)

@@ -50,12 +50,13 @@ def test_no_method_gives_stock_weights(ranks):
     assert ranks("no_method")[0]["weights"] == ranks("stock")[0]["weights"] != ranks("ears")[0]["weights"]
 
 
-@pytest.mark.parametrize("name", SPEEDUP_RUNS)
+@pytest.mark.parametrize("name", [*SPEEDUP_RUNS, "positions"])
 def test_both_speed_ups_give_stocks_update(folder, name):
     results = [json.loads((folder / f"speedups_{name}-{rank}.json").read_text()) for rank in range(2)]
     for result in results:
         assert result["world_size"] == 2
         assert_same_update(result["ours"], result["stock"])
+        assert result["ours"]["rebalanced"] > 0
         assert result["ours"]["tokens"] < 0.8 * result["stock"]["tokens"]
 
 

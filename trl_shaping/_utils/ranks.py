@@ -25,6 +25,13 @@ def gather(items: list[T]) -> list[T]:
     return [item for part in per_rank for item in part]
 
 
+def all_to_all(values: Any, sent: list[int], received: list[int]) -> Any:
+    """Sends `sent[r]` entries of a tensor to rank r, and joins what the ranks send here. Every rank must call this."""
+    result = values.new_empty(sum(received), *values.shape[1:])
+    dist.all_to_all_single(result, values, received, sent)
+    return result
+
+
 class WarnOnce:
     """Logs each distinct message once, on the first rank."""
 

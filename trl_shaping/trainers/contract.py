@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any
 
 import transformers
@@ -43,12 +44,14 @@ ATTRIBUTES = (
     "epsilon_low",
     "epsilon_high",
     "aux_loss_enabled",
+    "_entropy_bonus_enabled",
     "eos_token_ids",
     "reward_weights",
     "reward_func_names",
 )
 LOOP_ATTRIBUTES = ("_tr_loss", "_globalstep_last_logged")  # set once training has begun
 VLLM_ATTRIBUTES = ("generate", "generation_kwargs", "logprobs", "mode", "model", "structured_outputs_regex")
+_DECORATORS = ("trl.extras.profiling", "torch.utils._contextlib")  # the modules of those on TRL's methods
 
 
 class UnsupportedTRLError(RuntimeError):
@@ -74,6 +77,25 @@ def require_attributes(owner: object, names: Iterable[str]) -> None:
     for name in names:
         if not hasattr(owner, name):
             raise UnsupportedTRLError(f"{type(owner).__name__} has no {name}")
+
+
+def is_replaced(trainer: object, name: str) -> bool:
+    """Whether a subclass, the instance or a patch on one of the libraries' classes has other code for this method."""
+    classes = type(trainer).__mro__
+    libraries = next(cls for cls in classes if cls.__module__ == f"{__package__}.shaped").__mro__
+    return name in vars(trainer) or any(
+        cls not in libraries or not _is_from(cls.__module__, vars(cls)[name]) for cls in classes if name in vars(cls)
+    )
+
+
+def _is_from(module: str, method: Any) -> bool:
+    """Goes by where the code was compiled, since `functools.wraps` copies a function's name and module."""
+    method = method.__func__ if isinstance(method, staticmethod) else method
+    if type(method) is not FunctionType or method.__code__.co_filename != method.__globals__.get("__file__"):
+        return False
+    if method.__globals__["__name__"] in _DECORATORS:
+        return _is_from(module, getattr(method, "__wrapped__", None))
+    return bool(method.__globals__["__name__"] == module)
 
 
 def async_trl() -> Any:

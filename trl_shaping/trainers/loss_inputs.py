@@ -1,6 +1,7 @@
 """What TRL's loss is given: a generated batch after shaping, and then each of its micro-batches."""
 
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -16,14 +17,26 @@ from ..methods.stack import Shaped
 from ..runs.rollout_log import REWARD_PREFIX
 
 LOSS_SCALE = "shaping/loss_scale"
+PROMPT_WIDTH = "shaping/prompt_width"  # for each rollout, that of the batch in which it was generated
 _ROLLOUT_PREFIX = "shaping/rollout/"
 _MEANS_OVER_ROLLOUTS = ("grpo", "sapo", "dr_grpo", "luspo")
 
 
-def loss_mask(inputs: dict[str, Any]) -> Tensor:
+def loss_mask(inputs: Mapping[str, Any]) -> Tensor:
     """True for the tokens that TRL's loss counts."""
     mask: Tensor = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
     return mask
+
+
+def prompt_widths(inputs: Mapping[str, Any]) -> Tensor:
+    """TRL counts a token's position from the start of its padded prompt, so a rollout that moves takes this along."""
+    ids: Tensor = inputs["prompt_ids"]
+    return inputs[PROMPT_WIDTH] if PROMPT_WIDTH in inputs else ids.new_full(ids.shape[:1], ids.size(1))
+
+
+def loss_scale(inputs: Mapping[str, Any], loss_type: str) -> Any:
+    """Some losses divide by the number of rows, which includes those that a method took out."""
+    return inputs.get(LOSS_SCALE) if loss_type in _MEANS_OVER_ROLLOUTS else None
 
 
 def filler(key: str, pad_token_id: int) -> int:
@@ -38,15 +51,14 @@ def recount_tokens(output: dict[str, Any]) -> dict[str, Any]:
     return output | {"num_items_in_batch": tokens.new_tensor(sum(gather([int(tokens)])))}
 
 
-def with_shaping(output: dict[str, Any], shaped: Shaped, loss_type: str) -> dict[str, Any]:
+def with_shaping(output: dict[str, Any], shaped: Shaped) -> dict[str, Any]:
     """TRL's batch with our advantages, and without the tokens of rollouts that were not kept."""
     output = output | {"advantages": _own_rows(shaped.advantages, output)}
     if shaped.kept.all():
         return output
     kept = _own_rows(shaped.kept, output).bool()
     output["completion_mask"] = output["completion_mask"] * kept[:, None]
-    if loss_type in _MEANS_OVER_ROLLOUTS:  # these divide by the number of rows, masked ones included
-        output[LOSS_SCALE] = output["advantages"].new_tensor(shaped.kept.numel() / max(int(shaped.kept.sum()), 1))
+    output[LOSS_SCALE] = output["advantages"].new_tensor(shaped.kept.numel() / max(int(shaped.kept.sum()), 1))
     return recount_tokens(output)
 
 

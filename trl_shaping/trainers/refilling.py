@@ -14,7 +14,7 @@ from .._utils.ranks import gather, rank, world_size
 from ..functional import has_signal
 from ..methods.groups import Groups, chosen_groups
 from ..methods.stack import MethodStack
-from .loss_inputs import filler, recount_tokens
+from .loss_inputs import PROMPT_WIDTH, filler, prompt_widths, recount_tokens
 from .prompt_feed import PromptFeed, Rows
 from .rollouts import Round, Sampled
 
@@ -72,6 +72,7 @@ class Refill:
         """TRL's batch for this rank's share of `rows`, which count through all ranks of all rounds."""
         if len(outputs) == 1:
             return outputs[0]
+        outputs = [output | {PROMPT_WIDTH: prompt_widths(output)} for output in outputs]
         share, device = len(outputs[0]["advantages"]), outputs[0]["advantages"].device
         keys = [key for key, value in outputs[0].items() if value.dim()]
 

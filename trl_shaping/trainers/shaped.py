@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -40,13 +39,12 @@ from .checks import (
     check_parallelism,
     check_settings,
     checked_correctness,
-    has_rotary_positions,
     judges_by_correctness,
     normalizes_rewards,
 )
 from .configs import shaping_setting
-from .contract import ATTRIBUTES, LOOP_ATTRIBUTES, UnsupportedTRLError, require_attributes, require_methods
-from .loss_inputs import LOSS_SCALE, LossInputs, loss_mask, with_rollout_values, with_shaping
+from .contract import ATTRIBUTES, LOOP_ATTRIBUTES, UnsupportedTRLError, is_replaced, require_attributes, require_methods
+from .loss_inputs import LossInputs, loss_mask, loss_scale, with_rollout_values, with_shaping
 from .prompt_feed import PromptFeed, Rows
 from .reference_model import load_reference, save_reference
 from .refilling import Refill
@@ -56,12 +54,8 @@ from .rollouts import GenerationBatch, Round, Sampled
 from .signals.collector import Generation, SignalCollector, generation_obstacle
 from .signals.policy_pass import PolicyPass, opened_policy
 from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
-from .speedups.dealing import Dealing
-from .speedups.packing import Packing
-from .speedups.plan import SpeedupPlan, plan_speedups
-from .speedups.prefill import shared_prefill
-from .speedups.skipped_metrics import ROLLOUT_ENTROPY, correct_loss_metrics, settle_entropy
-from .speedups.skipping import Skipping
+from .speedups.conditions import LossSetup
+from .speedups.speedups import Speedups
 from .streams import one_stream
 
 logger = logging.getLogger(__name__)
@@ -152,17 +146,17 @@ class ShapedGRPOTrainer(GRPOTrainer):
             vllm_entropy=VLLMEntropy(self.vllm_generation, kwargs, top_k) if self.use_vllm and top_k else None,
             warn=self._warn,
         )
-        self._speedups = self._plan_speedups()
-        multiple = self.pad_to_multiple_of or 1
-        self._packing = Packing(accelerator=self.accelerator, pad_to_multiple_of=multiple, warn=self._warn)
-        self._dealing = Dealing(
+        self._speedups = Speedups(
+            args=self.args,
             accelerator=self.accelerator,
+            causal_lm=self._causal_lm,
+            models=lambda: [model for model in (self.model, self.ref_model) if model is not None],
+            trl_forward=self._trl_forward,
+            setup=lambda: LossSetup.of(self, has_token_method=self._stack.token_method is not None),
             pad_token_id=self._tokenizer.pad_token_id,
-            pad_to_multiple_of=multiple,
-            may_pad_prompts=has_rotary_positions(self._causal_lm.config),
+            is_sharded=self.is_deepspeed_enabled or self.is_fsdp_enabled,
+            warn=self._warn,
         )
-        is_sharded = self.is_deepspeed_enabled or self.is_fsdp_enabled
-        self._skipping = Skipping(accelerator=self.accelerator, is_sharded=is_sharded, warn=self._warn)
         self._record = RunRecord(type(self).__name__)
         self._rollout_log = RolloutLogger(self.args, self._stack, self._read_answer, top_k)
         self.add_callback(self._record)
@@ -200,12 +194,11 @@ class ShapedGRPOTrainer(GRPOTrainer):
         self._resume_point = ResumePoint()  # the prompt feed's sampler counts from the first epoch
         self._refill = self._build_refill(start) if self._refills else None
         self._resume_point = start
-        self._speedups = self._plan_speedups()  # the user may have replaced a method since __init__
         self._record.resumed_from = self._rollout_log.resumed_from = checkpoint
         self._record.details = {"methods": list(map(describe, self.methods)), "reward_weights": self._weights}
 
     def _build_refill(self, start: ResumePoint) -> Refill:
-        if self._is_customised("get_train_dataloader") or self._is_customised("_generate_and_score_completions"):
+        if is_replaced(self, "get_train_dataloader") or is_replaced(self, "_generate_and_score_completions"):
             self._warn("dynamic_sampling draws from train_dataset itself, so a subclass cannot change its prompts.")
         return Refill(
             feed=PromptFeed(self.train_dataset, self._get_train_sampler, self.args, start.feed_position(self.args)),
@@ -253,7 +246,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
         if self._shapes:
             shaped = self._stack.run(groups, partial(run_hook, self) if self._has_own_hook else None)
-            output = with_shaping(output, shaped, self.loss_type)
+            output = with_shaping(output, shaped)
         else:
             advantages = self.accelerator.gather(output["advantages"]).cpu().view_as(groups.rewards)
             shaped = Shaped(groups.rewards, torch.ones_like(advantages, dtype=torch.bool), advantages)
@@ -266,14 +259,11 @@ class ShapedGRPOTrainer(GRPOTrainer):
     def _sample_round(self, inputs: Rows, is_logged: bool) -> Round:
         logs_signals = is_logged and shaping_setting(self.args, "log_uncertainty")
         self._batch = batch = GenerationBatch(self._signals_needed(logs_signals), list(map(dict, inputs)), logs_signals)
-        if self._speedups.skips and self.model.training:
-            batch.entropy_temperature = self.temperature
         try:  # TRL calls `_generate` and then `_calculate_rewards`, which fill in the batch
             output: dict[str, Any] = super()._generate_and_score_completions(inputs)
         finally:
             self._batch = None
-        if batch.entropy_temperature:
-            output[ROLLOUT_ENTROPY] = output["advantages"].new_tensor(batch.entropies or [math.nan] * len(inputs))
+        self._speedups.annotate(output, batch)
         return Round(batch, output, self._gather_groups(batch, output))
 
     def _generate(self, prompts: list[Any]) -> Any:
@@ -281,12 +271,8 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if batch is None or batch.texts:  # the user's own call, perhaps from a reward function
             return generate()
         is_plain = not (self.use_vllm or self.use_transformers_continuous_batching or self.rollout_func)
-        with shared_prefill(self._causal_lm) if self._speedups.packs and is_plain else nullcontext():
-            result = self._signals.during(generate, batch, self._generation)
-        if self._speedups.packs and self._packing.is_exact is None:
-            models = [model for model in (self.model, self.ref_model) if model is not None]
-            self._packing.check(super()._get_per_token_logps_and_entropies, models, batch.rollouts)
-        return result
+        recorded = partial(self._signals.during, generate, batch, self._generation)
+        return self._speedups.around_generation(recorded, batch, is_plain)
 
     def _calculate_rewards(
         self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
@@ -313,7 +299,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         policy = PolicyPass(
             open_model=partial(opened_policy, self.model_wrapped, self.accelerator, self._dist, args),
             model=self.model,
-            token_logps=partial(super()._get_per_token_logps_and_entropies, self.model),
+            token_logps=partial(self._trl_forward, self.model),
             has_images="num_images" in output,
             device=self.accelerator.device,
             batch_size=args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size,
@@ -333,7 +319,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     def _log_metrics(self, sampled: Sampled, shaped: Shaped) -> None:
         metrics = self._metrics["train" if self.model.training else "eval"]
-        if self._stack.reward_shapers or self._is_customised("shape_rewards"):
+        if self._stack.reward_shapers or is_replaced(self, "shape_rewards"):
             log_reward_shaping(sampled.groups, shaped.rewards)
         if (self.methods or self._has_own_hook) and not self._shapes_tokens:
             log_changes(sampled.groups, shaped.advantages)
@@ -344,33 +330,22 @@ class ShapedGRPOTrainer(GRPOTrainer):
     # Updating the policy, one micro-batch at a time
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
-        earlier = self._buffered_inputs
         inputs = super()._prepare_inputs(generation_batch)
-        if self._buffered_inputs is earlier:
-            return inputs
-        position = next(i for i, micro_batch in enumerate(self._buffered_inputs) if micro_batch is inputs)
-        # This many micro-batches in a row always belong to one optimiser step.
-        count = math.gcd(self.args.steps_per_generation, self.args.gradient_accumulation_steps)
-        for step in (slice(start, start + count) for start in range(0, len(self._buffered_inputs), count)):
-            if self._speedups.skips:
-                settle_entropy(self._buffered_inputs[step], self.accelerator)
-            if self._speedups.deals and self._packing.is_exact:
-                self._buffered_inputs[step] = self._dealing.dealt(self._buffered_inputs[step], self._speedups.skips)
-        return self._buffered_inputs[position]
+        position = next((i for i, batch in enumerate(self._buffered_inputs or ()) if batch is inputs), None)
+        return inputs if position is None else self._speedups.arrange(self._buffered_inputs, position)
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        is_watched = self.model.training and (self._speedups.skips or self._stack.token_method)
-        # A copy, because TRL uses a micro-batch in each iteration.
-        self._loss = loss = LossInputs(dict(inputs)) if is_watched else None
+        if self._shapes_tokens:  # a copy takes the tokens' advantages, because TRL uses a micro-batch in each iteration
+            inputs = dict(inputs)
+        self._loss = loss = LossInputs(inputs) if self.model.training else None
         try:
-            value = super()._compute_loss(model, loss.inputs if loss else inputs)
+            with self._speedups.correct_metrics(self._metrics["train"], loss):
+                value = super()._compute_loss(model, inputs)
         finally:
             self._loss = None
-        if loss and loss.entropies is None:
+        if loss and self._shapes_tokens and loss.entropies is None:
             raise UnsupportedTRLError("its loss did not call _get_per_token_logps_and_entropies")
-        if loss and self._speedups.skips:
-            correct_loss_metrics(self._metrics["train"], loss, self.args, self.accelerator)
-        return value * inputs[LOSS_SCALE] if LOSS_SCALE in inputs else value
+        return value if (scale := loss_scale(inputs, self.loss_type)) is None else value * scale
 
     def _get_per_token_logps_and_entropies(
         self,
@@ -382,24 +357,22 @@ class ShapedGRPOTrainer(GRPOTrainer):
         compute_entropy: bool = False,
         **extras: Any,
     ) -> Any:
-        forward = partial(super()._get_per_token_logps_and_entropies, model)
-        if self._speedups.packs and self._packing.is_exact:
-            forward = partial(self._packing.forward, forward, model)
         rows, loss = (input_ids, attention_mask, logits_to_keep), self._loss
-        if loss is not None and self._speedups.skips:
-            result = (*self._skipping.forward(forward, model, loss, *rows, **extras), None)
-        else:
-            result = forward(*rows, batch_size, compute_entropy, **extras)
-        if loss is not None:
-            loss.logps, loss.entropies = result[0].detach(), result[1].detach()
-            if self._stack.token_method:
-                micro_batch = self._step % self.args.gradient_accumulation_steps
-                place = (self.args.seed, self.state.global_step, micro_batch, self.accelerator.process_index)
-                tokens = loss.tokens((self.epsilon_low, self.epsilon_high), place)
-                loss.inputs["advantages"] = self._stack.token_advantages(tokens)
-                total = partial(self.accelerator.reduce, reduction="sum")
-                add_token_metrics(self._metrics["train"], tokens, loss.inputs["advantages"], total)
+        result = self._speedups.forward(model, rows, batch_size, compute_entropy, extras, loss)
+        if loss is None or not compute_entropy:
+            return result
+        loss.logps, loss.entropies = result[0].detach(), result[1].detach()
+        if self._stack.token_method:
+            micro_batch = self._step % self.args.gradient_accumulation_steps
+            place = (self.args.seed, self.state.global_step, micro_batch, self.accelerator.process_index)
+            tokens = loss.tokens((self.epsilon_low, self.epsilon_high), place)
+            loss.inputs["advantages"] = self._stack.token_advantages(tokens)
+            total = partial(self.accelerator.reduce, reduction="sum")
+            add_token_metrics(self._metrics["train"], tokens, loss.inputs["advantages"], total)
         return result
+
+    def _trl_forward(self, *args: Any, **kwargs: Any) -> Any:
+        return super()._get_per_token_logps_and_entropies(*args, **kwargs)
 
     # Saving
 
@@ -423,14 +396,9 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     # What the collaborators are told about this trainer
 
-    def _is_customised(self, name: str) -> bool:
-        """Whether a user has replaced this method, in a subclass or on the instance."""
-        owners = [self, *(cls for cls in type(self).__mro__ if cls not in ShapedGRPOTrainer.__mro__)]
-        return any(name in vars(owner) for owner in owners)
-
     @property
     def _has_own_hook(self) -> bool:
-        return any(map(self._is_customised, ("shape_rewards", "compute_advantages", "shape_advantages")))
+        return any(is_replaced(self, hook) for hook in ("shape_rewards", "compute_advantages", "shape_advantages"))
 
     @property
     def _shapes(self) -> bool:
@@ -474,15 +442,3 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if self._has_own_hook:  # a subclass may read a signal at any step
             return self._stack.needs | for_log
         return self._stack.needs_at(self.state.global_step, self._total_steps) | for_log
-
-    def _plan_speedups(self) -> SpeedupPlan:
-        watched = ("compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
-        return plan_speedups(
-            self.args,
-            self.model,
-            self._causal_lm,
-            has_token_method=self._stack.token_method is not None,
-            has_aux_loss=self.aux_loss_enabled,
-            customised=list(filter(self._is_customised, watched)),
-            warn=self._warn,
-        )

@@ -1,9 +1,8 @@
 """Packing and skipping against stock TRL's update. These count work, and scripts/benchmark.py has the times."""
 
-import copy
 import inspect
 import random
-from functools import partial, wraps
+from functools import wraps
 
 import pytest
 import torch
@@ -13,29 +12,17 @@ from transformers import AutoModelForCausalLM, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
 from tests import stand_in_flash, tiny
-from tests.same_update import BOTH, SETTINGS, assert_same_update, long_prompts, some_equal, trained
+from tests.same_update import BOTH, SETTINGS, long_prompts, some_equal, spy, trained
 from tests.watching import assert_trained_on, watch
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
 from trl_shaping.answers import math_grader
 from trl_shaping.methods import EARS, VANE, Groups
 from trl_shaping.rewards import math_correctness_reward, verifiable
 from trl_shaping.trainers.signals.recorders import EntropyRecorder, StateRecorder
-from trl_shaping.trainers.speedups.plan import SpeedupPlan
+from trl_shaping.trainers.speedups import speedups
+from trl_shaping.trainers.speedups.conditions import against_packing
 
 LOSS_TYPES = ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"]
-
-
-@pytest.fixture
-def compare(model, tmp_path):
-    def compare(settings=None, speedups=None, policy=model, reward=some_equal, trainer=ShapedGRPOTrainer, **kwargs):
-        settings = tiny.settings(tmp_path, **SETTINGS | (settings or {}))
-        stock = trained(GRPOTrainer, copy.deepcopy(policy), reward, GRPOConfig(**settings), **kwargs)
-        ours = trained(trainer, policy, reward, ShapedGRPOConfig(**settings | (speedups or {})), **kwargs)
-        assert_same_update(ours, stock)
-        assert max(ours["trained_on"]) <= max(stock["trained_on"])
-        return ours, stock
-
-    return compare
 
 
 @pytest.mark.parametrize("loss_type", LOSS_TYPES)
@@ -72,6 +59,7 @@ ARCHITECTURES = {
 }
 ARCHITECTURES |= {"cohere": {"logit_scale": 0.5}, "qwen3_moe": SMALL_EXPERTS, "mistral": {"sliding_window": 4}}
 ARCHITECTURES |= {"gemma2": {"sliding_window": 4}, "gemma3_text": {"sliding_window": 4}}
+ARCHITECTURES |= {"gemma4_text": tiny.GEMMA_4}
 ARCHITECTURES |= {"gpt_oss": {"sliding_window": 4, "num_local_experts": 4, "num_experts_per_tok": 2}}
 
 
@@ -100,7 +88,7 @@ def test_each_kernel_on_rollouts_of_very_different_lengths(compare, tmp_path, mo
 def test_bfloat16_passes_the_check(build, caplog):
     trainer = build(ShapedGRPOTrainer, settings={"max_steps": 1, "bf16": True}, train_dataset=long_prompts())
     trainer.train()
-    assert (trainer._packing.is_exact, "is not used" in caplog.text) == (True, False)
+    assert (trainer._speedups.route, "is not used" in caplog.text) == ("rectangles", False)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +109,9 @@ def test_a_kernel_that_fails_the_check_gets_trls_batches(compare, model, monkeyp
     stand_in_flash.install(monkeypatch, only_for_squares)
     policy = AutoModelForCausalLM.from_pretrained(model)
     policy.config._attn_implementation = "flash_attention_2"
-    ours, _ = compare(policy=policy)
+    with spy(speedups, "shared_prefill") as prefill:
+        ours, _ = compare(policy=policy)
+    assert prefill.call_count == 1  # in the first generation, which comes before the check
     assert (caplog.text.count(message), ours["packed"]) == (1, 1)
     assert ours["logs"][0]["shaping/skipped_rollouts"] > 0
 
@@ -144,13 +134,36 @@ def test_a_kernel_that_fails_the_check_gets_trls_batches(compare, model, monkeyp
         ),
         ("llama", {"attention_dropout": 0.1}, {}, "skip_zero_advantage is not used, because dropout"),
         ("llama", {}, {"top_entropy_quantile": 0.5}, "share_prompts is not used, because top_entropy_quantile"),
-        ("mixtral", {}, {}, "skip_zero_advantage is not used, because the router's"),
+        (
+            "starcoder2",
+            {"residual_dropout": 0.1},
+            {"disable_dropout": True},
+            "share_prompts is not used, because dropout",
+        ),
+        (
+            "phimoe",
+            {"input_jitter_noise": 0.1},
+            {"router_aux_loss_coef": 0.0},
+            "share_prompts is not used, because dropout",
+        ),
         ("llama", {}, {"beta": 0.04}, "skip_zero_advantage is not used, because the KL term"),
     ],
 )
 def test_where_one_is_not_exact_it_says_so_once(compare, tmp_path, caplog, architecture, own, settings, message):
     compare(settings, policy=tiny.save_policy(tmp_path / "model", architecture, **own))
     assert caplog.text.count(message) == 1
+
+
+@pytest.mark.parametrize("coefficient", [0.01, 0.0])
+def test_a_mixture_of_experts_is_told_how_to_get_them(compare, tmp_path, caplog, coefficient):
+    ours, _ = compare({"router_aux_loss_coef": coefficient}, policy=tiny.save_policy(tmp_path / "model", "mixtral"))
+    is_told = "Setting router_aux_loss_coef=0 turns the speed-ups on" in caplog.text
+    assert (is_told, ours["packed"] > 1) == (coefficient > 0, coefficient == 0)
+
+
+def test_flex_attention_is_not_packed(model):
+    policy = AutoModelForCausalLM.from_pretrained(model, attn_implementation="flex_attention")
+    assert "compiled again" in against_packing(policy, policy)
 
 
 def test_with_vllm(compare, model, vllm):
@@ -205,6 +218,27 @@ class TestMetrics:
         assert ours["logs"][0]["entropy"] == pytest.approx(stock["logs"][0]["entropy"], abs=1e-5)
         assert ours["logs"][1]["entropy"] == pytest.approx(stock["logs"][1]["entropy"], abs=0.01)
 
+    @pytest.mark.parametrize("beta", [0.0, 0.04])
+    @pytest.mark.parametrize("loss_type", ["dapo", "bnpo"], ids=["rebalanced", "in TRL's micro-batches"])
+    def test_masked_rollouts_do_not_dilute_the_means(self, compare, model, tmp_path, beta, loss_type):
+        """With one micro-batch a step, TRL's values are the true means over tokens."""
+        settings = {"mask_truncated_completions": True, "max_completion_length": 16, "num_iterations": 2, "beta": beta}
+        settings |= {"loss_type": loss_type, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 8}
+        settings |= {"learning_rate": 0.2, "pad_to_multiple_of": 2}  # TRL misreads a micro-batch of one column
+        ours, stock = compare(settings)
+        assert stock["logs"][0]["completions/clipped_ratio"] > 0.3
+        if beta == 0:  # skipping is on
+            assert ours["logs"][0]["entropy"] == pytest.approx(stock["logs"][0]["entropy"], rel=1e-4)
+        assert (ours["rebalanced"] > 0) == (loss_type == "dapo")
+        if ours["rebalanced"]:
+            settings |= {"per_device_train_batch_size": 32, "gradient_accumulation_steps": 1}
+            stock = trained(
+                GRPOTrainer, model, some_equal, GRPOConfig(**tiny.settings(tmp_path, **SETTINGS | settings))
+            )
+        assert stock["logs"][1]["clip_ratio/low_mean"] > 0.01
+        for name in ["clip_ratio/low_mean", "clip_ratio/high_mean", *["kl", "entropy"] * (beta > 0)]:
+            assert ours["logs"][1][name] == pytest.approx(stock["logs"][1][name], rel=1e-3)
+
     def test_with_vllm_it_is_estimated_from_all_sampled_tokens(self, compare, model, vllm):
         ours, stock = compare(vllm(model, "colocate") | {"max_steps": 1, "per_device_train_batch_size": 32})
         assert ours["logs"][0]["entropy"] == pytest.approx(stock["logs"][0]["entropy"], abs=0.15)  # 500 tokens
@@ -250,36 +284,11 @@ class TestMetrics:
         assert logged(ShapedGRPOTrainer) == pytest.approx(stock, rel=1e-3)
 
 
-@pytest.mark.parametrize("method", ["_generate_and_score_completions", "_compute_loss"])
-def test_a_subclass_that_gives_zero_advantages_a_gradient_gets_it(model, tmp_path, method):
-    def with_bonus(base):
-        def making(self, inputs):
-            batch = base._generate_and_score_completions(self, inputs)
-            return batch | {"advantages": batch["advantages"] + 0.5}
-
-        def loss(self, model, inputs):
-            return base._compute_loss(self, model, inputs | {"advantages": inputs["advantages"] + 0.5})
-
-        return type("WithBonus", (base,), {method: loss if method == "_compute_loss" else making})
-
-    settings = tiny.settings(tmp_path, **SETTINGS | {"num_iterations": 2})
-    stock = trained(with_bonus(GRPOTrainer), model, some_equal, GRPOConfig(**settings))
-    ours = trained(with_bonus(ShapedGRPOTrainer), model, some_equal, ShapedGRPOConfig(**settings | BOTH))
-    assert_same_update(ours, stock)
-
-
-def test_a_loss_that_is_replaced_on_the_instance_is_not_skipped(build, caplog):
-    trainer = build(ShapedGRPOTrainer, rewards=some_equal, settings={"max_steps": 1}, train_dataset=long_prompts())
-    trainer._compute_loss = partial(ShapedGRPOTrainer._compute_loss, trainer)
-    trainer.train()
-    assert "its own loss" in caplog.text
-    assert "shaping/skipped_rollouts" not in trainer.state.log_history[0]
-
-
 @pytest.mark.parametrize("trainer_class", [ShapedGRPOTrainer, EARSTrainer, type("Mine", (VANETrainer,), {})])
-def test_our_own_classes_and_plain_subclasses_get_every_speed_up(build, trainer_class):
-    trainer = build(trainer_class, VANEConfig, settings={"vane_balance": 1})
-    assert trainer._speedups == SpeedupPlan(skips=True, packs=True, deals=True)
+def test_our_own_classes_and_plain_subclasses_get_every_speed_up(model, tmp_path, trainer_class):
+    args = VANEConfig(**tiny.settings(tmp_path, **SETTINGS, vane_balance=1))
+    ours = trained(trainer_class, model, some_equal, args)
+    assert (ours["logs"][0]["shaping/skipped_rollouts"] > 0, ours["packed"] > 1, ours["rebalanced"]) == (True, True, 2)
 
 
 def test_a_rollout_func_that_runs_the_policy_gets_real_logprobs(build):

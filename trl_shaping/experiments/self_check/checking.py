@@ -19,6 +19,7 @@ from tqdm.auto import tqdm
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 from trl.import_utils import is_vllm_available
 
+from ..._utils.errors import InputError, require_positive
 from ..._utils.ranks import gather, rank, world_size
 from ..._utils.settings import Config, load_settings, setting
 from ...runs.record import package_versions
@@ -35,6 +36,14 @@ _SMALL_ENGINE = {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.1, "v
 class CheckArguments:
     use_cpu: bool | None = setting(None, "Run on the CPU. By default only if there is no accelerator.")
     use_vllm: bool = setting(True, "Check vLLM, if it is installed.")
+    model: str | None = setting(None, "Also time this model's architecture against stock TRL. Only its config is read.")
+    max_completion_length: int = setting(1024, "The longest completion of the timed steps, in tokens.")
+    max_steps: int = setting(4, "How many steps each trainer makes with that model. The first is not timed.")
+
+    def __post_init__(self) -> None:
+        require_positive(int, max_completion_length=self.max_completion_length, max_steps=self.max_steps)
+        if self.max_steps < 2:
+            raise InputError("max_steps must be at least 2, because the first step is not timed.")
 
 
 SETTINGS = (CheckArguments,)
@@ -43,17 +52,19 @@ SETTINGS = (CheckArguments,)
 def check(config: Config = None, **keys: Any) -> pd.DataFrame:
     """Train a tiny model on this machine, and compare the result with a plain recomputation and with stock TRL.
 
-    Under `accelerate launch` it uses the launcher's ranks, precision and sharding. It downloads nothing.
+    Under `accelerate launch` it uses the launcher's ranks, precision and sharding. It downloads no weights.
 
     Args:
         config: A YAML file, or a mapping of keys.
-        **keys: `use_cpu=True` leaves out the accelerators, and `use_vllm=False` leaves out vLLM.
+        **keys: `use_cpu=True` leaves out the accelerators, and `use_vllm=False` leaves out vLLM. `model` names
+            a model whose architecture is timed against stock TRL, with random weights.
 
     Returns:
         A row for each check, with `check`, `result` ("pass", "fail" or "not available") and `detail`.
         `attrs["machine"]` has the devices, the precision, the sharding and the packages' versions.
     """
     (args,) = load_settings(SETTINGS, config, keys)
+    architecture = _architecture(args.model) if args.model else None
     use_cpu = not torch.accelerator.is_available() if args.use_cpu is None else args.use_cpu
     has_cuda = torch.cuda.is_available() and not use_cpu
     precision = os.environ.get("ACCELERATE_MIXED_PRECISION")  # with no launcher, TRL's default
@@ -64,7 +75,7 @@ def check(config: Config = None, **keys: Any) -> pd.DataFrame:
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
         trials = Trials(save_specimen(Path(folder)), Path(folder), settings, precision != "no")
         started = trials.config()  # which joins the other ranks
-        rows = _verdicts(_planned(trials, has_cuda, args.use_vllm))
+        rows = _verdicts(_planned(trials, has_cuda, args, architecture))
     table = pd.DataFrame(rows, columns=["check", "result", "detail"])
     sharding = f"ZeRO-{plugin.zero_stage}" if (plugin := started.deepspeed_plugin) else None
     if os.environ.get("ACCELERATE_USE_FSDP") == "true":
@@ -80,7 +91,16 @@ def check(config: Config = None, **keys: Any) -> pd.DataFrame:
     return table
 
 
-def _planned(trials: Trials, has_cuda: bool, use_vllm: bool) -> dict[str, Callable[[], list[Error]] | str]:
+def _architecture(model: str) -> Any:
+    try:
+        return transformers.AutoConfig.from_pretrained(model)
+    except (OSError, ValueError) as error:
+        raise InputError(f"The config of the model '{model}' cannot be read: {error}") from error
+
+
+def _planned(
+    trials: Trials, has_cuda: bool, args: CheckArguments, architecture: Any
+) -> dict[str, Callable[[], list[Error]] | str]:
     """For each check its trial, or why it cannot run. vLLM comes last, since it keeps its memory."""
     planned: dict[str, Any] = {"advantages, with transformers": trials.advantages}
     can_flash = has_cuda and trials.is_half_precision
@@ -90,9 +110,13 @@ def _planned(trials: Trials, has_cuda: bool, use_vllm: bool) -> dict[str, Callab
     for kernel, is_there in kernels.items():
         missing = "it is not installed" if can_flash else "it needs a GPU and half precision"
         planned[f"update, with {kernel}"] = partial(trials.update, kernel) if is_there else missing
+    if architecture:
+        planned[f"update, with {args.model}"] = partial(
+            trials.speed, architecture, args.max_steps, args.max_completion_length
+        )
     with_vllm = partial(trials.advantages, use_vllm=True, **_SMALL_ENGINE)
-    missing = "it is not installed" if use_vllm else "use_vllm is false"
-    return planned | {"advantages, with vLLM": with_vllm if use_vllm and is_vllm_available() else missing}
+    missing = "it is not installed" if args.use_vllm else "use_vllm is false"
+    return planned | {"advantages, with vLLM": with_vllm if args.use_vllm and is_vllm_available() else missing}
 
 
 def _verdicts(planned: dict[str, Callable[[], list[Error]] | str]) -> list[tuple[str, str, str]]:
@@ -111,5 +135,6 @@ def _verdict(trial: Callable[[], list[Error]] | str) -> tuple[str, str]:
     except Exception as error:  # a crash is a finding, and the other checks still tell something
         logger.exception("A check crashed.")
         return FAIL, f"{type(error).__name__}: {error}"
-    detail = ", ".join(f"{own.name} error {own.size:.1e} (limit {own.limit:g})" for own in errors)
-    return PASS if all(own.size <= own.limit for own in errors) else FAIL, detail
+    detail = ", ".join(f"{error.name} error {error.size:.1e} (limit {error.limit:g})" for error in errors)
+    detail += "".join(f", {error.remark}" for error in errors if error.remark)
+    return PASS if all(error.size <= error.limit for error in errors) else FAIL, detail

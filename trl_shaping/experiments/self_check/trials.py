@@ -1,12 +1,13 @@
-"""One training step for each check. Every rank runs them, and the first rank's errors count."""
+"""A short training run for each check. Every rank runs them, and the first rank's errors count."""
 
+import statistics
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import PrinterCallback
+from transformers import AutoTokenizer, PrinterCallback
 from trl import GRPOTrainer
 
 from ..._utils.ranks import gather, rank, world_size
@@ -14,9 +15,12 @@ from ...methods import EARS, VANE, Groups, ShapingMethod
 from ...runs.checkpoints import saving_whole
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
 from . import reference, specimen
+from .fixed_rollouts import GROUP_SIZE, FixedRollouts, fixed_reward, log_normal
+from .speed import StepCosts, random_model
 
 _MICRO_BATCH, _ACCUMULATION = 3, 4
 _TEMPERATURE = 0.8
+_GROUPS = 4  # of a timed step, on each rank
 
 
 class Error(NamedTuple):
@@ -25,6 +29,14 @@ class Error(NamedTuple):
     name: str
     size: float
     limit: float
+    remark: str = ""
+
+
+class _Timing(NamedTuple):
+    seconds: float
+    memory: float
+    norms: Tensor
+    route: str | None
 
 
 class _Probe(ShapingMethod):
@@ -56,24 +68,23 @@ class Trials:
     settings: dict[str, Any]
     is_half_precision: bool
 
-    def config(self, kernel: str = "sdpa", **own: Any) -> Any:
-        args = ShapedGRPOConfig(
-            output_dir=str(self.folder / "run"),
-            model_init_kwargs={"attn_implementation": kernel, "dtype": "float32"},
-            num_generations=specimen.GROUP_SIZE,
-            per_device_train_batch_size=_MICRO_BATCH,
-            gradient_accumulation_steps=_ACCUMULATION,
-            max_completion_length=24,
-            temperature=_TEMPERATURE,
-            max_steps=1,
-            optim="sgd",  # Adam would turn rounding in a gradient near 0 into a full step
-            learning_rate=1.0,
-            logging_steps=1,
-            save_strategy="no",
-            report_to="none",
-            disable_tqdm=True,
-            **self.settings | own,
-        )
+    def config(self, kernel: str = "sdpa", **overrides: Any) -> Any:
+        settings: dict[str, Any] = {
+            "model_init_kwargs": {"attn_implementation": kernel, "dtype": "float32"},
+            "num_generations": specimen.GROUP_SIZE,
+            "per_device_train_batch_size": _MICRO_BATCH,
+            "gradient_accumulation_steps": _ACCUMULATION,
+            "max_completion_length": 24,
+            "temperature": _TEMPERATURE,
+            "max_steps": 1,
+            "optim": "sgd",  # Adam would turn rounding in a gradient near 0 into a full step
+            "learning_rate": 1.0,
+            "logging_steps": 1,
+            "save_strategy": "no",
+            "report_to": "none",
+            "disable_tqdm": True,
+        }
+        args = ShapedGRPOConfig(str(self.folder / "run"), **settings | self.settings | overrides)
         args._n_gpu = min(args.n_gpu, 1)  # TRL refuses one process on several GPUs
         return args
 
@@ -122,12 +133,47 @@ class Trials:
         error = ((ours - stock).norm() / stock.norm()).item()
         return [Error("relative", error, 0.05 if self.is_half_precision else 1e-3)]
 
+    def speed(self, config: Any, steps: int, longest: int) -> list[Error]:
+        """Updates of a real architecture on rollouts with new lengths at each step, against stock TRL's."""
+        lengths: Any = {"prompt": max(longest // 8, 2), "median": max(longest * 3 // 10, 1), "cap": longest}
+        rollouts = FixedRollouts(log_normal(0, groups=_GROUPS * world_size() * steps, **lengths))
+        ours, stock = (self._timed(kind, config, rollouts, steps) for kind in (ShapedGRPOTrainer, GRPOTrainer))
+        remark = (
+            f"{stock.seconds / ours.seconds:.2f} times as fast as stock ({ours.seconds:.2f} s a step against "
+            f"{stock.seconds:.2f}), peak memory {ours.memory / 1e9:.1f} GB against {stock.memory / 1e9:.1f}, "
+            f"{f'packed with {ours.route}' if ours.route else 'not packed'}"
+        )
+        error = ((ours.norms - stock.norms).norm() / stock.norms.norm()).item()
+        return [Error("gradient norm", error, 0.05 if self.is_half_precision else 1e-3, remark)]
+
+    def _timed(self, kind: Any, config: Any, rollouts: FixedRollouts, steps: int) -> _Timing:
+        sizes: Any = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": _GROUPS * GROUP_SIZE // 4}
+        settings: Any = {
+            "num_generations": GROUP_SIZE,
+            "max_steps": steps,
+            "learning_rate": 0.0,
+            "model_init_kwargs": None,
+        }
+        args = self.config(**sizes, **settings, shuffle_dataset=False, disable_dropout=True)
+        costs = StepCosts(kind.__name__, steps)
+        inputs = {"processing_class": AutoTokenizer.from_pretrained(self.folder), "rollout_func": rollouts}
+        trainer = kind(random_model(config, args), fixed_reward, args, rollouts.dataset(), callbacks=[costs], **inputs)
+        trainer.remove_callback(PrinterCallback)
+        trainer.train()
+        trainer.accelerator.free_memory()
+        return _Timing(
+            seconds=statistics.fmean(costs.seconds[1:]),  # the first step loads kernels and checks the packing
+            memory=max(gather(costs.memory[1:])),
+            norms=torch.tensor([log["grad_norm"] for log in trainer.state.log_history[:steps]]),
+            route=trainer._speedups.route if kind is ShapedGRPOTrainer else None,
+        )
+
     def _step(self, kind: Any, kernel: str) -> Tensor:
         # Without clipping, which would hide a gradient of the wrong size.
         args = self.config(kernel, max_grad_norm=0)
         trainer = self._built(kind, specimen.token_sum_reward, args, rollout_func=specimen.fixed_rollouts)
         trainer.train()
-        if kind is ShapedGRPOTrainer and not trainer._packing.is_exact:
+        if kind is ShapedGRPOTrainer and not trainer._speedups.route:
             raise RuntimeError("Packing failed its own check, so training would fall back to TRL's slower batches.")
         after = _whole_weights(trainer)
         if rank() != 0:

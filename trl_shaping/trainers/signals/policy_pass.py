@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from trl.models import unwrap_model_for_generation
 
+from ..._utils.devices import without_cudnn_attention
 from ..._utils.errors import InputError
 from ..._utils.patching import replaced
 from ..._utils.ranks import gather
@@ -24,7 +25,7 @@ class PolicyPass:
     """Every rank must make the same calls, also with no rollouts.
 
     Attributes:
-        open_model: Gives the policy with its weights gathered, as for generation.
+        open_model: Gives the policy without its wrappers.
         token_logps: TRL's own pass over `model`, from ids, their mask, the completions' width and a batch size.
     """
 
@@ -51,7 +52,7 @@ class PolicyPass:
         generated = self._padded([[0] * len(r.prompt) + [*r.generated] for r in rollouts], 0).bool()
         width = generated.size(1) - min(len(rollout.prompt) for rollout in rollouts)
         ids, mask = self._padded(sequences, self.pad_token_id), self._padded([[1] * len(s) for s in sequences], 0)
-        with _without_dropout(self.model), torch.no_grad():
+        with _without_dropout(self.model), torch.no_grad(), without_cudnn_attention():
             logps: Tensor = self.token_logps(ids, mask, width, self.batch_size)[0].float()
         generated = generated[:, -width:]
         return (logps.where(generated, 0).sum(1) / generated.sum(1).clamp(min=1)).tolist()
@@ -74,7 +75,7 @@ class PolicyPass:
         filler = TokenRollout((self.pad_token_id,), (self.pad_token_id,), (True,))
         batches += [[filler]] * (passes - len(batches))
         means = {}
-        with self.open_model() as model, _without_dropout(model), torch.no_grad():
+        with self.open_model() as model, _without_dropout(model), torch.no_grad(), without_cudnn_attention():
             for batch in batches:
                 values = per_token(*self._forward(model, batch, top_k)).float()
                 for rollout, part in zip(batch, values.split([sum(r.generated) for r in batch]), strict=True):
@@ -122,12 +123,12 @@ class PolicyPass:
 
 @contextmanager
 def opened_policy(model: Any, accelerator: Any, backend: Any, args: Any) -> Iterator[Any]:
-    """The wrapped policy with its weights gathered, as TRL opens it to generate. `backend` is TRL's `_dist`."""
+    """The policy as TRL opens it to generate, but ZeRO-3 gathers one layer at a time. `backend` is TRL's `_dist`."""
     with (
         unwrap_model_for_generation(
             model,
             accelerator,
-            gather_deepspeed3_params=args.ds3_gather_for_generation,
+            gather_deepspeed3_params=False,
             gradient_checkpointing_kwargs=args.gradient_checkpointing_kwargs,
         ) as unwrapped,
         backend.summon_full_params(model, recurse=False),

@@ -1,24 +1,16 @@
-"""Attention over a flat row, by running the model's own kernel on each rollout's path: its prompt, and then itself.
+"""Attention over a flat row, in which each rollout sees its path: its prompt, and then itself."""
 
-A model makes its masks once and hands them to each layer's kernel. In a packed pass it is given a `_Route` in place of
-a mask, so the route also reaches a layer that activation checkpointing runs again in the backward pass.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from functools import cache, partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from importlib import import_module
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, flash_attention_mask
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..._utils.patching import replaced
-
-Kernel = Callable[..., tuple[Tensor, Any]]
+from ..._utils.devices import without_cudnn_attention
 
 _SHORTEST_BLOCK = 256  # of queries under a sliding window
 _WORTH_A_CALL = 2**15  # pairs of a query and a key
@@ -28,101 +20,101 @@ class TokenPath(NamedTuple):
     """A rollout's places in the flat row. Its prompt's other rollouts follow it, and none of them is longer."""
 
     prompt: range
-    own: range
+    completion: range
 
 
-@contextmanager
-def attending_along(paths: Sequence[TokenPath]) -> Iterator[None]:
-    """For one forward pass on the flat row. It raises if the model's attention went another way."""
-    _let_kernels_take_routes()
-    routes: list[_Route] = []
+class Kernel(NamedTuple):
+    """A layer's attention function, with what the layer passes it beside the states and the mask."""
 
-    def route(make_mask: Callable[..., Any], **mask_arguments: Any) -> _Route:
-        if mask_arguments.get("use_vmap"):
-            raise NotImplementedError("the model adds a pattern of its own to the causal mask")
-        is_flash = make_mask is flash_attention_mask
-        routes.append(
-            _Ragged(paths, mask_arguments["device"]) if is_flash else _Padded(paths, make_mask, mask_arguments)
-        )
-        return routes[-1]
+    function: Callable[..., tuple[Tensor, Any]]
+    module: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
-    routers = {name: partial(route, make_mask) for name, make_mask in ALL_MASK_ATTENTION_FUNCTIONS.items()}
-    with replaced(ALL_MASK_ATTENTION_FUNCTIONS, _local_mapping=routers):
-        yield
-    if not any(own.was_taken for own in routes):
-        raise NotImplementedError("the model does not use transformers' attention interface")
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **more: Any) -> Tensor:
+        return self.function(self.module, query, key, value, mask, *self.args, **self.kwargs | more)[0]
 
 
-@cache
-def _let_kernels_take_routes() -> None:
-    """This stays, since a backward pass can come at any time. A kernel that is given a real mask runs as before."""
-    own_kernel = ALL_ATTENTION_FUNCTIONS.get_interface
-
-    def attend(
-        kernel: Kernel,
-        module: Any,
-        query: Any,
-        key: Any,
-        value: Any,
-        attention_mask: Any = None,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
-        if not isinstance(attention_mask, _Route):
-            return kernel(module, query, key, value, attention_mask, *args, **kwargs)
-        attention_mask.was_taken = True
-        kwargs.pop("position_ids", None)  # those of the flat row
-
-        def run(*tensors: Any, **more: Any) -> Tensor:
-            return kernel(module, *tensors, *args, **kwargs | more)[0]
-
-        return attention_mask.attend(run, query, key, value), None
-
-    ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args, **kwargs: partial(attend, own_kernel(*args, **kwargs))
-
-
-class _Route:
+class Route:
     """All indices and masks are made before the first layer, so no layer waits for the host."""
 
+    name: ClassVar[str]
     was_taken = False
 
-    def attend(self, run: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         """From [1, heads, tokens, size] to [1, tokens, heads, size], as a kernel does."""
         raise NotImplementedError
 
+    def __getitem__(self, index: tuple[slice, ...]) -> Self:
+        """Gemma 4 cuts its masks to `logits_to_keep`, which in a packed pass keeps every token."""
+        if any(part.start or part.stop is not None or part.step for part in index):
+            raise NotImplementedError("the model cuts its attention mask")
+        return self
 
-class _Ragged(_Route):
-    """One call of flash attention. Its causal mask lines up the last query with the last key."""
 
-    def __init__(self, paths: Sequence[TokenPath], device: torch.device) -> None:
-        pieces = []
+class _Ragged(Route):
+    """One call for all paths. Flash attention's causal mask lines up a path's last query with its last key."""
+
+    def __init__(self, paths: Sequence[TokenPath], mask_arguments: Mapping[str, Any]) -> None:
+        device, pieces = mask_arguments["device"], []
         for path in paths:
-            if path.prompt and path.prompt.stop == path.own.start:
+            if path.prompt and path.prompt.stop == path.completion.start:
                 pieces.append(_Piece(np.array(path.prompt), 0))
             pieces.append(_Piece(_places(path), len(path.prompt)))
+        lengths = [piece.queries for piece in pieces], [len(piece.places) for piece in pieces]
         self._keys = torch.as_tensor(np.concatenate([piece.places for piece in pieces]), device=device)
-        lengths = {"q": [piece.queries for piece in pieces], "k": [len(piece.places) for piece in pieces]}
-        self._longest = {f"max_length_{side}": max(own) for side, own in lengths.items()}
-        self._ends = {
-            f"cu_seq_lens_{side}": torch.tensor([0, *accumulate(own)], dtype=torch.int32, device=device)
-            for side, own in lengths.items()
-        }
+        self._ends = torch.tensor([[0, *accumulate(side)] for side in lengths], dtype=torch.int32, device=device)
+        self._longest = list(map(max, lengths))
+        self._window = mask_arguments.get("local_size")
 
-    def attend(self, run: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+
+class Flash(_Ragged):
+    """For a model that uses flash attention."""
+
+    name = "flash attention"
+
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         key, value = (_taken(states, self._keys)[None].transpose(1, 2) for states in (key, value))
-        ends = {name: own.to(query.device) for name, own in self._ends.items()}
-        return run(query, key, value, None, **ends, **self._longest)
+        names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+        sizes = dict(zip(names, (*self._ends.to(query.device), *self._longest), strict=True))
+        return kernel(query, key, value, None, **sizes)
 
 
-class _Padded(_Route):
-    """For kernels that take rectangles, such as sdpa: at most eight calls, each on pieces of a similar size."""
+class Varlen(_Ragged):
+    """torch's flash attention in place of sdpa. Where torch lacks the call or one of its options, the check fails."""
+
+    name = "varlen_attn"
+
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if kernel.function is not sdpa_attention_forward or kernel.args:
+            raise NotImplementedError("the kernel is not transformers' sdpa")
+        if kernel.kwargs.get("dropout") or kernel.kwargs.get("position_bias") is not None:
+            raise NotImplementedError("the model's attention has dropout or a bias")
+        device = query.device
+        dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
+        attended: Tensor = import_module("torch.nn.attention.varlen").varlen_attn(
+            query.squeeze(0).transpose(0, 1).to(dtype),  # autocast does not know this call
+            *(_taken(states.to(dtype), self._keys) for states in (key, value)),
+            *self._ends.to(device),
+            *self._longest,
+            scale=kernel.kwargs.get("scaling"),
+            window_size=(self._window - 1 if self._window else -1, 0),  # transformers' window counts the query too
+            **({"enable_gqa": True} if query.size(1) != key.size(1) else {}),
+        )
+        return attended[None]
+
+
+class Rectangles(Route):
+    """For sdpa and eager attention: at most eight calls, each on pieces of a similar size."""
+
+    name = "rectangles"
 
     def __init__(self, paths: Sequence[TokenPath], make_mask: Callable[..., Any], arguments: dict[str, Any]) -> None:
         device, pieces = arguments["device"], list(_pieces(paths, arguments.get("local_size")))
         pieces.sort(key=lambda piece: -len(piece.places))
         kinds = ([piece for piece in pieces if bool(piece.context) == has_context] for has_context in (False, True))
         queries, keys, self._masks = [], [], []
-        outputs, done = np.empty(paths[-1].own.stop, dtype=np.int64), 0
+        outputs, done = np.empty(paths[-1].completion.stop, dtype=np.int64), 0
         for batch in (batch for kind in kinds if kind for batch in _of_similar_size(kind)):
             context, count = max(piece.context for piece in batch), max(piece.queries for piece in batch)
             places = np.zeros((len(batch), context + count), dtype=np.int64)
@@ -132,24 +124,26 @@ class _Padded(_Route):
                 done += count
             queries.append(places[:, context:])
             keys.append(places)
-            # Only padding on the left is masked. No real query sees what follows it.
+            # Only keys on the left are masked, so every query sees itself. No real query sees the padding after it.
             left = np.array([[context - piece.context] for piece in batch])
             is_token = torch.as_tensor(np.arange(context + count) >= left, device=device) if left.any() else None
             sizes = {"batch_size": len(batch) if left.any() else 1, "q_length": count, "kv_length": context + count}
             self._masks.append(make_mask(**arguments | sizes | {"q_offset": context, "attention_mask": is_token}))
-        self._queries, self._keys = _Rectangles(queries, device), _Rectangles(keys, device)
+        self._queries, self._keys = _Blocks(queries, device), _Blocks(keys, device)
         self._outputs = torch.as_tensor(outputs, device=device)
 
-    def attend(self, run: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         masks = (mask if mask is None else mask.to(query.device) for mask in self._masks)
-        results = map(run, self._queries.of(query), self._keys.of(key), self._keys.of(value), masks)
+        with without_cudnn_attention():  # here, so that it also holds when checkpointing runs the layer again
+            blocks = zip(self._queries.of(query), self._keys.of(key), self._keys.of(value), masks, strict=True)
+            results = [kernel(*block) for block in blocks]
         joined = torch.cat([result.flatten(0, 1) for result in results])
         return joined.index_select(0, self._outputs.to(joined.device))[None]
 
 
-class _Rectangles:
+class _Blocks:
     def __init__(self, places: Sequence[np.ndarray], device: torch.device) -> None:
-        self._shapes = [own.shape for own in places]
+        self._shapes = [block.shape for block in places]
         self._places = torch.as_tensor(np.concatenate(places, axis=None), device=device)
 
     def of(self, states: Tensor) -> list[Tensor]:
@@ -172,8 +166,8 @@ class _Piece(NamedTuple):
 def _pieces(paths: Sequence[TokenPath], window: int | None) -> Iterator[_Piece]:
     """A whole path needs no mask, so a short prompt is attended over again. A mask never grows with a long rollout."""
     for path in paths:
-        places, is_first = _places(path), path.prompt.stop == path.own.start
-        first_query = 0 if is_first or len(path.own) >= len(path.prompt) else len(path.prompt)
+        places, is_first = _places(path), path.prompt.stop == path.completion.start
+        first_query = 0 if is_first or len(path.completion) >= len(path.prompt) else len(path.prompt)
         block = max(window, _SHORTEST_BLOCK) if window else len(places)
         for start in range(first_query, len(places), block):
             context = min(start, window - 1) if window else start

@@ -1,6 +1,10 @@
-"""Which rollouts go into which micro-batch on which rank, by the tokens that they cost when packed."""
+"""Which rollouts go into which micro-batch on which rank, by the tokens that they cost when packed.
+
+A partition is the rows of one micro-batch on one rank.
+"""
 
 from collections import defaultdict
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -25,20 +29,21 @@ def balanced(costs: Costs, ranks: int, size: int) -> np.ndarray:
 
     TRL's ranks wait for each other in every micro-batch, so each is balanced on its own. The heaviest comes last.
     """
-    live, dead = np.flatnonzero(costs.tokens), iter(np.flatnonzero(costs.tokens == 0).tolist())
-    hands = _filled(costs, live, -(-len(live) // (ranks * size)) * ranks, size)
-    hands += [[] for _ in range(len(costs.tokens) // size - len(hands))]
-    hands = sorted(([*hand, *(next(dead) for _ in range(size - len(hand)))] for hand in hands), key=costs.of)[::-1]
+    live, skipped = np.flatnonzero(costs.tokens), iter(np.flatnonzero(costs.tokens == 0).tolist())
+    partitions = _filled(costs, live, -(-len(live) // (ranks * size)) * ranks, size)
+    partitions += [[] for _ in range(len(costs.tokens) // size - len(partitions))]
+    partitions = [[*rows, *islice(skipped, size - len(rows))] for rows in partitions]
+    partitions = sorted(partitions, key=costs.of)[::-1]
     totals, steps = np.zeros(ranks), []
-    for start in range(0, len(hands), ranks):
-        step = sorted(_evened(costs, hands[start : start + ranks]), key=costs.of)[::-1]
+    for start in range(0, len(partitions), ranks):
+        step = sorted(_evened(costs, partitions[start : start + ranks]), key=costs.of)[::-1]
         steps.append([step[place] for place in totals.argsort(stable=True).argsort()])  # the most to who has least
         totals += list(map(costs.of, steps[-1]))
     return np.array(steps[::-1])
 
 
 def _filled(costs: Costs, live: np.ndarray, count: int, size: int) -> list[list[int]]:
-    """A prompt's rollouts stay together as far as `size` allows, and go to the lightest hand that has room."""
+    """A prompt's rollouts stay together as far as `size` allows, and go to the lightest partition that has room."""
     by_prompt = defaultdict(list)
     for row in sorted(live.tolist(), key=costs.tokens.__getitem__):
         by_prompt[costs.prompts[row]].append(row)
@@ -48,45 +53,45 @@ def _filled(costs: Costs, live: np.ndarray, count: int, size: int) -> list[list[
         mixed = [row for start in range(stride) for row in rows[start::stride]]  # long and short in each part
         parts += [mixed[start : start + size] for start in range(0, len(rows), size)]
 
-    hands: list[list[int]] = [[] for _ in range(count)]
-    loads, rooms = np.zeros(count), np.full(count, size)
+    partitions: list[list[int]] = [[] for _ in range(count)]
+    loads, free_rows = np.zeros(count), np.full(count, size)
     for part in sorted(parts, key=lambda part: (-len(part), -costs.of(part))):
         while part:
-            fitting = min(len(part), rooms.max())
-            hand = np.where(rooms >= fitting, loads, np.inf).argmin()
-            hands[hand] += part[:fitting]
-            loads[hand] += costs.of(part[:fitting])
-            rooms[hand] -= fitting
+            fitting = min(len(part), free_rows.max())
+            partition = np.where(free_rows >= fitting, loads, np.inf).argmin()
+            partitions[partition] += part[:fitting]
+            loads[partition] += costs.of(part[:fitting])
+            free_rows[partition] -= fitting
             part = part[fitting:]
-    return hands
+    return partitions
 
 
-def _evened(costs: Costs, hands: list[list[int]]) -> list[list[int]]:
-    """Swaps rows between the heaviest hand and a lighter one, for as long as that helps."""
-    loads = np.array(list(map(costs.of, hands)))
+def _evened(costs: Costs, partitions: list[list[int]]) -> list[list[int]]:
+    """Swaps rows between the heaviest partition and a lighter one, for as long as that helps."""
+    loads = np.array(list(map(costs.of, partitions)))
     while loads.max() > _EVEN_ENOUGH * loads.mean():
         heavy = loads.argmax()
         for light in loads.argsort(stable=True)[:-1]:
-            giving = loads[heavy] + _changes(costs, hands[heavy], hands[light])
-            taking = loads[light] + _changes(costs, hands[light], hands[heavy]).T
+            giving = loads[heavy] + _changes(costs, partitions[heavy], partitions[light])
+            taking = loads[light] + _changes(costs, partitions[light], partitions[heavy]).T
             worst = np.maximum(giving, taking)
             if light != heavy and worst.min() < loads[heavy]:
                 i, j = np.unravel_index(worst.argmin(), worst.shape)
-                hands[heavy][i], hands[light][j] = hands[light][j], hands[heavy][i]
+                partitions[heavy][i], partitions[light][j] = partitions[light][j], partitions[heavy][i]
                 loads[heavy], loads[light] = giving[i, j], taking[i, j]
                 break
         else:
             break
-    return hands
+    return partitions
 
 
-def _changes(costs: Costs, hand: list[int], other: list[int]) -> np.ndarray:
-    """[i, j]: the change in the hand's cost if it gives its row i for the other's row j."""
+def _changes(costs: Costs, partition: list[int], other: list[int]) -> np.ndarray:
+    """[i, j]: the change in the partition's cost if it gives its row i for the other's row j."""
     is_live = costs.tokens > 0
     prompts, prompt_tokens = np.where(is_live, costs.prompts, -1), costs.prompt_tokens * is_live
-    is_last = (prompts[hand, None] == prompts[hand]).sum(1) == 1
-    is_shared = prompts[hand, None] == prompts[other]
+    is_last = (prompts[partition, None] == prompts[partition]).sum(1) == 1
+    is_shared = prompts[partition, None] == prompts[other]
     is_new = is_shared.sum(0) == is_shared  # no row that stays has that prompt
-    leaving = costs.tokens[hand] + prompt_tokens[hand] * is_last
+    leaving = costs.tokens[partition] + prompt_tokens[partition] * is_last
     changes: np.ndarray = costs.tokens[other] + prompt_tokens[other] * is_new - leaving[:, None]
     return changes

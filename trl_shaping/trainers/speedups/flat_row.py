@@ -1,7 +1,8 @@
 """A padded batch as one row, with no padding and each prompt once."""
 
 from collections import defaultdict
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,28 +13,65 @@ from .attention import TokenPath
 _IGNORED = -100
 
 
-def is_worth_packing(input_ids: Tensor, attention_mask: Tensor, completion_width: int) -> bool:
-    """Whether the batch has TRL's layout, with something to score, and with padding or a repeated prompt."""
-    prompts, completions = attention_mask.bool().split([input_ids.size(1) - completion_width, completion_width], 1)
-    has_holes = (prompts[:, :-1] > prompts[:, 1:]).any() | (completions[:, :-1] < completions[:, 1:]).any()
-    if has_holes or not (prompts.size(1) and prompts[:, -1].all() and completions.any()):
+class PaddedBatch(NamedTuple):
+    """What TRL's log-prob pass takes: prompts that are padded on the left, and completions on the right.
+
+    Attributes:
+        prompt_widths: For rollouts that have moved, the width of the prompts in the batch that they came from.
+    """
+
+    input_ids: Tensor
+    attention_mask: Tensor
+    completion_width: int
+    sampling_mask: Tensor | None = None
+    prompt_widths: Tensor | None = None
+
+    def rows(self, index: Any) -> "PaddedBatch":
+        parts: list[Any] = [part[index] if isinstance(part, Tensor) else part for part in self]
+        return PaddedBatch(*parts)
+
+    def through(self, trl_forward: Callable[..., Any], compute_entropy: bool = False) -> tuple[Any, Any]:
+        """TRL's log-probs and entropies, from one pass."""
+        support = {} if self.sampling_mask is None else {"sampling_mask": self.sampling_mask}  # new in TRL 1.20
+        return tuple(trl_forward(*self[:3], None, compute_entropy, **support)[:2])
+
+    @property
+    def position_shifts(self) -> np.ndarray:
+        """For each rollout, what to add to a token's column to get its position."""
+        if self.prompt_widths is None:
+            return np.zeros(len(self.input_ids), dtype=np.int64)
+        return self.prompt_widths.cpu().numpy() - (self.input_ids.size(1) - self.completion_width)
+
+
+def has_trl_layout(prompt_mask: Tensor, completion_mask: Tensor) -> bool:
+    """Whether each rollout is one unbroken run of tokens that starts with a prompt."""
+    has_holes = (prompt_mask.diff() < 0).any() | (completion_mask.diff() > 0).any()
+    return bool(prompt_mask.size(1) and prompt_mask[:, -1].all() & ~has_holes)
+
+
+def is_worth_packing(batch: PaddedBatch) -> bool:
+    """Whether it has something to score, and padding, a repeated prompt or positions that TRL's pass would lose."""
+    ids, mask, width = batch.input_ids, batch.attention_mask.long(), batch.completion_width
+    if not (has_trl_layout(mask[:, :-width], mask[:, -width:]) and mask[:, -width:].any()):
         return False
-    return not attention_mask.all() or len(input_ids[:, :-completion_width].unique(dim=0)) < len(input_ids)
+    return bool(not mask.all() or batch.position_shifts.any() or len(ids[:, :-width].unique(dim=0)) < len(ids))
 
 
 class FlatRow:
     """Each prompt without its last token, followed for each of its rollouts by that token and the completion.
 
-    A completion's last token predicts nothing, and is left out. A token keeps its position in the padded batch.
+    A completion's last token predicts nothing, and is left out. A token keeps the position that TRL gave it.
     """
 
-    def __init__(self, input_ids: Tensor, attention_mask: Tensor, completion_width: int, multiple: int) -> None:
+    def __init__(self, batch: PaddedBatch, multiple: int) -> None:
+        input_ids, attention_mask, completion_width, self._sampling_mask, _ = batch
+        shifts = batch.position_shifts
         ids, mask, width = input_ids.cpu().numpy(), attention_mask.cpu().numpy(), input_ids.size(1)
         first = width - completion_width - 1  # the column that predicts the first completion token
         starts, lengths = first - mask[:, :first].sum(1), mask[:, first + 1 :].sum(1)
         by_prompt = defaultdict(list)
         for row in sorted(np.flatnonzero(lengths).tolist(), key=lambda row: -lengths[row]):
-            by_prompt[ids[row, starts[row] : first].tobytes()].append(row)
+            by_prompt[ids[row, starts[row] : first].tobytes(), shifts[row]].append(row)
 
         self.paths: list[TokenPath] = []
         sources, size = [], 0
@@ -57,16 +95,18 @@ class FlatRow:
         def on_device(values: Any) -> Tensor:
             return torch.as_tensor(values, device=input_ids.device)
 
-        inputs = {"input_ids": ids.flat[source], "position_ids": source % width, "shift_labels": labels}
+        positions = source % width + shifts[source // width]
+        positions[size:] = 0
+        inputs = {"input_ids": ids.flat[source], "position_ids": positions, "shift_labels": labels}
         self._inputs = {name: on_device(values)[None] for name, values in inputs.items()}
         self._scored, self._shape = on_device(scored), (len(ids), completion_width)
         self._places = on_device(source[scored] // width), on_device(source[scored] % width - first)
 
-    def model_inputs(self, sampling_mask: Tensor | None) -> dict[str, Any]:
+    def model_inputs(self) -> dict[str, Any]:
         """For TRL's fused head. With no mask at all, transformers would cut the row wherever the positions restart."""
         ids = self._inputs["input_ids"]
         inputs: dict[str, Any] = {**self._inputs, "attention_mask": torch.ones_like(ids), "fused_lm_head": True}
-        if sampling_mask is not None:
+        if (sampling_mask := self._sampling_mask) is not None:
             inputs["support_ids"] = sampling_mask.new_full((*ids.shape, sampling_mask.size(-1)), -1)
             inputs["support_ids"][0, self._scored] = sampling_mask[self._places]
         return inputs

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ..loss_inputs import LossInputs, loss_mask
-
-_TEXT_EXTRAS = ("compute_aux_loss", "sampling_mask")
+from .flat_row import PaddedBatch
 
 
 def live_rows(inputs: dict[str, Any]) -> Tensor:
@@ -25,38 +24,33 @@ def live_rows(inputs: dict[str, Any]) -> Tensor:
 class Skipping:
     accelerator: Any
     is_sharded: bool
-    warn: Callable[[str], None]
 
     def forward(
-        self,
-        forward: Callable[..., Any],
-        model: Any,
-        loss: LossInputs,
-        input_ids: Tensor,
-        attention_mask: Tensor,
-        completion_width: int,
-        **extras: Any,
+        self, forward: Callable[..., Any], model: Any, loss: LossInputs, batch: PaddedBatch, bounds_shapes: bool
     ) -> tuple[Tensor, Tensor]:
-        """Log-probs and entropies for all rows, with only the live rows going through `forward`."""
+        """Log-probs and entropies for all rows, with only the live rows going through `forward`.
+
+        Args:
+            bounds_shapes: Each new shape is costly, so a pass takes all rows or half of them.
+        """
         loss.is_live = is_live = live_rows(loss.inputs)
-        if any(value is not None for name, value in extras.items() if name not in _TEXT_EXTRAS):
-            self.warn("skip_zero_advantage is not used for batches with images.")
-            is_live[:] = True
-        rows = is_live.nonzero()[:, 0]
-        if len(rows) == len(input_ids):
-            return tuple(forward(input_ids, attention_mask, completion_width, compute_entropy=True, **extras)[:2])
+        count, half = int(is_live.sum()), len(is_live) // 2
+        if count and bounds_shapes:
+            count = half if count <= half else len(is_live)
+        if count == len(is_live):
+            return tuple(forward(batch, True))
 
         logps = _sampling_logps(loss.inputs)
         entropies = torch.zeros_like(logps)
-        if len(rows):
-            support = {} if extras.get("sampling_mask") is None else {"sampling_mask": extras["sampling_mask"][rows]}
-            live = forward(input_ids[rows], attention_mask[rows], completion_width, compute_entropy=True, **support)
+        if count:
+            rows = is_live.int().argsort(descending=True, stable=True)[:count]
+            live = forward(batch.rows(rows), True)
             return logps.index_put((rows,), live[0].float()), entropies.index_put((rows,), live[1].float())
         if not self._needs_dummy_pass(model):
             return logps.requires_grad_(), entropies
-        two_tokens = input_ids[:1, -completion_width - 1 :][:, :2]
+        two_tokens = batch.input_ids[:1, -batch.completion_width - 1 :][:, :2]
         # The sum of no values is 0, and gives every weight a gradient of zeros.
-        return logps + forward(two_tokens, torch.ones_like(two_tokens), 1)[0][:0].sum(), entropies
+        return logps + forward(PaddedBatch(two_tokens, torch.ones_like(two_tokens), 1))[0][:0].sum(), entropies
 
     def _needs_dummy_pass(self, model: Any) -> bool:
         """Whether a micro-batch with no live row must still run the model.

@@ -1,0 +1,45 @@
+"""Whether the policy's pass draws random numbers. If it does, a pass over other rows would draw other ones."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..._utils.devices import without_cudnn_attention
+from ..._utils.ranks import gather
+from .flat_row import PaddedBatch
+
+
+@dataclass
+class RandomnessProbe:
+    device: torch.device
+    is_random: bool = False
+    _probed: list[Any] | None = None
+
+    def update(self, model: nn.Module, trl_forward: Callable[..., Any], is_needed: bool) -> None:
+        """Makes a pass over two tokens, unless the model is as it was at the last one. Every rank must call this."""
+        if not any(gather([is_needed and _rates_and_hooks(model) != self._probed])):  # a sharded pass takes all ranks
+            return
+        ids = torch.ones(1, 2, dtype=torch.long, device=self.device)
+        devices = [] if self.device.type == "cpu" else [self.device]
+        with torch.random.fork_rng(devices, device_type=self.device.type), torch.no_grad(), without_cudnn_attention():
+            before = self._generator_states()
+            PaddedBatch(ids, ids, 1).through(trl_forward)
+            self.is_random = any(gather([not torch.equal(before, self._generator_states())]))
+        self._probed = _rates_and_hooks(model)
+
+    def _generator_states(self) -> Tensor:
+        if self.device.type == "cpu":
+            return torch.get_rng_state()
+        return torch.cat([torch.get_rng_state(), torch.get_device_module(self.device).get_rng_state(self.device)])
+
+
+def _rates_and_hooks(model: nn.Module) -> list[Any]:
+    """What a callback changes to add dropout or noise: a module's mode, one of its floats, or its number of hooks."""
+    return [
+        [module.training, len(module._forward_hooks), len(module._forward_pre_hooks)]
+        + [value for value in vars(module).values() if isinstance(value, float)]
+        for module in model.modules()
+    ]

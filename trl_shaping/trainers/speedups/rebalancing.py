@@ -1,0 +1,131 @@
+"""Moving an optimiser step's rollouts between its micro-batches and ranks, which TRL's losses do not notice.
+
+The ranks plan from lengths and prompt hashes, and then send each rollout, without padding, to the one that needs it.
+"""
+
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from trl.trainer.utils import pad
+
+from ..._utils.ranks import all_to_all, gather, rank
+from ..loss_inputs import LOSS_SCALE, PROMPT_WIDTH, filler, prompt_widths
+from .balancing import Costs, balanced
+from .flat_row import has_trl_layout
+from .loss_metrics import ROLLOUT_ENTROPY
+from .skipping import live_rows
+
+MicroBatch = dict[str, Tensor]
+
+# A micro-batch with any other key, such as images or one that a subclass added, keeps the rollouts that TRL gave it.
+_KNOWN_KEYS = {
+    *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "sampling_mask", "advantages"),
+    *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps", "importance_sampling_ratio"),
+    *("num_items_in_batch", LOSS_SCALE, PROMPT_WIDTH),
+}
+_MAY_BE_ONE_COLUMN = ("advantages", "importance_sampling_ratio")
+
+
+class _Summary(NamedTuple):
+    """What a rank tells the others.
+
+    Attributes:
+        layout: For each key, its dtype, and its value if it is a scalar or else how it is laid out.
+        rows: [rollouts, 4]: the prompt's hash and length, the completion's length, and 1 unless it will be skipped.
+    """
+
+    layout: dict[str, Any]
+    rows: np.ndarray
+
+
+def rebalanced(
+    micro_batches: Sequence[MicroBatch], *, is_exact: bool, skips: bool, pad_token_id: int, multiple: int
+) -> list[MicroBatch] | None:
+    """The micro-batches of one optimiser step, or None if they stay as they are. Every rank must call this.
+
+    A micro-batch keeps its number of rows, so its packed row is never longer than TRL's largest padded batch.
+    """
+    batches = [{key: value for key, value in batch.items() if key != ROLLOUT_ENTROPY} for batch in micro_batches]
+    summaries: list[Any] = gather([_summary(batches, skips) if is_exact else None])
+    if None in summaries:
+        return None
+    local, place = summaries[rank()], rank()
+    is_alike = all(other.layout == local.layout and len(other.rows) == len(local.rows) for other in summaries)
+    if not is_alike or "sampling_mask" in local.layout:  # which has hundreds of ids for each token
+        summaries, place = [local], 0
+    if len(summaries) * len(batches) == 1:
+        return None
+
+    hashes, prompt_lengths, lengths, is_live = np.concatenate([summary.rows for summary in summaries]).T
+    plan = balanced(Costs(hashes, prompt_lengths, lengths * is_live), len(summaries), len(batches[0]["advantages"]))
+    result: list[MicroBatch] = [{} for _ in batches]
+    for key in (PROMPT_WIDTH, *sorted(batches[0].keys() - {PROMPT_WIDTH})):  # one at a time, to hold few copies
+        parts = [prompt_widths(batch) if key == PROMPT_WIDTH else batch[key] for batch in batches]
+        if parts[0].dim() == 0:
+            for batch, part in zip(result, parts, strict=True):
+                batch[key] = part
+            continue
+        is_prompt, is_per_token = key.startswith("prompt_"), _is_per_token(key, parts)
+        sizes = prompt_lengths if is_prompt else lengths if is_per_token else np.ones_like(lengths)
+        rows = [row for part in parts for row in (part if part.dim() > 1 else part[:, None])]
+        local_sizes = sizes.reshape(len(summaries), -1)[place]
+        rows = [row[-size:] if is_prompt else row[:size] for row, size in zip(rows, local_sizes, strict=True)]
+        received = _exchanged(rows, sizes, plan, place)
+        for batch, numbers in zip(result, plan[:, place].tolist(), strict=True):
+            chosen = [received[number] for number in numbers]
+            if is_prompt:
+                batch[key] = pad(chosen, filler(key, pad_token_id), "left", int(batch[PROMPT_WIDTH].max()))
+            elif is_per_token:  # the extra row gives a micro-batch of masked rollouts one column
+                spare = chosen[0].new_zeros(1, *chosen[0].shape[1:])
+                batch[key] = pad([*chosen, spare], filler(key, pad_token_id), "right", multiple)[:-1]
+            else:
+                batch[key] = torch.cat(chosen).view_as(parts[0])
+    return result
+
+
+def _is_per_token(key: str, parts: Sequence[Tensor]) -> bool:
+    return parts[0].dim() > 1 and not (key in _MAY_BE_ONE_COLUMN and all(part.size(1) == 1 for part in parts))
+
+
+def _summary(batches: Sequence[MicroBatch], skips: bool) -> _Summary | None:
+    rows = []
+    for batch in batches:
+        is_known = batch.keys() == batches[0].keys() <= _KNOWN_KEYS
+        if not is_known or len(batch["advantages"]) != len(batches[0]["advantages"]):
+            return None
+        prompt_mask, mask = batch["prompt_mask"].long(), batch["completion_mask"].long()
+        if not has_trl_layout(prompt_mask, mask):
+            return None
+        is_live = live_rows(batch) if skips else mask[:, 0]
+        numbers = torch.stack([prompt_widths(batch), prompt_mask.sum(1), mask.sum(1), is_live.long()], 1).tolist()
+        for ids, (width, length, *rest) in zip(batch["prompt_ids"].cpu().numpy(), numbers, strict=True):
+            # With the width, since a prompt is shared only at the same positions.
+            rows.append([zlib.crc32(ids[-length:].tobytes(), width), length, *rest])
+    layout = {
+        key: (
+            value.dtype,
+            (value.dim(), _is_per_token(key, [b[key] for b in batches])) if value.dim() else value.item(),
+        )
+        for key, value in batches[0].items()
+    }
+    return _Summary(layout, np.array(rows))
+
+
+def _exchanged(rows: list[Tensor], sizes: np.ndarray, plan: np.ndarray, place: int) -> dict[int, Tensor]:
+    """From this rank's rows to those that the plan gives it, by their numbers. `sizes` covers all ranks' rows."""
+    ranks, share = plan.shape[1], len(rows)
+    if ranks == 1:
+        return dict(enumerate(rows))
+    targets = np.empty(len(sizes), dtype=np.int64)
+    targets[plan] = np.arange(ranks)[:, None]
+    local, arriving = slice(place * share, (place + 1) * share), np.flatnonzero(targets == place)
+    received = all_to_all(
+        torch.cat([rows[row] for row in targets[local].argsort(kind="stable")]),
+        sent=np.bincount(targets[local], sizes[local], ranks).astype(int).tolist(),
+        received=np.bincount(arriving // share, sizes[arriving], ranks).astype(int).tolist(),
+    )
+    return dict(zip(arriving.tolist(), received.split(sizes[arriving].tolist()), strict=True))

@@ -1,0 +1,193 @@
+"""The one owner of the speed-ups. It asks what is exact at the moment of use."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._utils.ranks import gather
+from ..batch_metrics import Metrics
+from ..configs import shaping_setting
+from ..loss_inputs import PROMPT_WIDTH, LossInputs
+from ..rollouts import GenerationBatch
+from .conditions import LossSetup, against_all, against_packing, against_skipping, kernel_of
+from .flat_row import PaddedBatch
+from .loss_metrics import ROLLOUT_ENTROPY, StepMetrics
+from .packing import Packing
+from .prefill import shared_prefill
+from .randomness import RandomnessProbe
+from .rebalancing import MicroBatch, rebalanced
+from .skipping import Skipping
+
+
+@dataclass
+class _Step:
+    """Micro-batches of one optimiser step. `moved` has those that take the place of TRL's, by their position."""
+
+    setup: LossSetup
+    metrics: StepMetrics
+    moved: dict[int, MicroBatch] = field(default_factory=dict)
+
+
+class Speedups:
+    """Every rank must make the same calls. The ranks may differ in what is exact, and still stay in step.
+
+    Args:
+        models: Gives the policy as TRL holds it now, and then the reference model if there is one.
+        trl_forward: TRL's log-prob pass, which takes a model first.
+        setup: Gives what TRL's loss would read now.
+    """
+
+    def __init__(
+        self,
+        *,
+        args: Any,
+        accelerator: Any,
+        causal_lm: Any,
+        models: Callable[[], Sequence[Any]],
+        trl_forward: Callable[..., Any],
+        setup: Callable[[], LossSetup],
+        pad_token_id: int,
+        is_sharded: bool,
+        warn: Callable[[str], None],
+    ) -> None:
+        self._args, self._accelerator, self._causal_lm, self._models = args, accelerator, causal_lm, models
+        self._trl_forward, self._setup, self._pad_token_id, self._warn = trl_forward, setup, pad_token_id, warn
+        self._packing = Packing(accelerator=accelerator, warn=warn)
+        self._skipping = Skipping(accelerator=accelerator, is_sharded=is_sharded)
+        self._probe = RandomnessProbe(accelerator.device)
+        self._step: _Step | None = None
+        self._changes_within_steps = False
+
+    @property
+    def route(self) -> str | None:
+        """The route of attention, or None while batches are not packed."""
+        return self._packing.route if self._packs(self._setup()) else None
+
+    def around_generation(self, generate: Callable[[], Any], batch: GenerationBatch, is_plain: bool) -> Any:
+        """The result of `generate`, which fills in `batch`. `is_plain` says that it is transformers' `generate`."""
+        if not self._is_asked_for:
+            return generate()
+        setup = self._current_setup()
+        if self._models()[0].training and self._skips(setup):
+            batch.entropy_temperature = setup.temperature
+        with shared_prefill(self._causal_lm) if is_plain and self._may_pack(setup) else nullcontext():
+            result = generate()
+        kernel = kernel_of(self._causal_lm)
+        if kernel != self._packing.checked_kernel and any(gather([self._may_pack(setup)])):
+            self._packing.check(self._trl_forward, self._models(), kernel, batch.rollouts)
+        return result
+
+    def annotate(self, output: dict[str, Any], batch: GenerationBatch) -> None:
+        """Adds each rollout's entropy to TRL's batch, for the metrics of a step that skips it."""
+        if self._models()[0].training and shaping_setting(self._args, "skip_zero_advantage"):
+            output[ROLLOUT_ENTROPY] = output["advantages"].new_tensor(batch.entropies or [math.nan] * len(batch.rows))
+
+    def arrange(self, micro_batches: Sequence[MicroBatch], position: int) -> MicroBatch:
+        """What to train on in place of TRL's micro-batch at this position. TRL's list stays as it is, for reuse."""
+        # This many micro-batches in a row always belong to one optimiser step.
+        count = math.gcd(self._args.steps_per_generation, self._args.gradient_accumulation_steps)
+        if position % count == 0:
+            self._step = self._start_step(micro_batches, position, count) if self._is_asked_for else None
+        elif self._step and self._step.moved and self._step.setup != self._setup():
+            self._changes_within_steps = True
+            self._warn(
+                "The loss's settings changed within an optimiser step, whose rollouts were in other micro-batches than "
+                "TRL's. From the next step on, they keep TRL's."
+            )
+        return self._step.moved.pop(position, micro_batches[position]) if self._step else micro_batches[position]
+
+    def forward(
+        self,
+        model: Any,
+        rows: tuple[Tensor, Tensor, int],
+        batch_size: int | None,
+        compute_entropy: bool,
+        extras: dict[str, Any],
+        loss: LossInputs | None,
+    ) -> Any:
+        """TRL's result, in as many passes as TRL makes, so that sharded ranks stay in step."""
+        trl_forward, setup = partial(self._trl_forward, model), self._setup()
+        skips, packs = loss is not None and self._skips(setup), self._packs(setup)
+        if any(value is not None and value is not False for name, value in extras.items() if name != "sampling_mask"):
+            if skips or packs:
+                self._warn("skip_zero_advantage and share_prompts are not used for batches with images.")
+            skips = packs = False
+        if not (skips or packs):
+            return trl_forward(*rows, batch_size, compute_entropy, **extras)
+
+        def one_pass(batch: PaddedBatch, compute_entropy: bool = False) -> tuple[Any, Any]:
+            if packs:
+                return self._packing.forward(trl_forward, model, setup.pad_to_multiple_of, batch, compute_entropy)
+            return batch.through(trl_forward, compute_entropy)
+
+        widths = loss.inputs.get(PROMPT_WIDTH) if loss and setup.has_trl_loss else None
+        batch = PaddedBatch(*rows, extras.get("sampling_mask"), widths)
+        if loss and skips:
+            bounds_shapes = setup.pad_to_multiple_of > 1 and not packs
+            return (*self._skipping.forward(one_pass, model, loss, batch, bounds_shapes), None)
+        size = batch_size or len(batch.input_ids)
+        parts = (batch.rows(slice(start, start + size)) for start in range(0, len(batch.input_ids), size))
+        logps, entropies = zip(*(one_pass(part, compute_entropy) for part in parts), strict=True)
+        return torch.cat(logps), torch.cat(entropies) if compute_entropy else None, None
+
+    @contextmanager
+    def correct_metrics(self, metrics: Metrics, loss: LossInputs | None) -> Iterator[None]:
+        """Around TRL's loss, which adds to `metrics`."""
+        before = {name: len(values) for name, values in metrics.items()}
+        yield
+        if loss and self._is_asked_for:
+            logged = [name for name, values in metrics.items() if len(values) > before.get(name, 0)]
+            step = self._step.metrics if self._step else StepMetrics([], self._accelerator, is_rebalanced=False)
+            step.correct(metrics, logged, loss, self._setup().importance_sampling_level, self._args)
+
+    def _start_step(self, micro_batches: Sequence[MicroBatch], position: int, count: int) -> _Step:
+        setup, given = self._current_setup(), micro_batches[position : position + count]
+        moved = rebalanced(
+            given,
+            is_exact=self._packs(setup) and setup.ignores_micro_batches and not self._changes_within_steps,
+            skips=self._skips(setup),
+            pad_token_id=self._pad_token_id,
+            multiple=setup.pad_to_multiple_of,
+        )
+        metrics = StepMetrics(given, self._accelerator, is_rebalanced=moved is not None)
+        return _Step(setup, metrics, dict(enumerate(moved or (), position)))
+
+    def _current_setup(self) -> LossSetup:
+        """The setup, once it is known whether the policy draws random numbers."""
+        setup, policy = self._setup(), self._models()[0]
+        is_needed = against_all(setup, is_random=False) is None
+        self._probe.update(policy, partial(self._trl_forward, policy), is_needed)
+        return setup
+
+    @property
+    def _is_asked_for(self) -> bool:
+        return bool(shaping_setting(self._args, "skip_zero_advantage")) or self._is_packing_asked_for
+
+    @property
+    def _is_packing_asked_for(self) -> bool:
+        return shaping_setting(self._args, "share_prompts") is not False  # a plain GRPOConfig has None
+
+    def _skips(self, setup: LossSetup) -> bool:
+        is_asked_for = shaping_setting(self._args, "skip_zero_advantage")
+        return is_asked_for and self._allows("skip_zero_advantage", against_skipping(setup), setup)
+
+    def _may_pack(self, setup: LossSetup) -> bool:
+        """Whether nothing is known against packing, though its check may be yet to come."""
+        if not self._is_packing_asked_for:
+            return False
+        fault = self._packing.fault if self._packing.checked_kernel == kernel_of(self._causal_lm) else None
+        return self._allows("share_prompts", against_packing(self._models()[0], self._causal_lm) or fault, setup)
+
+    def _packs(self, setup: LossSetup) -> bool:
+        return self._may_pack(setup) and self._packing.checked_kernel == kernel_of(self._causal_lm)
+
+    def _allows(self, name: str, reason: str | None, setup: LossSetup) -> bool:
+        if reason := reason or against_all(setup, self._probe.is_random):
+            self._warn(f"{name} is not used, because {reason}.")
+        return reason is None
