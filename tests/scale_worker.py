@@ -4,6 +4,7 @@ import gc
 import json
 import os
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
@@ -21,7 +22,6 @@ from trl_shaping.embeddings import SentenceEmbedder
 from trl_shaping.methods import VANE
 from trl_shaping.rewards import GatedProcessReward, set_correctness_reward
 from trl_shaping.runs.checkpoints import saving_whole
-from trl_shaping.trainers.signals.policy_pass import PolicyPass
 from trl_shaping.trainers.speedups import attention, rebalancing
 from trl_shaping.trainers.speedups.flat_row import FlatRow
 
@@ -29,7 +29,8 @@ from . import cpu_sharding, stand_in_vllm, tiny
 from .same_update import spy
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
-IS_SHARDED = "true" in (os.environ.get("ACCELERATE_USE_FSDP"), os.environ.get("ACCELERATE_USE_DEEPSPEED"))
+IS_ZERO = os.environ.get("ACCELERATE_USE_DEEPSPEED") == "true"
+IS_SHARDED = IS_ZERO or os.environ.get("ACCELERATE_USE_FSDP") == "true"
 # Three groups of four, so that groups span 2 and 4 ranks. The last has equal rewards, which leaves rank 3 idle.
 ANSWERS = ["A", "B", "A", "AB", "A", "C", "A", "A", "B", "C", "D", "B"]
 TEXTS = [f"<think>{'xa'[i % 2] * (i + 1)}</think><answer>{answer}</answer>" for i, answer in enumerate(ANSWERS)]
@@ -81,23 +82,19 @@ def main(model, embedder, reward_model, folder, device):
                 rows.append([trainer.state.global_step, row["prompt"], completion, batch["advantages"][i].item()])
             return batch
 
-        def noting_whole_weights(self, policy, *args):
-            whole.append(sum(weight.numel() > 0 for weight in policy.parameters() if weight.dim() > 1))
-            return signal_pass(self, policy, *args)
-
-        whole, signal_pass = [], PolicyPass._forward
         trainer._generate_and_score_completions = recording  # no speed-up depends on who defines this method
         with (
             spy(SentenceEmbedder, "__call__") as embed,
             spy(FlatRow, "model_inputs") as pack,
             spy(rebalancing, "all_to_all") as regroup,
-            patch.object(PolicyPass, "_forward", noting_whole_weights),
+            spy(sys.modules["deepspeed"].zero.GatheredParameters, "__enter__") if IS_ZERO else nullcontext() as gather,
         ):
             trainer.train(resume_from_checkpoint=resume)
         embedded = [text for call in embed.call_args_list for text in call.args[1]]
+        gathered = [len(getattr(call.args[0], "params", ())) for call in gather.call_args_list] if gather else []
         skipped = sum(log.get("shaping/skipped_rollouts", 0) for log in trainer.state.log_history)
         work = {"packed": pack.call_count, "regrouped": regroup.call_count, "skipped": skipped}
-        finish(name, trainer, rows=rows, embedded=embedded, work=work, whole_weights=whole)
+        finish(name, trainer, rows=rows, embedded=embedded, work=work, gathered=gathered)
 
     for name, peft_config in (("full", None), ("lora", lora())):
         rewards = [set_correctness_reward, GatedProcessReward(reward_model)]

@@ -98,9 +98,9 @@ def test_the_speed_ups_really_ran_in_the_runs_that_are_compared(many, one, tunin
     assert not any(one(f"policy_{tuning}").ranks[0]["work"].values())
 
 
-def test_the_pass_for_signals_does_not_gather_a_whole_zero3_model(many, one, layout):
-    whole = [max(run("policy_full").ranks[0]["whole_weights"]) for run in (many, one)]
-    assert (whole[0] < whole[1]) == (layout[0] == "zero3")
+def test_generation_gathers_a_whole_zero3_model_but_the_pass_for_signals_does_not(many, layout):
+    most = [max(many(name).ranks[0]["gathered"], default=0) for name in ("sampled_full", "policy_full")]
+    assert [count > 10 for count in most] == [layout[0] == "zero3", False]
 
 
 @pytest.mark.parametrize("fault", ["crash", "wrong_on_one_rank"])
