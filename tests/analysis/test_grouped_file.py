@@ -46,12 +46,28 @@ class TestAFile:
             ({"score": [1, 0, 0, 0]}, ["--method", "ears"], "Add a column 'uncertainty'"),
             ({"score": [1, 0, 0, 0]}, ["--method", "{name: vane, balanse: 1}"], "Did you mean 'balance'?"),
             ({"score": [1, 0, 0, 0]}, ["--columns", "{rewards: score}"], "Did you mean 'reward'?"),
+            ({"score": [1, 0, "0,5", 0]}, [], "pass decimal=','"),
+            ({"score": [1, 0, 0, 0], "response": None}, [], "no row has a text in 'response'"),
+            ({"score": [1, 0, 0, 0]}, ["--columns", "{completion: response.text}"], "has a field 'text'"),
         ],
     )
     def test_a_mistake_is_named(self, tmp_path, capsys, row, flags, message):
         assert message in error_of(
             ["replay", str(write_jsonl(tmp_path / "f.jsonl", [self.GROUP | row])), *flags], capsys
         )
+
+    def test_a_decimal_comma(self, tmp_path):
+        (tmp_path / "rows.csv").write_text("prompt;completion;reward;length\nq;a;0,5;1.200\nq;b;1;30\n")
+        rollouts = replay(tmp_path / "rows.csv", decimal=",").rollouts
+        assert (list(rollouts["reward"]), list(rollouts["length"])) == ([0.5, 1], [1200, 30])
+
+    @pytest.mark.parametrize(
+        ("first", "message"), [({"completion": "a"}, "row 2.*has no 'completion'"), ({}, "Set 'completion' in columns")]
+    )
+    def test_a_missing_completion_is_no_empty_text(self, tmp_path, first, message):
+        row = {"prompt": "q", "code": "b", "reward": 1}
+        with pytest.raises(ValueError, match=message):
+            replay(write_jsonl(tmp_path / "rows.jsonl", [row | first, row]))
 
     def test_a_stray_row_is_warned_of(self, tmp_path, caplog):
         (tmp_path / "rows.csv").write_text("prompt,completion,reward\nq,a,1\nq,b,0\nr,c,1\n")

@@ -2,12 +2,15 @@
 
 import json
 import os
+import pickle
 import sys
 import threading
 from dataclasses import dataclass
 
 import pytest
 import torch
+from transformers import TrainerCallback
+from transformers.integrations import INTEGRATION_TO_CALLBACK
 
 from tests import tiny
 from tests.files import write_jsonl
@@ -144,10 +147,35 @@ def test_jobs_get_their_secrets_and_no_file_holds_one(base, model, task, tmp_pat
     assert [file for file in files if SECRET.encode() in bytes(file) + file.read_bytes()] == []
     pickles = [torch.load(file, weights_only=False) for file in files if file.name == "training_args.bin"]
     assert [args.hub_token for args in pickles] == [None] * 6
-    config["train"]["hub_token"] = "hf_renewed"
+    config["train"]["hub_token"] = config["train"]["reward_funcs"][0]["api_key"] = "renewed"
     assert set(sweep(config, dry_run=True)["state"]) == {"finished"}
     with pytest.raises(ValueError, match="was hidden when the config was stored"):
         sft(tmp_path / "out/sft/sweep_job.yaml")
+
+
+def ends_with(completions, end_token, **kwargs):
+    return [float(text.endswith(end_token)) for text in completions]
+
+
+def test_a_sweep_notices_a_changed_setting_that_is_named_like_a_secret(base, tmp_path):
+    def config(token):
+        reward = {"name": ends_with, "end_token": token}
+        return {"output_dir": tmp_path / "out", "train": base | {"reward_funcs": [reward]}, "grid": {"method": "grpo"}}
+
+    assert list(sweep(config("w3"))["state"]) == list(sweep(config("w3"), dry_run=True)["state"]) == ["finished"]
+    assert "another reward_funcs" in sweep(config("w4"), dry_run=True).to_string()
+
+
+def test_a_tracker_gets_no_secret_and_the_trainer_keeps_it(base, tmp_path, monkeypatch):
+    class Tracker(TrainerCallback):
+        def on_train_begin(self, args, *_, **__):
+            (tmp_path / "tracked").write_text(args.to_json_string())
+
+    monkeypatch.setitem(INTEGRATION_TO_CALLBACK, "tensorboard", Tracker)
+    url = f"http://me:{SECRET}@127.0.0.1"
+    trainer = train(base, output_dir=tmp_path / "out", report_to="tensorboard", vllm_server_base_url=url)
+    assert "http://me:[hidden]@127.0.0.1" in (tmp_path / "tracked").read_text()
+    assert pickle.loads(pickle.dumps(trainer.args)).vllm_server_base_url == url
 
 
 def test_a_trainer_with_trls_own_config_pickles_no_token(build, tmp_path):

@@ -108,7 +108,7 @@ def test_a_long_column_that_is_in_no_prompt_is_named(tmp_path, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("total", ["Total,9", "TOTAL:,", "Average,3.0", 'Grand total,"1,000"', "Yhteensä,9"])
+@pytest.mark.parametrize("total", ["Total,9", "Average,3.0\nSum:,9", 'Grand total (all),"9,00"', "Yhteensä,9"])
 def test_a_total_row_is_left_out_with_a_warning(tmp_path, caplog, total):
     (tmp_path / "own.csv").write_text(f"question,answer\nOne and one?,2\nOne and two?,3\nTwo and two?,4\n{total}\n")
     assert [row["answer"] for row in loaded(tmp_path / "own.csv")] == ["2", "3", "4"]

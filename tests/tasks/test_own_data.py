@@ -5,6 +5,7 @@ import gzip
 import io
 import json
 
+import openpyxl
 import pytest
 from datasets import Dataset
 from hypothesis import given
@@ -226,3 +227,64 @@ def test_what_is_broken_or_ambiguous_is_named(read, name, content, message):
     with pytest.raises(ValueError, match=message) as error:
         read(content, name)
     assert name in str(error.value)
+
+
+class TestTotals:
+    QUIZ = "question,answer\nOne and one?,2\nOne and two?,3\nTwo and two?,4\n"
+
+    @pytest.mark.parametrize("rows", ["average,7\ntotal,5", "sum,3", "total,9\nLast?,1"])
+    def test_a_word_alone_drops_no_row(self, read, rows):
+        assert read(self.QUIZ + rows)[3:] == [tuple(row.split(",")) for row in rows.split("\n")]
+
+    def test_a_row_with_no_answer_is_named(self, read):
+        with pytest.raises(ValueError, match=r"line 5.*the answer is empty"):
+            read(self.QUIZ + "Total,")
+
+    def test_empty_cells_show_a_total(self, read):
+        assert (
+            read(as_csv([[*HEADER, "points"], *([*row, "1"] for row in ROWS), ["Alles", "", "", "", "", "17"]]))
+            == EXPECTED
+        )
+
+
+class TestChats:
+    @pytest.mark.parametrize("role", ["User", " user ", "USER"])
+    def test_a_role_is_normalised(self, tmp_path, role):
+        file = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": [{"role": role, "content": "Why?"}]}])
+        assert load_task(file)[0]["prompt"] == [{"role": "user", "content": "Why?"}]
+
+    @pytest.mark.parametrize(
+        ("chat", "message"),
+        [
+            ([{"role": "usr", "content": "Why?"}], "Unknown role 'usr'. Did you mean 'user'"),
+            ([{"role": None, "content": "Why?"}], "Unknown role"),
+            ([{"role": "system", "content": "Be brief."}, {"role": "user", "content": " "}], "the prompt is empty"),
+            ([{"role": "user", "content": None}], "the prompt is empty"),
+            ([{"role": "user", "content": [{"type": "text", "text": ""}]}], "the prompt is empty"),
+        ],
+    )
+    def test_a_chat_that_would_lose_its_question_is_refused(self, read, chat, message):
+        with pytest.raises(ValueError, match=f"row 1.*{message}"):
+            read([{"prompt": chat}])
+
+
+class TestNumbers:
+    def test_a_point_between_thousands_goes_with_a_decimal_comma(self, read):
+        golds = {"3.000": "3000", "-1.234.567": "-1234567", "1.234,5": "1234.5", "0.125": "0.125", "2.5": "2.5"}
+        text = "question;answer\n" + "".join(f"Why?;{gold}\n" for gold in golds)
+        assert [gold for _, gold in read(text, decimal=",")] == list(golds.values())
+        assert read([{"question": "Why?", "answer": 3.125}], decimal=",") == [("Why?", "3.125")]
+
+    def test_a_workbooks_text_is_read_as_a_csv_files_and_its_numbers_stay(self, read):
+        book, file = openpyxl.Workbook(), io.BytesIO()
+        for row in (["question", "answer"], ["Why?", "0,5"], ["How?", 3.125], ["Who?", "3.125"]):
+            book.active.append(row)
+        book.save(file)
+        with pytest.raises(ValueError, match="may have a decimal comma"):
+            read(file.getvalue(), "own.xlsx")
+        assert [gold for _, gold in read(file.getvalue(), "own.xlsx", decimal=",")] == ["0.5", "3.125", "3125"]
+
+    @pytest.mark.parametrize("gold", ["Infinity", "-Infinity", "1e999", "[1, Infinity]"])
+    def test_an_infinite_gold_is_refused(self, read, gold):
+        with pytest.raises(ValueError, match=r"row 1.*not a finite number"):
+            read(f'{{"question": "Why?", "answer": {gold}}}', "own.jsonl")

@@ -1,6 +1,8 @@
 """The async trainer against a stand-in server. tests/vllm_engine runs its rollout loop against the real one."""
 
 import json
+import pickle
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ from tests.files import write_jsonl
 from tests.methods.cases import ENTRIES
 from trl_shaping.cli import main
 from trl_shaping.methods import VANE, ShapingMethod
-from trl_shaping.methods.registry import BY_NAME
+from trl_shaping.methods.registry import build_method
 
 if not hasattr(trl, "AsyncGRPOTrainer"):
     pytest.skip("needs TRL 1.20", allow_module_level=True)
@@ -49,7 +51,7 @@ def build(model, served, tmp_path):
 @pytest.mark.parametrize("name", METHODS)
 def test_the_loop_gives_the_advantages_of_the_synchronous_trainer(build, model, tmp_path, name):
     of_level_groups = assert_as_the_synchronous_trainer(model, tmp_path, run_loop(build(METHODS[name])), METHODS[name])
-    assert (of_level_groups > 0) == (name == "list" or BY_NAME[name].acts_on_level_groups is True)
+    assert (of_level_groups > 0) == (name == "list" or build_method(METHODS[name][0]).acts_on_level_groups)
 
 
 def test_with_no_method_the_advantages_are_the_async_trainers_own(build):
@@ -59,6 +61,14 @@ def test_with_no_method_the_advantages_are_the_async_trainers_own(build):
         rewards = np.array(async_rollouts.accuracy_reward(group.completions_ids, **group.reward_kwargs))
         expected = (rewards - rewards.mean()) / (rewards.std() + 1e-8) if rewards.std() else []
         assert [sample.advantage for sample in samples] == pytest.approx(expected)
+
+
+def test_the_rollout_process_gets_the_whole_config(build):
+    trainer = build([], hub_token="hf_s3cr3tvalue", chat_template_kwargs={"end_token": "w3"})
+    trainer.save_model()
+    sent = pickle.loads(pickle.dumps(trainer.rollout_worker._loop_kwargs["config"]))
+    assert (sent.hub_token, sent.chat_template_kwargs) == ("hf_s3cr3tvalue", {"end_token": "w3"})
+    assert b"s3cr3t" not in (Path(trainer.args.output_dir) / "training_args.bin").read_bytes()
 
 
 @pytest.mark.parametrize("centres", [False, True])

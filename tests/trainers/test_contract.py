@@ -1,6 +1,9 @@
 """How stock TRL's private members act, as far as the trainers rely on it."""
 
+import ast
+import inspect
 import os
+import re
 import tomllib
 
 import pytest
@@ -11,6 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 from tests import tiny
 from tests.processes import ROOT
 from trl_shaping import EARSTrainer
+from trl_shaping._utils.patching import replaced
 from trl_shaping.trainers import contract
 
 
@@ -106,6 +110,55 @@ def test_a_release_without_a_method_is_refused_before_a_model_loads(monkeypatch,
     monkeypatch.setattr(GRPOTrainer, name, stand_in)
     with pytest.raises(RuntimeError, match=rf"TRL {trl.__version__} .*({message} {name}|{name} {message})"):
         EARSTrainer("no/such-model", tiny.token_reward)
+
+
+def private_names(tree):
+    """(name, whether it is defined here, whether its owner is `self`) for each use of a private member."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Attribute):
+            is_self = ast.unparse(node.value) == "self"
+            uses = [(node.attr, is_self and isinstance(node.ctx, ast.Store), is_self)]
+        elif isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef):
+            uses = [(node.name, True, True)]
+        elif isinstance(node, ast.ClassDef):
+            targets = (getattr(part, "targets", None) or [getattr(part, "target", None)] for part in node.body)
+            uses = [(getattr(target, "id", ""), True, True) for target, *_ in targets]
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("replaced", "getattr", "is_replaced"):
+            names = [
+                *(word.arg or "" for word in node.keywords),
+                *(getattr(arg, "value", "") for arg in node.args[1:2]),
+            ]
+            uses = [(name, False, False) for name in names if isinstance(name, str)]
+        else:
+            continue
+        yield from (use for use in uses if re.match(r"_[a-z]", use[0]))
+
+
+def test_the_contract_lists_every_private_member_that_the_source_uses():
+    if not hasattr(trl, "AsyncGRPOTrainer"):
+        pytest.skip("needs TRL 1.20")
+    module = contract.async_trl()
+    kinds = (GRPOTrainer, GRPOConfig, module.AsyncGRPOTrainer, module.AsyncRolloutLoop, module.AsyncRolloutWorker)
+    sources = {inspect.getsource(base) for kind in kinds for base in kind.__mro__ if base.__module__.startswith("tr")}
+    of_libraries = {
+        name for source in sources for name, is_defined, _ in private_names(ast.parse(source)) if is_defined
+    }
+    used = set()
+    for file in (ROOT / "trl_shaping").rglob("*.py"):
+        for node in ast.parse(file.read_text()).body:
+            is_subclass = any(
+                re.search("Trainer|Loop|Config", ast.unparse(base)) for base in getattr(node, "bases", ())
+            )
+            used |= {name for name, _, is_self in private_names(node) if is_subclass or not is_self}
+    listed = set(re.findall(r'"(_[a-z]\w+)"', inspect.getsource(contract)))
+    assert len(used & of_libraries) > 25
+    assert sorted(used & of_libraries ^ listed) == []
+
+
+def test_a_stand_in_for_a_missing_member_is_refused():
+    with pytest.raises(AttributeError, match="has no 'renamed'"), replaced(trl, renamed=1):
+        pass
+    assert not hasattr(trl, "renamed")
 
 
 def test_a_release_without_an_attribute_is_refused(model, tmp_path, monkeypatch):

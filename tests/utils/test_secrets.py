@@ -1,10 +1,15 @@
 import copy
+import json
 import pickle
+import re
+from functools import partial
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
-from trl_shaping._utils.secrets import hide_from_pickle, without_secrets
+from trl_shaping._utils.plain import as_plain
+from trl_shaping._utils.secrets import changed_settings, hidden_in_pickles, without_secrets
 
 SECRET = "s3cr3t-value"
 
@@ -27,10 +32,12 @@ def test_a_secret_is_neither_stored_nor_pickled_but_still_works(settings):
     stored = without_secrets(settings)
     assert SECRET not in str(stored)
     assert without_secrets(stored) == stored
-    hide_from_pickle(args := SimpleNamespace(**settings))
-    assert vars(args) == vars(copy.deepcopy(args)) == settings
-    assert SECRET.encode() not in pickle.dumps(args)
-    assert vars(pickle.loads(pickle.dumps(args))).keys() == settings.keys()
+    with hidden_in_pickles(args := SimpleNamespace(**settings)):
+        assert vars(args) == vars(copy.deepcopy(args)) == settings
+        assert SECRET.encode() not in pickle.dumps(args)
+        assert vars(pickle.loads(pickle.dumps(args))).keys() == settings.keys()
+    assert vars(pickle.loads(pickle.dumps(args))) == settings
+    assert without_secrets(json.loads(json.dumps(settings).replace(SECRET, "rotated"))) == stored
 
 
 def test_other_settings_stay():
@@ -43,3 +50,33 @@ def test_any_variable_is_hidden_but_a_change_shows_unless_it_is_a_known_secret()
     one, two = (without_secrets({"env": {"PW": value, "HF_TOKEN": value}})["env"] for value in (SECRET, "other"))
     assert SECRET not in str(one)
     assert (one["PW"] == two["PW"], one["HF_TOKEN"] == two["HF_TOKEN"]) == (False, True)
+
+
+def ending_with(token):
+    return lambda text: text.endswith(token)
+
+
+@pytest.mark.parametrize(
+    "settings_with",
+    [
+        lambda value: {"reward_funcs": [{"name": "ends", "end_token": value}]},
+        lambda value: {"reward_funcs": [f"{{name: ends, end_token: {value}}}"]},
+        lambda value: {"method": {"name": "guess", "secret": value}},
+        lambda value: {"reward_funcs": {"name": "ends", "token": value}},
+        lambda value: {"reward_funcs": partial(print, value)},
+        lambda value: {"reward_funcs": ending_with(value)},
+        lambda value: {"method": {"words": {value, "x"}}},
+        lambda value: {"method": {"pattern": re.compile(value)}},
+        lambda value: {"method": {"weights": np.array(list(value.encode()))}},
+    ],
+)
+def test_a_setting_that_can_change_the_result_shows_its_change(settings_with):
+    one, again, two = (without_secrets(as_plain(settings_with(value))) for value in ("w3w3", "w3w3", "w4w4"))
+    assert (changed_settings(one, again), changed_settings(one, two)) == ([], list(one))
+    assert without_secrets(one) == one
+
+
+def test_what_an_older_release_stored_without_checksums_is_unchanged():
+    stored = {"reward_funcs": [{"end_token": "[hidden]"}, {"name": "builtins.print"}]}
+    wanted = without_secrets(as_plain({"reward_funcs": [{"end_token": "w3"}, partial(print, 1)]}))
+    assert (stored == wanted, changed_settings(stored, wanted)) == (False, [])

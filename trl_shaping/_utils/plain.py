@@ -3,13 +3,15 @@
 import inspect
 import os
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from functools import partial
 from typing import Any
 
 import torch
+
+from .secrets import without_secrets
 
 
 def as_plain(value: Any, depth: int = 3) -> Any:
@@ -25,10 +27,13 @@ def as_plain(value: Any, depth: int = 3) -> Any:
     if isinstance(value, list | tuple):
         return [as_plain(part, depth) for part in value]
     if isinstance(value, partial):
-        return as_plain(value.func, depth) | as_plain(value.keywords, depth)
+        arguments = {"value_checksum": _checksum(as_plain(value.args, depth))} if value.args and depth else {}
+        return as_plain(value.func, depth) | as_plain(value.keywords, depth) | arguments
     is_definition = inspect.isclass(value) or inspect.isroutine(value)
     definition = value if is_definition else type(value)
     settings = as_plain(_state(value), depth - 1) if depth and not is_definition else {}
+    if depth and not settings and (content := _content(value)):
+        settings = {"value_checksum": _checksum(content)}
     # A notebook's cell can be edited and run again, and the new code keeps the old name.
     source = {"source_checksum": _source_checksum(definition)} if definition.__module__ == "__main__" else {}
     return {"name": f"{definition.__module__}.{definition.__qualname__}"} | settings | source
@@ -41,6 +46,22 @@ def _state(value: Any) -> dict[str, Any]:
         if isinstance(state := value.__getstate__(), dict):
             return state
     return {}
+
+
+def _content(value: Any) -> Any:
+    """Of an object with no attributes to show: a function's captured numbers and texts, a set, an array, a pattern."""
+    if inspect.isfunction(value):
+        captured = inspect.getclosurevars(value).nonlocals
+        return {name: part for name, part in captured.items() if isinstance(part, str | int | float)}
+    if isinstance(value, Set):
+        return sorted(map(repr, value))
+    if inspect.isclass(value) or inspect.isroutine(value) or is_dataclass(value) or " at 0x" in repr(value):
+        return None
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def _checksum(content: Any) -> int:
+    return zlib.crc32(repr(without_secrets(content)).encode())
 
 
 def _source_checksum(definition: Any) -> int:

@@ -25,6 +25,14 @@ def gather(items: list[T]) -> list[T]:
     return [item for part in per_rank for item in part]
 
 
+def from_first_rank(value: T) -> T:
+    """Every rank must call this."""
+    holder = [value]
+    if world_size() > 1:
+        dist.broadcast_object_list(holder)
+    return holder[0]
+
+
 def all_to_all(values: Any, sent: list[int], received: list[int]) -> Any:
     """Sends `sent[r]` entries of a tensor to rank r, and joins what the ranks send here. Every rank must call this."""
     result = values.new_empty(sum(received), *values.shape[1:])

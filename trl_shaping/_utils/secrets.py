@@ -1,65 +1,102 @@
-"""Keeping tokens, keys and passwords out of what is stored."""
+"""Keeping tokens, keys and passwords out of what is stored. Only settings are hidden, and only as they are written."""
 
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, Self
+
+from .patching import replaced
 
 HIDDEN = "[hidden"  # how every stand-in starts
 SHORTEST_SECRET = 8  # a placeholder such as "x" must not be blotted out of a text
 
 _SPECIAL_TOKENS = "".join(f"(?<!{name}_)" for name in ("bos", "eos", "pad", "unk"))
-_NAME = rf"(?:(?:api|access|secret|private)[_-]?key|{_SPECIAL_TOKENS}token|secret|password|credentials?|authorization)"
+_KEY = r"(?:api|access|secret|private)[_-]?key|password|credentials?|authorization"
+_NAME = rf"(?:{_KEY}|{_SPECIAL_TOKENS}token|secret)"
 _SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
 # A named value in a mapping that is written as text or in a URL's query, and the password in a URL.
 _SECRET_IN_TEXT = re.compile(
-    rf"""(?:(?:{_NAME}|(?<=[?&])key)["']?\s*[:=]\s*["']?(?:Bearer )?)([^\s"',&}}]+)|://[^/\s:]*:([^/\s]+)@""",
+    rf"""(?:([\w-]{{0,40}}?{_NAME}|(?<=[?&])key)["']?\s*[:=]\s*["']?(?:Bearer )?|://[^/\s:]*:(?=[^/\s]+@))"""
+    rf"""(?!{re.escape(HIDDEN)})((?(1)[^\s"',&}}]+|[^/\s]+(?=@)))""",
     re.IGNORECASE,
 )
+# A secret with such a name or value only gives access. Any other, such as an `end_token`, may change the result.
+_CREDENTIAL_NAME = re.compile(
+    rf"(?:{_KEY}|^key|(?:hub|hf|auth|access|api|bearer|kwargs)[._-]?token|client_?secret)$", re.IGNORECASE
+)
+_CREDENTIAL = re.compile(r"(?:hf_|sk-)\S+|(?=.*\d)[\w.=+/-]{20,}")
+_CHECKSUM = re.compile(rf"(?<={re.escape(HIDDEN)}) [0-9a-f]{{4}}(?=\])")
 
 
 def without_secrets(settings: Any) -> Any:
-    """A copy to store. All values under `env` are hidden, since a variable's name may not show that it is a secret.
-
-    Those get a 16-bit checksum, which tells nothing of a value but shows when it changes.
-    """
-    hidden = _each_secret(settings, lambda text, stand_in: stand_in or f"{HIDDEN}]")
+    """A copy to store. All values under `env` are hidden, since a variable's name may not show that it is a secret."""
+    hidden = _each_secret(settings, lambda text, stand_in: stand_in)
     if isinstance(hidden, dict) and isinstance(hidden.get("env"), dict):
         hidden["env"] = {
-            name: value if str(value).startswith(HIDDEN) else f"{HIDDEN} {zlib.crc32(str(value).encode()) % 2**16:04x}]"
+            name: value if str(value).startswith(HIDDEN) else _with_checksum(str(value))
             for name, value in hidden["env"].items()
         }
     return hidden
 
 
+def without_checksums(text: str) -> str:
+    return _CHECKSUM.sub("", text)
+
+
+def changed_settings(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+    """The keys that differ between two stored copies. A checksum that an older release did not store is no change."""
+
+    def differs(old: Any, new: Any) -> bool:
+        if isinstance(old, dict) and isinstance(new, dict):
+            return any(key in old or key != "value_checksum" for key in changed_settings(old, new))
+        if isinstance(old, list) and isinstance(new, list):
+            return len(old) != len(new) or any(map(differs, old, new))
+        return old not in (new, without_checksums(new) if isinstance(new, str) else new)
+
+    return sorted(key for key in {*saved, *wanted} if differs(saved.get(key), wanted.get(key)))
+
+
 def blot_out(text: str, settings: Any) -> str:
     """The text without the secrets that the settings hold."""
-    found: list[str] = []
-    _each_secret(settings, lambda secret, _: found.append(secret))
-    for secret in found:
+    for secret in _secrets(settings):
         text = text.replace(secret, f"{HIDDEN}]") if len(secret) >= SHORTEST_SECRET else text
     return text
 
 
-def hide_from_pickle(args: Any) -> None:
-    """transformers pickles a trainer's arguments beside each model. Their secrets still work, but are not pickled."""
-    for name, value in vars(args).items():
-        if without_secrets({name: value}) != _each_secret({name: value}, lambda text, _: text):
-            vars(args)[name] = _each_secret(value, _Unpickled, name)
+def hidden_in_pickles(args: Any) -> AbstractContextManager[None]:
+    """transformers pickles a trainer's arguments beside a model. Meanwhile their secrets work, but are not pickled."""
+    return replaced(args, **_secret_attributes(args, _Unpickled))
+
+
+def hidden_from_readers(args: Any) -> AbstractContextManager[None]:
+    """For a tracker, which stores the arguments. transformers itself hides those that end in `_token`."""
+    hidden = _secret_attributes(args, lambda text, stand_in: stand_in)
+    return replaced(args, **{name: value for name, value in hidden.items() if not name.endswith("_token")})
+
+
+def _secret_attributes(args: Any, replace: Callable[[str, str], Any]) -> dict[str, Any]:
+    return {name: _each_secret(value, replace, name) for name, value in vars(args).items() if _secrets({name: value})}
+
+
+def _secrets(settings: Any) -> list[str]:
+    found: list[str] = []
+    _each_secret(settings, lambda secret, _: found.append(secret))
+    return found
 
 
 class _Unpickled(str):
-    """A text that is pickled as its stand-in."""
+    """A text that is pickled as its stand-in, or as None if all of it is secret."""
 
-    stand_in: str | None
+    stand_in: str
 
-    def __new__(cls, text: str, stand_in: str | None) -> Self:
+    def __new__(cls, text: str, stand_in: str) -> Self:
         secret = super().__new__(cls, text)
         secret.stand_in = stand_in
         return secret
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (type(None), ()) if self.stand_in is None else (str, (self.stand_in,))
+        return (type(None), ()) if self.stand_in.startswith(HIDDEN) else (str, (self.stand_in,))
 
     def __deepcopy__(self, memo: object = None) -> Self:
         return self
@@ -67,18 +104,30 @@ class _Unpickled(str):
     __copy__ = __deepcopy__
 
 
-def _each_secret(value: Any, replace: Callable[[str, str | None], Any], name: object = "") -> Any:
-    """A copy with `replace(text, stand_in)` for each secret. `stand_in` is None if the whole text is secret."""
+def _each_secret(value: Any, replace: Callable[[str, str], Any], path: str = "") -> Any:
+    """A copy with `replace(text, stand_in)` for each text that is a secret or holds one."""
     if isinstance(value, dict):
-        return {key: _each_secret(part, replace, key) for key, part in value.items()}
+        return {key: _each_secret(part, replace, f"{path}.{key}") for key, part in value.items()}
     if isinstance(value, list):
-        return [_each_secret(part, replace, name) for part in value]
-    if not isinstance(value, str) or not value:
+        return [_each_secret(part, replace, path) for part in value]
+    if not isinstance(value, str) or not value or value.startswith(HIDDEN):
         return value
-    if _SECRET_NAME.search(str(name)):
-        return replace(value, None)
+    if _SECRET_NAME.search(path):
+        return replace(value, _stand_in(path, value))
     if not (value.lstrip().startswith("{") or "://" in value) or not _SECRET_IN_TEXT.search(value):
         return value
-    return replace(
-        value, _SECRET_IN_TEXT.sub(lambda match: match[0].replace(match[1] or match[2], f"{HIDDEN}]"), value)
-    )
+
+    def hide(match: re.Match[str]) -> str:
+        return match[0].removesuffix(match[2]) + _stand_in(match[1] or "password", match[2])
+
+    return replace(value, _SECRET_IN_TEXT.sub(hide, value))
+
+
+def _stand_in(name: str, secret: str) -> str:
+    is_credential = _CREDENTIAL_NAME.search(name) or _CREDENTIAL.fullmatch(secret)
+    return f"{HIDDEN}]" if is_credential else _with_checksum(secret)
+
+
+def _with_checksum(secret: str) -> str:
+    """16 bits show when a value changes, and are too few to tell what it is."""
+    return f"{HIDDEN} {zlib.crc32(secret.encode()) % 2**16:04x}]"

@@ -21,9 +21,10 @@ from ..answers.golds import gold_as_text
 from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
 from ..answers.transcript import prompt_as_text
 from ..runs.rollout_log import REWARD_PREFIX, batch_files, text_array, write_batch
+from ..tasks.cells import COMMA_DECIMAL, with_decimal_point
 from ..tasks.sources import read_file
 from ..tasks.table import Table
-from ..tasks.texts import COMPLETION_COLUMNS, is_chat, texts_in
+from ..tasks.texts import COMPLETION_COLUMNS, is_chat, text_column, texts_in
 from .runs import Run
 
 logger = logging.getLogger(__name__)
@@ -51,14 +52,17 @@ def logged_files(path: Path) -> list[Path]:
     return sorted(found, key=lambda file: (len(file.name), file.name))
 
 
-def read_grouped_files(path: Path, columns: Mapping[str, Any], read_answer: AnswerReader) -> Run:
+def read_grouped_files(
+    path: Path, columns: Mapping[str, Any], read_answer: AnswerReader, decimal: str | None = None
+) -> Run:
     """Turns the files, one at a time, into a rollout log in a temporary folder that lasts as long as the result."""
     for role in columns:
         require_known("column role", role, _USUAL_NAMES)
+    require_known("decimal mark", decimal or ".", (".", ","))
     folder, sizes, lone, agrees = Path(tempfile.mkdtemp()), Counter[int](), "", True
     try:
         for file in tqdm(logged_files(path), f"Reading {path.name}", unit="file", delay=1):
-            groups = _groups(file, columns)
+            groups = _groups(file, columns, decimal)
             agrees = agrees and _advantages_agree(groups)
             lone = lone or next((group[0]["prompt"] for group in groups if len(group) == 1), "")
             _write_batches(folder, groups, sizes.total(), read_answer)
@@ -84,12 +88,12 @@ def read_grouped_files(path: Path, columns: Mapping[str, Any], read_answer: Answ
     return run
 
 
-def _groups(file: Path, columns: Mapping[str, Any]) -> list[list[dict[str, Any]]]:
+def _groups(file: Path, columns: Mapping[str, Any], decimal: str | None) -> list[list[dict[str, Any]]]:
     """A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else prompt."""
     given = [name for own in columns.values() for name in ([*own] if isinstance(own, Mapping) else as_list(own))]
     table = read_file(file, header_names=[*given, *(name for usual in _USUAL_NAMES.values() for name in usual)])
     groups = defaultdict(list)
-    for key, rollout in _rollouts(table, columns):
+    for key, rollout in _rollouts(table, columns, decimal):
         groups[key].append(rollout)
     return list(groups.values())
 
@@ -141,16 +145,19 @@ def _holds_numbers(table: Table, name: str) -> bool:
     return all(isinstance(value, int | float | None) for cell in table.column(name) for value in as_list(cell))
 
 
-def _rollouts(table: Table, columns: Mapping[str, Any]) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _rollouts(table: Table, columns: Mapping[str, Any], decimal: str | None) -> Iterator[tuple[Any, dict[str, Any]]]:
     names = {role: _column(table, role, columns.get(role)) for role in _USUAL_NAMES if role != "reward"}
     names["logged_advantage"] = next(iter(table.find("advantage", "advantages")), None)
     weights = _reward_weights(table, columns.get("reward"))
     rewards = {name: list(table.column(name)) for name in weights}
     cells = {role: list(table.column(name)) if name else [None] * len(table) for role, name in names.items()}
-    for index, texts in enumerate(texts_in(table, names["completion"], COMPLETION_COLUMNS)):
+    completion = text_column(table, names["completion"], (), "'completion' in columns")
+    for index, texts in enumerate(texts_in(table, completion, ())):
         try:
-            numbers = {role: _numbers(role, cells[role][index], len(texts)) for role in _NUMBERS}
-            by_function = {name: _numbers("reward", own[index], len(texts)) for name, own in rewards.items()}
+            if table.delimiter is None and cells["completion"][index] is None:  # only a grid cannot hold an empty text
+                raise InputError(f"it has no '{completion}'. For an empty completion, write an empty text")
+            numbers = {role: _numbers(role, cells[role][index], len(texts), decimal) for role in _NUMBERS}
+            by_function = {name: _numbers("reward", own[index], len(texts), decimal) for name, own in rewards.items()}
         except InputError as error:
             raise table.error(index, str(error)) from None
         shared: dict[str, Any] = {role: cells[role][index] for role in ("prompt", "gold", "group")}
@@ -170,7 +177,8 @@ def _rollouts(table: Table, columns: Mapping[str, Any]) -> Iterator[tuple[Any, d
             reward = (
                 math.nan if all(map(math.isnan, scores)) else sum(score for score in scores if not math.isnan(score))
             )
-            rollout = {"step": step, "prompt": prompt, "completion": text, "gold": own["gold"], "reward": reward}
+            gold = with_decimal_point(own["gold"], decimal) if isinstance(own["gold"], str) else own["gold"]
+            rollout = {"step": step, "prompt": prompt, "completion": text, "gold": gold, "reward": reward}
             rollout |= {REWARD_PREFIX + name: values[i] for name, values in by_function.items()}
             yield (step, group), rollout | {role: numbers[role][i] for role in _NUMBERS if role != "step"}
 
@@ -192,11 +200,11 @@ def _advantages_agree(groups: Iterable[list[dict[str, Any]]]) -> bool:
     return True
 
 
-def _numbers(role: str, cell: Any, count: int) -> list[float]:
+def _numbers(role: str, cell: Any, count: int, decimal: str | None) -> list[float]:
     values = cell if isinstance(cell, list) else [cell] * (1 if role == "reward" else count)
     if len(values) != count or not count:
         raise InputError(f"there are {count} completion(s) and {len(values)} {role} value(s)")
-    return [_number(role, value) for value in values]
+    return [_number(role, with_decimal_point(value, decimal) if isinstance(value, str) else value) for value in values]
 
 
 def _number(role: str, value: Any) -> float:
@@ -208,5 +216,6 @@ def _number(role: str, value: Any) -> float:
     except ValueError:
         number = math.inf
     if math.isinf(number) or (role not in ("reward", "logprob", "logged_advantage") and number < 0):
-        raise InputError(f"the {role} must be a finite number, but is {value!r:.60}")
+        hint = ". If it has a decimal comma, pass decimal=','" if COMMA_DECIMAL.fullmatch(text) else ""
+        raise InputError(f"the {role} must be a finite number, but is {value!r:.60}{hint}")
     return number

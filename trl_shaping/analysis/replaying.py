@@ -41,6 +41,7 @@ def replay(
     answer_extractor: str | AnswerExtractor = "auto",
     correctness_reward: str | None = None,
     correct_threshold: float | None = None,
+    decimal: str | None = None,
 ) -> Replay:
     """Recompute the advantages of a rollout log, of TRL's, verl's or ms-swift's log, or of a file of rollouts.
 
@@ -58,17 +59,19 @@ def replay(
         correctness_reward: The name of the reward that says which rollouts are correct, if not the run's own. In a
             file, a reward's name is that of its column.
         correct_threshold: The least value of that reward that is correct, if not the run's own.
+        decimal: For a file: "," if its numbers have a decimal comma.
 
     Examples:
         >>> print(replay("runs/grpo", {"gentle": EARS(alpha=0.25), "both": [VANE(), EARS()]}))
     """
     path = Path(source).expanduser()
     is_ours = log_files(path) or not logged_files(path)
-    if is_ours and (columns or answer_extractor != "auto"):
+    if is_ours and (columns or decimal or answer_extractor != "auto"):
         raise InputError(
-            f"columns and answer_extractor are for a file or another trainer's log, and '{source}' is neither."
+            f"columns, decimal and answer_extractor are for a file or another trainer's log, and '{source}' is neither."
         )
-    run = open_run(path) if is_ours else read_grouped_files(path, columns or {}, answer_reader(answer_extractor))
+    read_answer = answer_reader(answer_extractor)
+    run = open_run(path) if is_ours else read_grouped_files(path, columns or {}, read_answer, decimal)
     run.hold_if_under(_SMALL_LOG)
     own: dict[str, Methods] = {OWN: OWN} if is_ours else {}
     choices = methods or {"grpo": [], **own, "ears": EARS(), "vane": VANE()}

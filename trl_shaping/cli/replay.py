@@ -21,6 +21,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--method", "--methods", nargs="+", action="extend", default=[], help=methods)
     add("--embedding_model", help="Embed the completions with this sentence-transformers model.")
     add("--columns", metavar="MAPPING", help="A file's own column names, such as '{completion: code, reward: score}'.")
+    add("--decimal", help="For a file: ',' if its numbers have a decimal comma.")
     add("--answer_extractor", default="auto", help="For a file: auto, choices, math or a dotted path.")
     add("--correctness_reward", help="The reward that says which rollouts are correct, if not the run's own.")
     add("--correct_threshold", type=float, help="A rollout is correct if that reward is at least this.")
@@ -42,6 +43,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         answer_extractor=options.answer_extractor,
         correctness_reward=options.correctness_reward,
         correct_threshold=options.correct_threshold,
+        decimal=options.decimal,
     )
     print("{rollouts:,} rollouts in {groups:,} groups".format(**result.summary.attrs), result, _LEGEND, sep="\n")
     if options.output:

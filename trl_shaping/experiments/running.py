@@ -1,19 +1,21 @@
 """The steps that all training jobs share: read the settings, guard the folder, train and save."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from transformers import AutoConfig, Trainer, TrainingArguments
+from transformers.integrations import get_reporting_integration_callbacks
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from .._utils.errors import InputError, require_positive
 from .._utils.files import holds, require_writable
 from .._utils.ranks import gather
-from .._utils.secrets import without_secrets
+from .._utils.secrets import hidden_from_readers
 from .._utils.settings import Config, build_settings, read_settings, setting
 from .._utils.yaml_text import inline_yaml
 from ..runs.checkpoints import STATE_FILE, checkpoints, has_whole_state, is_replaced, mark_replaced
@@ -103,15 +105,20 @@ def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
 
 
 def record_settings(trainer: Any, *settings: Any) -> None:
-    """Adds the job's own settings to `run.json`."""
+    """Adds the job's own settings to `run.json`, and keeps secrets from the trackers."""
     given = {key: value for part in settings for key, value in vars(part).items()}
     trainer._record.job_settings = {
         key: list(map(inline_yaml, value)) if isinstance(value, list) else value for key, value in given.items()
     }
-    # The models are loaded and the servers reached, and trackers such as TensorBoard would store these in clear.
-    for name in ("model_init_kwargs", "vllm_server_base_url"):
-        if hasattr(trainer.args, name):
-            setattr(trainer.args, name, without_secrets(getattr(trainer.args, name)))
+    trackers = tuple(get_reporting_integration_callbacks(trainer.args.report_to))
+    for callback in trainer.callback_handler.callbacks:
+        if isinstance(callback, trackers):
+            callback.on_train_begin = partial(_without_secrets, callback.on_train_begin)
+
+
+def _without_secrets(store_settings: Callable[..., Any], args: Any, *given: Any, **named: Any) -> Any:
+    with hidden_from_readers(args):
+        return store_settings(args, *given, **named)
 
 
 def train_and_save(trainer: Trained) -> Trained:

@@ -110,6 +110,10 @@ class ShapingMethod:
     def _needs_nothing_at(self, step: int, total_steps: int) -> bool:
         return False
 
+    def trl_settings(self, args: Any) -> Any:
+        """The trainer's config as the method needs it. `args` is a shallow copy, whose attributes it may set."""
+        return args
+
     def check(self, setup: Setup) -> None:
         """Raise or warn about a run that does not suit the method."""
 

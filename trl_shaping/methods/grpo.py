@@ -13,10 +13,6 @@ from .base import Setup, ShapingMethod
 class GRPO(ShapingMethod):
     """A = (r - mean r) / (std r + ε)."""
 
-    def trl_settings(self, args: Any) -> Any:
-        """The trainer's arguments for this method. `args` is not changed, since another trainer may use it."""
-        return args
-
 
 @dataclass
 class DAPO(GRPO):

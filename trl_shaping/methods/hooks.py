@@ -14,7 +14,7 @@ Signals = TypeVar("Signals", Groups, Tokens)
 
 
 def overrides(method: ShapingMethod, hook: str) -> bool:
-    return getattr(type(method), hook) is not getattr(ShapingMethod, hook)
+    return hook in vars(method) or getattr(type(method), hook) is not getattr(ShapingMethod, hook)
 
 
 def name_of(owner: object) -> str:
@@ -38,7 +38,7 @@ def run_mask_hook(method: ShapingMethod, hook: str, groups: Groups, *so_far: Ten
     result = _call(method, hook, groups, so_far, (so_far[0] if so_far else groups.rewards).shape)
     if result.dtype != torch.bool:
         raise ValueError(f"{name_of(method)}.{hook} must return booleans, but returned {result.dtype}.")
-    return result
+    return result.cpu()
 
 
 def run_token_hook(method: ShapingMethod, tokens: Tokens) -> Tensor:

@@ -25,7 +25,10 @@ class LengthPenalty(ShapingMethod):
 
     weight: float = 0.1
     needs = ("correct", "lengths")
-    acts_on_level_groups = True
+
+    @property
+    def acts_on_level_groups(self) -> bool:  # type: ignore[override]
+        return self.weight > 0
 
     def __post_init__(self) -> None:
         require_positive(float, or_zero=True, weight=self.weight)

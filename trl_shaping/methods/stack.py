@@ -33,9 +33,9 @@ class MethodStack:
     """Methods in order. At most one each computes the advantages of rollouts and of tokens."""
 
     def __init__(self, methods: Sequence[ShapingMethod]) -> None:
-        self.methods = [method for method in methods if not isinstance(method, GRPO)]
-        for method in self.methods:
+        for method in methods:
             _check_definition(method)
+        self.methods = [method for method in methods if _acts(method)]
         self.needs = frozenset(signal for method in self.methods for signal in needs_of(method))
         self.reward_shapers = self.defining("shape_rewards")
         self._advantage_method = self._only("compute_advantages", "advantages")
@@ -74,7 +74,7 @@ class MethodStack:
 
     def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
         """[groups]: `live`, as the methods revise it in the order in which they act."""
-        for method in sorted(self.methods, key=lambda own: [overrides(own, hook) for hook in HOOKS].index(True)):
+        for method in sorted(self.methods, key=_first_hook):
             live = run_mask_hook(method, "live_groups", groups, live)
         return live
 
@@ -160,12 +160,33 @@ def needs_of(method: ShapingMethod) -> frozenset[str]:
     return frozenset([method.needs] if isinstance(method.needs, str) else method.needs)
 
 
+def adjusted_settings(methods: Sequence[ShapingMethod], args: Any) -> Any:
+    """TRL's config after each method's `trl_settings`. The user's stays as it is, since another trainer may use it."""
+    for method in (method for method in methods if overrides(method, "trl_settings")):
+        if args is None:
+            raise InputError(f"{name_of(method)} adjusts TRL's settings, but the trainer has no args.")
+        if (args := method.trl_settings(copy.copy(args))) is None:
+            raise InputError(f"{name_of(method)}.trl_settings must return the config.")
+    return args
+
+
+def _first_hook(method: ShapingMethod) -> int:
+    return [*(overrides(method, hook) for hook in HOOKS), True].index(True)
+
+
+def _acts(method: ShapingMethod) -> bool:
+    """Whether it does more than adjust TRL's settings."""
+    return method.acts_on_level_groups or any(overrides(method, hook) for hook in (*HOOKS, "live_groups", "state_dict"))
+
+
 def _check_definition(method: ShapingMethod) -> None:
     name = name_of(method)
-    if not any(overrides(method, hook) for hook in HOOKS):
+    if not (
+        isinstance(method, GRPO) or any(overrides(method, hook) for hook in (*HOOKS, "live_groups", "trl_settings"))
+    ):
         raise InputError(
-            f"{name} defines neither shape_rewards nor compute_advantages, nor shape_advantages, token_advantages or "
-            "rollouts_to_keep."
+            f"{name} defines neither shape_rewards nor compute_advantages, nor shape_advantages, token_advantages, "
+            "rollouts_to_keep, live_groups or trl_settings."
         )
     if overrides(method, "state_dict") != overrides(method, "load_state_dict"):
         raise InputError(f"{name} must define both state_dict and load_state_dict, or its state is lost on a resume.")

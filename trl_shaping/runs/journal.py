@@ -9,7 +9,7 @@ from typing import Any
 
 from .._utils.errors import InputError
 from .._utils.files import writing_in
-from .._utils.secrets import without_secrets
+from .._utils.secrets import changed_settings, without_secrets
 from .versions import require_readable
 
 FORMAT_VERSION = 1
@@ -91,8 +91,7 @@ class Journal:
 
 
 def require_same_settings(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    changed = sorted(name for name in {*saved, *wanted} if saved.get(name) != wanted.get(name))
-    if changed:
+    if changed := changed_settings(saved, wanted):
         raise InputError(
             f"'{path}' was made with another {' and '.join(changed)}. Restore the settings at the top of that file, "
             "or to start afresh, move it away or choose another output_dir."

@@ -6,7 +6,7 @@ from typing import Any
 from transformers import Trainer
 
 from .._utils.files import writing_in
-from .._utils.secrets import hide_from_pickle
+from .._utils.secrets import hidden_in_pickles
 from .checkpoints import checkpoint_to_resume, mark_unfinished
 from .locks import sole_trainer
 from .record import RunRecord
@@ -15,7 +15,6 @@ from .record import RunRecord
 class ResumableTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        hide_from_pickle(self.args)
         self._record = RunRecord(type(self).__name__)
         self.add_callback(self._record)
 
@@ -34,8 +33,12 @@ class ResumableTrainer(Trainer):
         if self.args.should_save:
             mark_unfinished(Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}")
         self.accelerator.wait_for_everyone()
-        with writing_in(Path(self.args.output_dir)):
+        with writing_in(Path(self.args.output_dir)), hidden_in_pickles(self.args):
             super()._save_checkpoint(model, trial)
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        with hidden_in_pickles(self.args):
+            super().save_model(output_dir, _internal_call)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)

@@ -11,7 +11,7 @@ from typing import Any
 from .._utils.errors import InputError, require_known, require_positive, suggest
 from .._utils.names import as_list
 from .._utils.plain import as_plain
-from .._utils.secrets import without_secrets
+from .._utils.secrets import without_checksums, without_secrets
 from .._utils.settings import Config
 from .._utils.yaml_text import inline_mapping, read_config
 
@@ -137,7 +137,7 @@ def _cells(sweep: dict[str, Any], grid: Any) -> Iterator[tuple[dict[str, str], l
             require_known(axis, value, sweep["options"][axis])
             label, settings = value, inline_mapping(f"The {axis} '{value}'", sweep["options"][axis][value])
         else:
-            label = f"{axis}={_shown(value, without_secrets(as_plain({axis: value}))[axis])}"
+            label = without_checksums(f"{axis}={_shown(value, without_secrets(as_plain({axis: value}))[axis])}")
             settings = {"variables": {axis: value}} if axis in sweep["variables"] else {axis: value}
         return re.sub(r"[^\w.=+-]+|^\.+", "_", label), settings
 
@@ -159,7 +159,7 @@ def _shown(value: Any, stored: Any) -> Any:
         return {key: _shown(part, stored[str(key)]) for key, part in value.items()}
     if not isinstance(stored, dict):
         return stored
-    settings = (f"{key}={part}" for key, part in stored.items() if key not in ("name", "source_checksum"))
+    settings = (f"{key}={part}" for key, part in stored.items() if key != "name" and not key.endswith("_checksum"))
     return " ".join([stored["name"].rpartition(".")[2], *settings])[:100]
 
 

@@ -9,9 +9,9 @@ import string
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, require_known
 from ..answers.transcript import Text
-from .table import check_limits
+from .table import NumberCell, check_limits
 
 _SPREADSHEET_ERROR = re.compile(r"#(?:NAME\?|VALUE!|REF!|DIV/0!|ERROR!)")
 # "A.D. 100", "1.5", "1:2" and "(1) and (2)" must not pass for labelled options.
@@ -20,6 +20,9 @@ _OWN_LABEL = re.compile(
     rf"[(\[（]?([A-Za-z]|\d\d?) ?(?:{_LABEL_MARK})(?!only\b|and\b|or\b|[(（]\w[)）]| )(.+)", re.DOTALL
 )
 _CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
+_THOUSANDS = r"[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+"
+COMMA_DECIMAL = re.compile(rf"[-+]?(?:\d+|{_THOUSANDS}),\d+(?:[eE][-+]?\d+)?")
 
 
 class Options(NamedTuple):
@@ -37,6 +40,8 @@ def text_of(value: Any, what: str) -> str:
         raise InputError(f"the {what} is empty")
     if isinstance(value, list | Mapping):
         raise InputError(f"the {what} must be text, but is {value!r:.80}")
+    if isinstance(value, float) and math.isinf(value):
+        raise InputError(f'the {what} is not a finite number. If infinity is meant, write it as the text "\\\\infty"')
     if isinstance(value, float) and value.is_integer() and abs(value) < 1e15:
         value = int(value)
     text = str(value).replace("\r\n", "\n").strip()
@@ -67,7 +72,20 @@ def prompt_of(value: Any) -> Text:
     chat = unpacked(value)
     if not (isinstance(chat, list) and all(isinstance(m, Mapping) and "role" in m and "content" in m for m in chat)):
         raise InputError(f"the prompt must be text or messages with a role and content, but is {value!r:.80}")
+    chat = [{**message, "role": str(message["role"]).strip().lower()} for message in chat]
+    for message in chat:
+        require_known("role", message["role"], _ROLES)  # a chat template may leave out a message of any other
+    if not any(map(_has_content, [message for message in chat if message["role"] == "user"][-1:] or chat)):
+        raise InputError("the prompt is empty")
     return chat
+
+
+def with_decimal_point(text: str, decimal: str | None) -> str:
+    """A number that is written with this decimal mark, as Python writes it. Any other text stays."""
+    is_typed = decimal == "," and not isinstance(text, NumberCell)
+    if is_typed and (COMMA_DECIMAL.fullmatch(text) or re.fullmatch(rf"[-+]?{_THOUSANDS}", text)):
+        return re.sub(r"[.\s]", "", text).replace(",", ".")
+    return text
 
 
 def options_of(*cells: Any) -> Options:
@@ -100,6 +118,13 @@ def shuffled_options(question: Any, correct: Any, *wrong: Any) -> tuple[Options,
     if not 2 <= len(mixed) <= len(string.ascii_uppercase):
         raise InputError(f"there must be 2 to 26 options, but there are {len(mixed)}")
     return Options(mixed), ", ".join(string.ascii_uppercase[i] for i, text in enumerate(mixed) if text in right)
+
+
+def _has_content(message: Mapping[str, Any]) -> bool:
+    parts = message["content"] if isinstance(message["content"], list) else [message["content"]]
+    # A part of another type than text, such as an image, is content too.
+    texts = (p.get("text") if isinstance(p, Mapping) and p.get("type") in (None, "text") else p for p in parts)
+    return not all(map(is_blank, texts))
 
 
 def _listed(value: Any) -> tuple[list[Any], list[Any] | None]:

@@ -8,12 +8,11 @@ from typing import Any
 from .._utils.errors import InputError
 from ..answers.choices import TEN_OPTIONS, read_bare_list
 from ..answers.math_extraction import gold_math_answer
-from .cells import Options, is_blank, text_of, unpacked
-from .table import Table
+from .cells import COMMA_DECIMAL, Options, is_blank, text_of, unpacked, with_decimal_point
+from .table import NumberCell, Table
 
 ANSWER_FORMATS = ("letters", "text", "index0", "index1", "raw")
 
-_COMMA_DECIMAL = re.compile(r"[-+]?(?:\d+|\d{1,3}(?:[. \u00a0\u202f]\d{3})+),\d+(?:[eE][-+]?\d+)?")
 _WORKED = re.compile(r"\\boxed|####|<answer>")
 
 
@@ -57,7 +56,7 @@ def open_golds(table: Table, column: str, answer_format: str | None, decimal: st
             raise table.error(sets.index(set()), "the answer is not a set of the letters A to J")
     elif answer_format != "text":
         raise InputError(f"answer_format='{answer_format}' needs options, but '{table.source}' has none.")
-    return list(table.read(lambda gold: _with_decimal_point(bare_gold(gold), table.delimiter, decimal), column))
+    return list(table.read(lambda gold: _open_gold(gold, table.delimiter, decimal), column))
 
 
 def bare_gold(gold: Any) -> str:
@@ -77,19 +76,21 @@ def bare_gold(gold: Any) -> str:
 def _required(gold: Any) -> Any:
     if is_blank(gold):
         raise InputError("the answer is empty. If rows may lack one, pass answer_format='raw'")
+    for part in gold if isinstance(gold, list) else [gold]:
+        if isinstance(part, float):
+            text_of(part, "answer")  # which refuses infinity
     return text_of(gold, "answer") if isinstance(gold, str) else gold
 
 
-def _with_decimal_point(gold: str, delimiter: str | None, decimal: str | None) -> str:
-    if decimal == "." or not _COMMA_DECIMAL.fullmatch(gold):
-        return gold
-    if decimal == ",":
-        return re.sub(r"[.\s]", "", gold).replace(",", ".")
-    if delimiter in (";", "\t"):  # as spreadsheets write where the comma is the decimal mark
+def _open_gold(cell: Any, delimiter: str | None, decimal: str | None) -> str:
+    gold = bare_gold(cell)
+    # As spreadsheets write where the comma is the decimal mark.
+    if decimal is None and delimiter in (";", "\t", "") and COMMA_DECIMAL.fullmatch(gold):
         raise InputError(
             f"the answer '{gold}' may have a decimal comma. Pass decimal=',' if so, and decimal='.' if not"
         )
-    return gold
+    is_number = isinstance(cell.get("ground_truth") if isinstance(cell, Mapping) else cell, float | NumberCell)
+    return gold if is_number else with_decimal_point(gold, decimal)
 
 
 def _parts(gold: Any) -> list[str]:

@@ -5,6 +5,7 @@ import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
+from itertools import product
 from typing import Any
 
 from .._utils.errors import InputError, suggest
@@ -15,15 +16,12 @@ logger = logging.getLogger(__name__)
 Record = tuple[int, list[str]]  # the line that a row starts on, and its cells
 
 LINES_TO_SEARCH = 50  # for the header
-_TOTAL = re.compile(
-    r"(?:grand |sub ?)?(?:totals?|totale|sum|summe|gesamt|somme|suma|average|mean|count|итого|всего|合计|总计|合計)"
-    r"(?: \(.*\)| rows| questions)? ?:?",
-    re.IGNORECASE,
-)
+_LABEL = re.compile(r"[^\W\d]{1,15}(?: [^\W\d]+)?(?: \(.*\))? ?:?")
+_NUMBER = re.compile(r"[-+$€£]?[\d.,\s]+[%€]?")
 
 
-def table_of(rows: list[Record], source: str, delimiter: str | None = None) -> Table:
-    """`rows` are those that are not empty, from the header on."""
+def table_of(rows: list[Record], source: str, delimiter: str = "") -> Table:
+    """`rows` are those that are not empty, from the header on. A workbook has no delimiter."""
     (start, header), *records = rows
     if len(header) > MAX_COLUMNS:
         raise InputError(f"'{source}', line {start}: there are over {MAX_COLUMNS:,} columns.")
@@ -55,22 +53,39 @@ def no_header_error(source: str, cells: list[str], header_names: Collection[str]
 
 
 def _without_totals(records: list[Record], source: str) -> list[Record]:
-    """A total row has one label and otherwise only numbers. The label says so, or the last row holds a column's sum."""
-    kept: list[Record] = []
-    for line, cells in records:
-        labels = [cell for cell in cells if cell and not re.fullmatch(r"[-+$€£]?[\d.,\s]+%?", cell)]
-        is_last = line == records[-1][0] and len(kept) > 2
-        if len(labels) == 1 and (_TOTAL.fullmatch(labels[0]) or (is_last and _is_sum(labels[0], cells, kept))):
-            logger.warning("'%s', line %d looks like a total row, and is not read: %.80s", source, line, cells)
-        else:
-            kept.append((line, cells))
-    return kept
+    """Up to three last rows that sum up the rest. Each has a short label and otherwise numbers."""
+    for count in (3, 2, 1):
+        body, tail = [cells for _, cells in records[:-count]], [cells for _, cells in records[-count:]]
+        if body and all(map(_is_labelled_numbers, tail)) and _sum_up(tail, body):
+            for line, cells in records[-count:]:
+                logger.warning("'%s', line %d looks like a total row, and is not read: %.80s", source, line, cells)
+            return records[:-count]
+    return records
 
 
-def _is_sum(label: str, cells: list[str], above: list[Record]) -> bool:
-    for position, cell in enumerate(cells if re.fullmatch(r"[^\W\d]{1,15}(?: [^\W\d]+)?:?", label) else ()):
-        with suppress(ValueError, IndexError):
-            numbers = [float(row[position]) for _, row in above]
-            if sum(map(bool, numbers)) > 2 and math.isclose(float(cell), sum(numbers)):
+def _is_labelled_numbers(cells: list[str]) -> bool:
+    labels = [cell for cell in cells if cell and not _NUMBER.fullmatch(cell)]
+    return len(labels) == 1 and _LABEL.fullmatch(labels[0]) is not None
+
+
+def _sum_up(tail: list[list[str]], body: list[list[str]]) -> bool:
+    """Whether the rows are mostly empty, or one holds a column's sum and any other its mean or its count."""
+    filled = [position for position, column in enumerate(zip(*body, strict=False)) if all(column)]
+    if filled and all(2 * sum(not "".join(row[i : i + 1]) for i in filled) > len(filled) for row in tail):
+        return True
+    fewest = 3 if any(map(_is_labelled_numbers, body)) else 2  # "one,1", "two,2" and "three,3" add up by chance
+    for position, mark in product(range(min(map(len, tail))), ".,"):
+        numbers = [_number(row[position], mark) for row in body if position < len(row)]
+        numbers = [number for number in numbers if not math.isnan(number)]
+        total, found = sum(numbers), [_number(row[position], mark) for row in tail]
+        if sum(map(bool, numbers)) >= fewest and sum(math.isclose(value, total) for value in found) == 1:
+            known = (total, total / len(numbers), len(numbers))
+            if all(any(math.isclose(value, other, rel_tol=1e-2) for other in known) for value in found):
                 return True
     return False
+
+
+def _number(cell: str, decimal_mark: str) -> float:
+    with suppress(ValueError):
+        return float(re.sub(rf"[^-\d{decimal_mark}]", "", cell * bool(_NUMBER.fullmatch(cell))).replace(",", "."))
+    return math.nan

@@ -26,12 +26,16 @@ def squashed(name: str) -> str:
     return folded(name).replace("_", "")
 
 
+class NumberCell(str):
+    """A workbook's number as text. It has a decimal point, whatever mark its user typed."""
+
+
 class Table:
     """A data set, or lists by column name.
 
     Attributes:
         lines: The line of the file on which each row starts.
-        delimiter: Set for CSV and its kin, whose values are all text.
+        delimiter: Set for CSV and its kin, and empty for a workbook. The values of both are all text.
     """
 
     def __init__(
@@ -62,6 +66,8 @@ class Table:
         """The column of that name, or a dotted path into one."""
         for head, dot, rest in ((name, "", ""), name.partition(".")):
             if found := [head] if head in self.names else self.find(head):
+                if rest and all(value is None for value in self.column(found[0] + dot + rest)):
+                    raise InputError(f"In '{self.source}', no row's '{found[0]}' has a field '{rest}'.")
                 return found[0] + dot + rest
         require_column([name], self.names, f"'{self.source}'")
         raise AssertionError

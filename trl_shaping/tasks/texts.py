@@ -12,17 +12,22 @@ COMPLETION_COLUMNS = ("completion", "completions", "response", "responses", "gen
 Texts = list[tuple[str, str | None]]  # a row's texts, each with its finish_reason if the file has one
 
 
-def text_column(table: Table, column: str | None, usual_names: Sequence[str]) -> str:
-    """`column` may be None if one has a usual name."""
+def text_column(table: Table, column: str | None, usual_names: Sequence[str], setting: str = "'column'") -> str:
+    """`column` may be None if one has a usual name. `setting` is how the user names it."""
     names = [table.require(column)] if column else table.find(*usual_names)
     if len(names) != 1:
-        raise InputError(f"Set 'column' to the one that holds the texts in '{table.source}': {', '.join(table.names)}.")
+        raise InputError(
+            f"Set {setting} to the one that holds the texts in '{table.source}': {', '.join(table.names)}."
+        )
     return names[0]
 
 
 def texts_in(table: Table, column: str | None, usual_names: Sequence[str]) -> list[Texts]:
     """A cell holds a text, chat messages, or a list of either."""
-    return list(table.read(_texts, text_column(table, column, usual_names), *table.find("finish_reason")[:1]))
+    column = text_column(table, column, usual_names)
+    if all(cell is None for cell in table.column(column)):
+        raise InputError(f"In '{table.source}', no row has a text in '{column}'.")
+    return list(table.read(_texts, column, *table.find("finish_reason")[:1]))
 
 
 def is_chat(cell: Any) -> bool:

@@ -12,7 +12,7 @@ import openpyxl
 
 from .._utils.errors import InputError
 from .grids import LINES_TO_SEARCH, Record, no_header_error, table_of
-from .table import Table, squashed
+from .table import NumberCell, Table, squashed
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def _records(sheet: Any, source: str) -> list[Record]:
 
 def _text(value: Any) -> str:
     if isinstance(value, float):
-        return f"{value:.15g}"  # as Excel shows it, so that a formula's 0.30000000000000004 is 0.3
+        return NumberCell(f"{value:.15g}")  # as Excel shows it, so that 0.30000000000000004 is 0.3
     if isinstance(value, datetime.datetime):
         return str(value).removesuffix(" 00:00:00")
     return "" if value is None else str(value).strip()

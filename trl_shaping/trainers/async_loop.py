@@ -24,6 +24,7 @@ from ..methods.scores import Correctness, Scoring
 from ..methods.stack import MethodStack, Shaped
 from ..rewards.inputs import EXACT_TEXT, ExactText
 from ..rewards.wrapping import with_checked_scores
+from .contract import ASYNC_LOOP_ATTRIBUTES, require_attributes
 from .rollouts import GenerationBatch, TokenRollout
 from .signals.vllm_entropy import listed_entropy
 
@@ -57,6 +58,7 @@ class _ShapedGroup(RolloutGroup):
 class ShapedRolloutLoop(AsyncRolloutLoop):
     def __init__(self, *args: Any, pickled_plan: bytes, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        require_attributes(self, ASYNC_LOOP_ATTRIBUTES)
         self._plan: LoopPlan = pickle.loads(pickled_plan)
         self.reward_func_names: list[str] = numbered(self.reward_func_names)
         self.reward_funcs: list[Any] = list(map(with_checked_scores, self.reward_funcs, self.reward_func_names))

@@ -12,8 +12,7 @@ from .._utils.names import as_list, numbered
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..embeddings import POLICY
 from ..methods import LiveTokens, Setup, ShapingMethod
-from ..methods.grpo import GRPO
-from ..methods.hooks import name_of
+from ..methods.hooks import name_of, overrides
 from ..methods.registry import MethodEntry, configured_method, describe
 from ..methods.scores import no_reward
 from ..methods.stack import MethodStack
@@ -25,7 +24,7 @@ from .async_config import AsyncShapedGRPOConfig
 from .async_loop import LoopPlan, ShapedRolloutLoop
 from .checks import check_methods, checked_correctness
 from .configs import shaping_setting
-from .contract import async_trl, require_attributes
+from .contract import ASYNC_ATTRIBUTES, ASYNC_WORKER_ATTRIBUTES, async_trl, require_attributes
 from .resuming import ResumePoint
 
 AsyncGRPOTrainer: Any = async_trl().AsyncGRPOTrainer
@@ -80,7 +79,7 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
 
         super().__init__(model, functions, args, *trl_args, **trl_kwargs)
 
-        require_attributes(self, ("_epoch_stop_groups", "rollout_worker"))
+        require_attributes(self, ASYNC_ATTRIBUTES)
         self._plan = LoopPlan(
             stack=stack,
             read_answer=read_answer,
@@ -98,6 +97,7 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         checkpoint = checkpoint_to_resume(resume_from_checkpoint, Path(self.args.output_dir))
         if self.rollout_worker is not None:
+            require_attributes(self.rollout_worker, ASYNC_WORKER_ATTRIBUTES)
             plan = replace(self._plan, first_step=ResumePoint.read(checkpoint).steps_done if checkpoint else 0)
             # cloudpickle, so that a method from a notebook or a script reaches the other process.
             self.rollout_worker._loop_kwargs["pickled_plan"] = cloudpickle.dumps(plan)
@@ -105,10 +105,10 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
 
 
 def _refuse_what_cannot_run(args: Any, methods: Sequence[ShapingMethod], stack: MethodStack) -> None:
-    presets = [name_of(method) for method in methods if isinstance(method, GRPO) and type(method) is not GRPO]
+    presets = [name_of(method) for method in methods if overrides(method, "trl_settings")]
     is_truncated = args.top_k > 0 or args.top_p < 1 or args.min_p
     faults = {
-        f"{' and '.join(presets)} only names settings of the synchronous trainer's loss": presets,
+        f"{' and '.join(presets)} adjusts settings of the synchronous trainer": presets,
         f"{name_of(stack.token_method)} gives each token an advantage, and its loss takes one a rollout": (
             stack.token_method
         ),

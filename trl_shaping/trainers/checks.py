@@ -8,6 +8,7 @@ from trl import GRPOConfig
 
 from .._utils.errors import InputError, require_known
 from ..methods import EARS, VANE, Setup, ShapingMethod
+from ..methods.hooks import overrides
 from ..methods.registry import config_settings
 from ..methods.scores import (
     DEFAULT_THRESHOLD,
@@ -52,6 +53,16 @@ def check_methods(args: Any, setup: Setup, reward_funcs: Sequence[Any]) -> None:
         raise InputError("VANE is given twice, as a method or as a VANEReward, and would shape the rewards twice.")
     for method in setup.methods:
         method.check(setup)
+    shapers = [*setup.methods, *(reward.method for reward in reward_funcs if isinstance(reward, VANEReward))]
+    for method in shapers if setup.scale_rewards == "group" and not setup.normalizes_rewards else ():
+        if overrides(method, "shape_rewards") and method.acts_on_level_groups and method.reads_rewards:
+            warnings.warn(
+                f"{type(method).__name__} shapes the rewards of groups whose rewards are equal. With "
+                'scale_rewards="group", dividing by such a group\'s std cancels the size of its term, so the term gets '
+                "advantages of full size even where every answer is wrong. length_penalty lost 40 to 51 points of "
+                'accuracy that way in our study. Set scale_rewards="none".',
+                stacklevel=4,
+            )
 
 
 def has_rotary_positions(model_config: Any) -> bool:

@@ -35,6 +35,8 @@ METHODS = {
     "_get_output_dir": ("trial",),
 }
 ATTRIBUTES = (
+    "_name",
+    "_tag_names",
     "_tokenizer",
     "_metrics",
     "_logs",
@@ -51,6 +53,11 @@ ATTRIBUTES = (
 )
 LOOP_ATTRIBUTES = ("_tr_loss", "_globalstep_last_logged")  # set once training has begun
 VLLM_ATTRIBUTES = ("generate", "generation_kwargs", "logprobs", "mode", "model", "structured_outputs_regex")
+CONFIG_ATTRIBUTES = ("_n_gpu",)
+ASYNC_ATTRIBUTES = ("_epoch_stop_groups", "rollout_worker")
+ASYNC_WORKER_ATTRIBUTES = ("_loop_kwargs",)
+ASYNC_LOOP_METHODS = ("_score_group", "_calculate_rewards", "compute_advantages", "_push_metrics")
+ASYNC_LOOP_ATTRIBUTES = ("_rates",)
 _DECORATORS = ("trl.extras.profiling", "torch.utils._contextlib")  # the modules of those on TRL's methods
 
 
@@ -104,7 +111,7 @@ def async_trl() -> Any:
         raise InputError(f"The async trainer needs TRL 1.20, but this is {trl.__version__}. Run: pip install -U trl")
     from trl.trainer import async_grpo_trainer
 
-    for name in ("_score_group", "_calculate_rewards", "compute_advantages", "_push_metrics"):
+    for name in ASYNC_LOOP_METHODS:
         if not hasattr(getattr(async_grpo_trainer, "AsyncRolloutLoop", None), name):
             raise UnsupportedTRLError(f"it has no AsyncRolloutLoop.{name}")
     return async_grpo_trainer

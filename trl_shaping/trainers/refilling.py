@@ -10,7 +10,7 @@ from torch import Tensor
 from trl.trainer.utils import pad
 
 from .._utils.errors import InputError
-from .._utils.ranks import gather, rank, world_size
+from .._utils.ranks import from_first_rank, gather, rank, world_size
 from ..functional import has_signal
 from ..methods.groups import Groups, chosen_groups
 from ..methods.stack import MethodStack
@@ -21,7 +21,7 @@ from .rollouts import Round, Sampled
 
 @dataclass(frozen=True, kw_only=True)
 class Refill:
-    """Every rank sees the same whole groups, so all come to the same verdicts without a vote.
+    """Every rank sees the same whole groups, and takes the first rank's verdicts on them.
 
     Attributes:
         by_correctness: Judge a group by `correct`, and not by its rewards.
@@ -42,7 +42,7 @@ class Refill:
             rounds.append(sample(self.feed.draw()))
             if "num_images" in rounds[-1].output:
                 raise InputError("dynamic_sampling works on text only, but the batch has images.")
-            live += self._live_groups(rounds[-1].groups).tolist()
+            live += from_first_rank(self._live_groups(rounds[-1].groups).tolist())
 
         count, size = rounds[0].groups.rewards.shape
         spare = (number for number in range(count, len(live)) if live[number])

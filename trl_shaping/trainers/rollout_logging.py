@@ -14,7 +14,6 @@ from transformers import TrainerCallback
 
 from .._utils.plain import as_plain
 from .._utils.ranks import gather, rank
-from .._utils.secrets import without_secrets
 from ..answers.golds import gold_as_text
 from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
 from ..answers.transcript import prompt_as_text
@@ -158,7 +157,7 @@ def _sampled_columns(sampled: Round, rows: list[_Row], scoring: Scoring, are_mat
         products = (wide @ wide.mT).flatten(0, 1).tolist()
         columns["embedding_products"] = pa.array(products, pa.list_(pa.float64()), mask=is_unwanted)
     if groups.rows is not None:
-        stored = [json.dumps(without_secrets(as_plain(row, depth=0))) for row in groups.rows]
+        stored = [json.dumps(as_plain(row, depth=0)) for row in groups.rows]
         columns["row"] = text_array(None if rollout else text for text in stored for rollout in range(size))
     return columns
 

@@ -16,17 +16,16 @@ from trl import GRPOConfig, GRPOTrainer
 from .._utils.errors import InputError
 from .._utils.files import writing_in
 from .._utils.names import numbered
-from .._utils.ranks import WarnOnce
-from .._utils.secrets import hide_from_pickle
+from .._utils.ranks import WarnOnce, from_first_rank
+from .._utils.secrets import hidden_in_pickles
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..methods import Groups, ShapingMethod
 from ..methods.gathering import gather_groups
-from ..methods.grpo import GRPO
 from ..methods.hooks import run_hook
 from ..methods.metrics import log_changes, log_reward_shaping
 from ..methods.registry import MethodEntry, configured_method, describe
 from ..methods.scores import Scoring, no_reward
-from ..methods.stack import MethodStack, Shaped
+from ..methods.stack import MethodStack, Shaped, adjusted_settings
 from ..rewards.inputs import EXACT_TEXT, ExactText
 from ..rewards.verifiable import answer_kind
 from ..rewards.wrapping import with_checked_scores
@@ -43,6 +42,7 @@ from .checks import (
     normalizes_rewards,
 )
 from .configs import shaping_setting
+from .consensus import agree
 from .contract import ATTRIBUTES, LOOP_ATTRIBUTES, UnsupportedTRLError, is_replaced, require_attributes, require_methods
 from .loss_inputs import LossInputs, loss_mask, loss_scale, with_rollout_values, with_shaping
 from .prompt_feed import PromptFeed, Rows
@@ -97,8 +97,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if not isinstance(methods, Sequence | None) or isinstance(methods, str):
             raise InputError(f"methods must be a list of ShapingMethod objects or their names, but got {methods!r}.")
         named = [configured_method(entry, args) for entry in (*self._own_methods, *(methods or ()))]
-        for method in named:
-            args = method.trl_settings(args) if isinstance(method, GRPO) else args
+        args = adjusted_settings(named, args)
         self._stack = MethodStack(named)
         if not reward_funcs and self._stack.makes_own_rewards:
             reward_funcs = no_reward
@@ -116,7 +115,6 @@ class ShapedGRPOTrainer(GRPOTrainer):
             check_settings(self.args, named, self._stack, functions, self._shapes)
         if self._shapes:
             check_parallelism(self.accelerator)
-        hide_from_pickle(self.args)
         self.reward_func_names: list[str] = numbered(self.reward_func_names)  # TRL merges the logs of equal names
         self.reward_funcs: list[Any] = list(map(with_checked_scores, self.reward_funcs, self.reward_func_names))
         self._correctness = checked_correctness(self.args, self._stack, self._weights)
@@ -246,6 +244,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
         if self._shapes:
             shaped = self._stack.run(groups, partial(run_hook, self) if self._has_own_hook else None)
+            shaped = agree(self._stack, groups, shaped)
             output = with_shaping(output, shaped)
         else:
             advantages = self.accelerator.gather(output["advantages"]).cpu().view_as(groups.rewards)
@@ -294,7 +293,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         size = self.num_generations if is_training else self.num_generations_eval
         by_function = scoring.by_function(batch.per_function, size)
         scores = scoring.group_fields(by_function, scoring.total(by_function))
-        batch.wanted = self._stack.groups_to_shape(scores["rewards"]) | self._has_own_hook
+        batch.wanted = from_first_rank(self._stack.groups_to_shape(scores["rewards"])) | self._has_own_hook
         batch.loss_lengths = loss_mask(output).sum(1).tolist()
         policy = PolicyPass(
             open_model=partial(opened_policy, self.model_wrapped, self.accelerator, self._dist, args),
@@ -382,8 +381,12 @@ class ShapedGRPOTrainer(GRPOTrainer):
             mark_unfinished(checkpoint)
             save_shaping_state(checkpoint, self._stack, self._refill.feed.batches_drawn if self._refill else None)
         self.accelerator.wait_for_everyone()
-        with writing_in(Path(self.args.output_dir)):
+        with writing_in(Path(self.args.output_dir)), hidden_in_pickles(self.args):
             super()._save_checkpoint(model, trial)
+
+    def save_model(self, *args: Any, **kwargs: Any) -> None:
+        with hidden_in_pickles(self.args):
+            super().save_model(*args, **kwargs)
 
     def _save_rng_state(self, output_dir: str) -> None:
         loss = self.accelerator.gather(self._tr_loss).mean().item()

@@ -14,6 +14,7 @@ from ..._utils.ranks import gather, rank, world_size
 from ...methods import EARS, VANE, Groups, ShapingMethod
 from ...runs.checkpoints import saving_whole
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
+from ...trainers.contract import CONFIG_ATTRIBUTES, require_attributes
 from . import reference, specimen
 from .fixed_rollouts import GROUP_SIZE, FixedRollouts, fixed_reward, log_normal
 from .speed import StepCosts, random_model
@@ -85,6 +86,7 @@ class Trials:
             "disable_tqdm": True,
         }
         args = ShapedGRPOConfig(str(self.folder / "run"), **settings | self.settings | overrides)
+        require_attributes(args, CONFIG_ATTRIBUTES)
         args._n_gpu = min(args.n_gpu, 1)  # TRL refuses one process on several GPUs
         return args
 

@@ -9,8 +9,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 from ..._utils.settings import build_settings
-from ...methods.grpo import GRPO
-from ...methods.stack import MethodStack
+from ...methods.stack import MethodStack, adjusted_settings
 from ...rewards import GatedProcessReward
 from ...tasks.troubles import SuiteTask, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
@@ -64,9 +63,8 @@ class _Budget(TrainerCallback):
 
 def check_candidate(candidate: Candidate) -> None:
     """Raises now what its trainer would raise, which may be many runs later."""
-    args, methods = _config(candidate, {}), candidate.fresh_methods()
-    for method in methods:
-        args = method.trl_settings(args) if isinstance(method, GRPO) else args
+    methods = candidate.fresh_methods()
+    args = adjusted_settings(methods, _config(candidate, {}))
     with warnings.catch_warnings(action="ignore"):  # the trainer gives them
         check_settings(args, methods, MethodStack(methods), [], shapes=True)
 

@@ -6,7 +6,7 @@ from typing import Any
 from ..._utils.errors import InputError
 from ..._utils.files import holds, write_whole_text
 from ..._utils.plain import as_plain
-from ..._utils.secrets import blot_out, without_secrets
+from ..._utils.secrets import blot_out, changed_settings, without_secrets
 from ..._utils.yaml_text import write_config
 from ...runs.sweep_plan import Job
 from ...runs.versions import require_readable
@@ -31,7 +31,7 @@ def is_job_done(job: Job) -> bool:
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"'{file}' cannot be read: {error}") from error
     wanted = stored_config(job) | {"command": job.command}
-    changed = sorted(key for key in {*stored, *wanted} - {*_MAY_DIFFER} if stored.get(key) != wanted.get(key))
+    changed = [key for key in changed_settings(stored, wanted) if key not in _MAY_DIFFER]
     if changed and (record["finished"] or holds(job.folder, _SAVED_WORK)):
         raise InputError(f"its folder was made with another {', '.join(changed)}. Remove it, or change output_dir")
     return bool(record["finished"])
