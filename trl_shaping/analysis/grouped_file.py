@@ -173,7 +173,8 @@ def _rollouts(table: Table, columns: Mapping[str, Any], decimal: str | None) -> 
                 prompt_as_text(own["prompt"]),
                 0 if math.isnan(numbers["step"][i]) else int(numbers["step"][i]),
             )
-            group = (index if is_whole or not prompt else None, prompt) if own["group"] is None else repr(own["group"])
+            by_prompt = (index if is_whole or not prompt else None, " ".join(prompt.split()))
+            group = by_prompt if own["group"] is None else repr(own["group"])
             reward = (
                 math.nan if all(map(math.isnan, scores)) else sum(score for score in scores if not math.isnan(score))
             )
