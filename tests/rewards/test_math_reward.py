@@ -11,11 +11,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.files import cases, read_jsonl
+from tests.files import cases, read_jsonl, write_jsonl
 from trl_shaping.answers.identity import MathAnswer, answer_ids
 from trl_shaping.answers.math_extraction import gold_math_answer
 from trl_shaping.answers.math_grader import MathGrader
 from trl_shaping.answers.math_process import MathProcess
+from trl_shaping.evaluation import evaluate
 from trl_shaping.rewards import math_correctness_reward
 from trl_shaping.tasks import load_task
 
@@ -30,7 +31,16 @@ def box(answer):
     return rf"So $\boxed{{{answer}}}$."
 
 
-@pytest.mark.parametrize("case", [*cases("math.jsonl"), *cases("math_2.jsonl"), *cases("math_kinds.jsonl")])
+@pytest.mark.parametrize(
+    "case",
+    [
+        *cases("math.jsonl"),
+        *cases("math_2.jsonl"),
+        *cases("math_3.jsonl"),
+        *cases("math_kinds.jsonl"),
+        *cases("math_3_kinds.jsonl"),
+    ],
+)
 def test_cases(case):
     logged = {}
     assert reward(case["completion"], case["gold"], log_metric=logged.__setitem__) == float(case["correct"])
@@ -128,7 +138,12 @@ def test_unequal_answers(answer, gold):
         ("### Answer:\n\n\\[\n7\n\\]", 1),
         ("Answer: 6\nNo.\nFinal answer: $7$.", 1),
         ("<answer>The total is 7 apples.</answer>", 1),
-        ("<answer>7</answer>\nAnswer: 6", 1),
+        ("<answer>7</answer>\nAnswer: 6", 0),
+        ("\\boxed{7}\nTo check the answer: 7 + 1 is 8.", 1),
+        ("\\boxed{7}\n\n**Final Answer:**", 1),
+        ("\\boxed{6}\n\n**Final Answer:** 7", 1),
+        ("<answer>7</answer> So the answer is 6", 1),
+        (r"\boxed{\text{Answer: } 6} <answer>7</answer>", 1),
         (r"<answer>6</answer> \boxed{7}", 1),
         (r"$\boxed 7$", 1),
         (r"\boxed{7} or \boxed{7}", 1),
@@ -145,6 +160,31 @@ def test_unequal_answers(answer, gold):
 )
 def test_where_the_answer_is_taken_from(completion, score):
     assert reward([{"role": "assistant", "content": completion}], 7) == score
+
+
+@pytest.mark.parametrize(
+    ("answer", "gold", "question", "score"),
+    [
+        ("19 jabłek", "19", "Ile jabłek ma Ola?", 1),
+        ("co najmniej 19", "19", "Ile jabłek ma Ola?", 0),
+        ("19 miljoonaa", "19", "Kuinka monta?", 0),
+        ("The opposite is 19", "19", "How many?", 0),
+        (r"x = 19 \text{ km}", "19", "How far?", 1),
+        ("19个苹果", "19", "一共有多少个苹果？", 1),
+        ("19个梨", "19", "一共有多少个苹果？", 0),
+        ("yx + sqrt(4)", "xy + 2", "Simplify.", 1),
+        ("15% Loss", "15% loss", "What happened?", 1),
+    ],
+)
+def test_strict_grading_pays_only_known_words(answer, gold, question, score):
+    row = {"prompts": [question], "completions": [f"<answer>{answer}</answer>"], "answer": [gold]}
+    assert (math_correctness_reward(**row), math_correctness_reward(**row, strict=True)) == ([1], [score])
+
+
+def test_evaluation_grades_strictly_if_asked(tmp_path):
+    rows = [{"question": "Ile?", "answer": "19", "completion": ["Answer: co najmniej 19", "Answer: 19"]}]
+    settings = {"completions": write_jsonl(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "out"}
+    assert [evaluate(**settings, strict=strict)["value"][0] for strict in (False, True)] == [1, 0.5]
 
 
 def test_a_row_without_gold_is_skipped_and_an_empty_gold_is_an_error():

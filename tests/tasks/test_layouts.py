@@ -182,3 +182,25 @@ class TestWorkbooks:
     def test_what_is_broken_or_ambiguous_is_named(self, read, sheets, message):
         with pytest.raises(ValueError, match=message):
             read(*sheets)
+
+
+def test_nemo_gyms_options_load_from_parquet_which_fills_them_with_nulls(tmp_path):
+    file = CASES / "files/gym_one_key_options.jsonl"
+    pd.read_json(file, lines=True).to_parquet(tmp_path / "gym.parquet")
+    assert loaded(tmp_path / "gym.parquet") == loaded(file)
+
+
+def test_of_a_responses_api_rollout_only_the_last_message_is_the_reply(tmp_path):
+    def message(text):
+        return {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": text}]}
+
+    thought = {"type": "reasoning", "summary": [{"type": "summary_text", "text": r"\boxed{1}"}]}
+    result = {"type": "function_call_output", "output": r"\boxed{1}"}
+    outputs = [[message(r"\boxed{1}"), result, message("No idea.")], [thought], [thought, message(r"\boxed{1}")]]
+    request = {"instructions": "Be brief.", "input": "What is 1?"}
+    rows = [{"responses_create_params": request, "response": {"output": o}, "expected_answer": "1"} for o in outputs]
+    (file := tmp_path / "gym.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    main(["eval", "--completions", str(file), "--output_dir", str(tmp_path / "out")])
+    (question,) = json.loads((tmp_path / "out/results.json").read_text())["questions"]["gym"]
+    assert question["correct"] == [False, False, True]
+    assert [message["content"] for message in load_task(file)[0]["prompt"]] == ["Be brief.", "What is 1?"]

@@ -22,6 +22,7 @@ from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
 from ..answers.transcript import prompt_as_text
 from ..runs.rollout_log import REWARD_PREFIX, batch_files, text_array, write_batch
 from ..tasks.cells import COMMA_DECIMAL, with_decimal_point
+from ..tasks.responses_api import REQUEST_COLUMN, request_as_chat
 from ..tasks.sources import read_file
 from ..tasks.table import Table
 from ..tasks.texts import COMPLETION_COLUMNS, is_chat, text_column, texts_in
@@ -32,9 +33,9 @@ logger = logging.getLogger(__name__)
 _USUAL_NAMES = {
     "completion": (*COMPLETION_COLUMNS, "output"),
     "reward": ("reward", "rewards", "score", "scores"),
-    "prompt": ("prompt", "question", "problem", "query", "input", "messages"),
-    "gold": ("gold", "answer", "ground_truth", "gt", "gts", "solution"),
-    "group": ("group", "group_id", "prompt_id", "uid"),
+    "prompt": ("prompt", "question", "problem", "query", "input", "messages", REQUEST_COLUMN),
+    "gold": ("gold", "answer", "ground_truth", "gt", "gts", "solution", "expected_answer"),
+    "group": ("group", "group_id", "prompt_id", "uid", "_ng_task_index"),
     "step": ("step", "gen_step"),
     "uncertainty": ("uncertainty",),
     "logprob": ("logprob", "mean_logprob"),
@@ -170,7 +171,7 @@ def _rollouts(table: Table, columns: Mapping[str, Any], decimal: str | None) -> 
                 for role, cell in shared.items()
             }
             prompt, step = (
-                prompt_as_text(own["prompt"]),
+                prompt_as_text(request_as_chat(own["prompt"])),
                 0 if math.isnan(numbers["step"][i]) else int(numbers["step"][i]),
             )
             by_prompt = (index if is_whole or not prompt else None, " ".join(prompt.split()))

@@ -5,11 +5,14 @@ import re
 from .choices import read_bare_list, read_choices
 from .math_extraction import boxed_answer
 from .option_texts import plain_text, without_option_texts
-from .tags import after_reasoning, answer_block
+from .parts import final_reply
+from .tags import answer_block
 from .transcript import Text
+from .words import LABELS, STATEMENTS
 
 _STATEMENT = re.compile(
-    r"(?<![A-Za-z])(?:answer|(?:correct|best) (?:option|choice))[* ]{0,4}(?:is\b:?|[:：])[\s*]*", re.I
+    rf"(?:(?:{LABELS}|(?<![A-Za-z])(?:correct|best) (?:option|choice))[* ]{{0,4}}(?:is\b:?|[:：])|{STATEMENTS})[\s*]*",
+    re.I,
 )
 _END_OF_STATEMENT = re.compile(r"\n|<\||\b(?:because|since|as|which|whereas|while)\b|\. (?!~)")
 _OPENING_LABEL = re.compile(r"\(?[A-Z](?:[.):]| -) ")
@@ -21,7 +24,7 @@ def extract_free_choices(completion: str, letters: str, prompt: Text | None = No
     """From the answer block, else the last box, else the last "the answer is", else a reply that is only an option."""
     if (block := answer_block(completion)) is not None:
         return read_choices(block, letters, prompt)
-    text = after_reasoning(completion)
+    text = final_reply(completion)
     boxed = without_option_texts(boxed_answer(text) or "", prompt)
     if read_bare_list(boxed, letters) or _OPENING_LABEL.match(plain_text(boxed).lstrip()):
         return read_choices(boxed, letters)

@@ -1,14 +1,19 @@
 """Finding the final answer in a maths completion, and in a gold as data sets store it."""
 
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import pairwise
+from typing import NamedTuple
 
 from .._utils.errors import InputError
 from .math_literals import split_option_label
 from .math_notation import MAX_LENGTH, as_number, normalize, spelling
-from .tags import after_reasoning, answer_block
+from .parts import final_reply
+from .tags import ANSWER_BLOCK
+from .words import LABELS, STATEMENTS
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
@@ -18,12 +23,17 @@ _WORD = re.compile(r"或者?|和|[^\W\d_]+")
 _OR = ("or", "或", "或者")
 _AND = ("and", "和")
 _CONCLUSION = re.compile(r"[\s$,.;\\\])]*(?:so|thus|hence|therefore|then|which|giving)\b", re.IGNORECASE)
-_ANSWER_LABEL = re.compile(r"(?<![A-Za-z])answer[*_ ]{0,4}[:：][*_\s]*", re.IGNORECASE)
+_LABEL = rf"(?:{LABELS})[*_ ]{{0,4}}[:：]"
 # GSM8K's marker, but not a Markdown heading such as "#### Step 2" or "#### 2. Add them".
-_HASHES = r"(?<!#)####(?!#) *(?![A-Za-z*# ]|\d+[.):] +[A-Za-z*])(?=\S)"
-_LAST_RESORT = re.compile(rf"{_HASHES}|(?<![A-Za-z])(?i:answer is)(?![A-Za-z])[:：*_\s]*")
+_HASHES = r"(?<!#)####(?!#) *(?![^\W\d_]|[*# ]|\d+[.):] +[A-Za-z*])(?=\S)"
+# A label starts a line or a sentence. Elsewhere, as in "to check the answer: ...", it is a loose phrase.
+_EXPLICIT = re.compile(
+    rf"(?:(?:^|[.!?] |。)[-#>*_ ]{{0,8}}(?:the |my )?{_LABEL}|final {_LABEL})[*_\s]*|{_HASHES}", re.I | re.M
+)
+_LOOSE = re.compile(rf"(?:{_LABEL}|(?:{STATEMENTS})[:：]?)[*_\s]*", re.IGNORECASE)
 _DISPLAYED = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*", re.DOTALL)
-_LEAD_IN = re.compile(r"^(?:(?!not |[A-Za-z]*n't )[A-Za-z,']+ ){1,12}(?:is|are|equals):? ")
+_LEAD_IN = re.compile(r"^(?:[A-Za-z,']+ ){1,12}(?:is|are|equals):? ")
+_DENIAL = re.compile(r"\b(?:not|never|cannot|false|wrong|incorrect|nobody|neither)\b|n't ", re.IGNORECASE)
 _AFTERTHOUGHT = re.compile(r"(?<=[\d$})\]*%])[.!] +(?=[A-Z])|,? (?:because|since) ")
 _SECOND_THOUGHT = re.compile(
     r"\b(?:or|but|could|might|maybe|perhaps|possibly|also|actually|wait|no|rather|instead|alternatively)\b", re.I
@@ -31,22 +41,31 @@ _SECOND_THOUGHT = re.compile(
 _END_TOKENS = re.compile(r"(?:\s*<[|｜/]?[A-Za-z][\w▁]*[|｜]?>){1,8}\s*$")
 
 
+class FinalAnswer(NamedTuple):
+    """`value` is `written` without a lead-in or a later remark. After a label, `rest` is all the text that follows."""
+
+    value: str = ""
+    written: str = ""
+    rest: str = ""
+
+
 def extract_math_answer(completion: str) -> str | None:
     """The final answer as written, or None if there is none.
 
-    Only text after the reasoning counts. The last box decides, even when it is empty or cut off. Failing that the
-    answer block does, then the last `Answer:` line, and then the last `#### ...` or "the answer is ...". Boxes that
-    stand in one list, as in a hedge, give a list, which is right only if the gold is that list.
+    Only the reply after the reasoning counts, without tool calls and their results. Its last explicit answer decides:
+    a box, even one that is empty or cut off, an answer block, an `Answer:` line or `#### ...`. With none of those, the
+    last "the answer is ..." does. Boxes that stand in one list, as in a hedge, give a list, which is right only if
+    the gold is that list.
 
     Args:
         completion: The model's text.
     """
-    text = after_reasoning(completion)
-    answer = boxed_answer(text)
-    if answer is None:
-        block = answer_block(text)
-        answer = stated_answer(block or text) or _first_statement(block or "")
-    return answer.strip() or None
+    return final_answer(completion).value or None
+
+
+def final_answer(completion: str) -> FinalAnswer:
+    reply = final_reply(completion)
+    return _explicit_answer(reply) or _stated(reply, _LOOSE) or FinalAnswer()
 
 
 def boxed_answer(text: str) -> str | None:
@@ -54,17 +73,10 @@ def boxed_answer(text: str) -> str | None:
     return _last_boxes(text, _joins_a_list)
 
 
-def stated_answer(text: str) -> str | None:
-    """What follows the last `Answer:`, or failing that the last `####` or "the answer is"."""
-    labels = list(_ANSWER_LABEL.finditer(text)) or list(_LAST_RESORT.finditer(text))
-    line = _DISPLAYED.match(text, labels[-1].end()) if labels else None
-    return _first_statement(line[0]) if line else None
-
-
 def gold_math_answer(gold: object) -> str:
     """One bare string, from a number, LaTeX, a worked solution, a list of parts or verl's `reward_model` mapping."""
     answer = _gold_text(gold)
-    if not normalize(answer):
+    if not re.search(r"[^\s$]", answer):
         raise InputError(f"The gold {gold!r} holds no maths answer.")
     return answer
 
@@ -72,16 +84,56 @@ def gold_math_answer(gold: object) -> str:
 def _gold_text(gold: object) -> str:
     if isinstance(gold, Mapping):
         return next((_gold_text(gold[key]) for key in ("ground_truth", "answer", "value") if key in gold), "")
-    if isinstance(gold, list | tuple):
-        return ", ".join(_gold_text(part) for part in gold)
+    if isinstance(gold := json_list(gold), list | tuple):
+        is_matrix = len(gold) > 1 and all(isinstance(row, list | tuple) and len(row) > 1 for row in gold)
+        parts = [f"[{_gold_text(row)}]" if is_matrix else _gold_text(row) for row in gold]
+        return f"[{', '.join(parts)}]" if is_matrix else ", ".join(parts)
     if gold is None or (isinstance(gold, float) and math.isnan(gold)):
         return ""
-    text = str(gold)
+    text = str(gold).strip()
+    reply = final_reply(text)
     # A solution's boxes are all parts of its answer, unless a later one is derived from an earlier one.
     boxed = _last_boxes(text, lambda between: not _CONCLUSION.match(between))
     if boxed is not None:
         return boxed.strip()
-    return (answer_block(text) or stated_answer(text) or text.rpartition("####")[2]).strip()
+    if blocks := ANSWER_BLOCK.findall(reply):
+        return str(blocks[-1]).strip()
+    stated = _stated(text, _EXPLICIT) or _stated(text, _LOOSE)
+    return stated.value if stated else text.rpartition("####")[2].strip() if text.count("#") == 4 else text
+
+
+def json_list(gold: object) -> object:
+    """A list of texts that is written as JSON, as in Skywork-OR1. Anything else stays, so `[2, 9]` is an interval."""
+    if isinstance(gold, str) and re.match(r'\s*\[\s*"', gold):
+        with suppress(ValueError, RecursionError):
+            return json.loads(gold)
+    return gold
+
+
+def _explicit_answer(text: str) -> FinalAnswer | None:
+    block, box = (next(reversed(list(pattern.finditer(text))), None) for pattern in (ANSWER_BLOCK, _BOX))
+    end = max(block.end() if block else 0, _read_box(text, box.end())[1] if box else 0)
+    if stated := _stated(text, _EXPLICIT, end):
+        return stated
+    if box and not (block and block.start() > box.start()):
+        boxed = (boxed_answer(text) or "").strip()
+        if boxed or text[box.end() : end].strip("{ ") != "}":
+            return FinalAnswer(boxed, boxed)
+        # An empty box takes back an earlier box, but beside another kind of answer it is only a mention.
+        earlier = text[: box.start()]
+        return FinalAnswer() if _BOX.search(earlier) else _explicit_answer(earlier) or FinalAnswer()
+    if block is None:
+        return None
+    stated = _stated(block[1], _EXPLICIT) or _stated(block[1], _LOOSE)
+    return FinalAnswer(stated.value if stated else _first_statement(block[1]), block[1].strip())
+
+
+def _stated(text: str, labels: re.Pattern[str], start: int = 0) -> FinalAnswer | None:
+    """What follows the last label that has anything after it."""
+    for label in reversed(list(labels.finditer(text, start))[-2:]):
+        if (line := _DISPLAYED.match(text, label.end())) and line[0].strip():
+            return FinalAnswer(_first_statement(line[0]), _without_end_tokens(line[0]), text[label.end() :])
+    return None
 
 
 def _read_box(text: str, start: int) -> tuple[str | None, int]:
@@ -131,10 +183,16 @@ def _joins_a_list(between: str) -> bool:
     return is_listed and all(word in _AND or len(word) == 1 for word in words)
 
 
+def _without_end_tokens(text: str) -> str:
+    return (text if len(text) > MAX_LENGTH else _END_TOKENS.sub("", text)).strip()
+
+
 def _first_statement(text: str) -> str:
     """Without a lead-in such as "The total is", an end token, or a later remark that does not take the answer back."""
     text = text.strip()
     if len(text) > MAX_LENGTH:
         return text
-    first, *rest = _AFTERTHOUGHT.split(text := _END_TOKENS.sub("", text), maxsplit=1)
-    return _LEAD_IN.sub("", text if rest and _SECOND_THOUGHT.search(rest[0]) else first)
+    first, *rest = _AFTERTHOUGHT.split(text := _without_end_tokens(text), maxsplit=1)
+    text = text if rest and _SECOND_THOUGHT.search(rest[0]) else first
+    lead_in = _LEAD_IN.match(text)
+    return text[lead_in.end() :] if lead_in and not _DENIAL.search(lead_in[0]) else text

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import re
 import threading
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
@@ -11,12 +12,16 @@ from typing import Any, NamedTuple
 from .math_literals import is_literal, literal_verdict, split_option_label, with_cases_apart
 from .math_notation import MAX_LENGTH, as_number, normalize, spelling, value_and_unit
 from .math_process import MathProcess, WorkerDiedError
+from .math_tokens import differ_in_one_number, has_numbers_side_by_side, is_expression, tokens
 from .math_words import bare_value, powers_differ
+from .words import content_words, words_in
 
 logger = logging.getLogger(__name__)
 
 Fingerprint = Sequence[Any]  # a kind, a relative tolerance, and the logarithms of some values: see math_fingerprints.py
 _ATTEMPTS = 3
+_DECIMAL_COMMA = re.compile(r"^([-+]?\d+),(?=\d+(?:\\%)?$)")
+_FOREIGN_LETTER = re.compile(r"[^\W\d_A-Za-z\u0370-\u03ff\u2100-\u214f]")  # but not Greek, or a symbol such as ℝ
 
 
 class MathClass(NamedTuple):
@@ -46,7 +51,22 @@ class MathGrader:
             if _spelt_alike(gold, answer):
                 return True
             (gold, gold_unit), (answer, unit) = read(gold), read(answer)
-            return not powers_differ(gold_unit, unit) and self._compare(gold, answer, loaded)
+            if not gold or powers_differ(gold_unit, unit):
+                return False
+            if gold_unit and not is_expression(gold) and (unit or words_in(gold)):  # as in 3 ft 5 in
+                return tokens(gold + gold_unit) == tokens(answer + unit)
+            if not _has_the_golds_words(gold_unit, answer, unit):
+                return False
+            whole = self._compare(gold, answer, loaded)
+            # A list such as "0.5, 1/2" gives one answer in several spellings.
+            parts = [normalize(part) for part in gold.split(", ")]
+            if (
+                whole is False
+                and len(set(parts)) == len(parts) > 1
+                and not re.search(r"^[(\[]|\\[{]|,", gold[:2] + answer)
+            ):
+                return all(self._compare(part, answer, loaded) for part in parts)
+            return whole
 
         verdicts = {pair: verdict(*pair) for pair in dict.fromkeys(pairs)}
         return [verdicts[pair] for pair in pairs]
@@ -76,7 +96,7 @@ class MathGrader:
         if (number := as_number(answer.removesuffix(r"\%"))) is not None:
             values = (number, number / 100) if answer.endswith("%") else (number,)
             return [_number_fingerprint(value, is_rounded="." in answer) for value in values]
-        if len(answer) > MAX_LENGTH or is_literal(answer):
+        if len(answer) > MAX_LENGTH or is_literal(answer) or not is_expression(answer):
             return [*spelt, ("literal", 0)]  # these are compared without the worker
         return spelt + (self._ask("fingerprints", answer) or [])
 
@@ -91,12 +111,17 @@ class MathGrader:
         gold = normalize(gold_value) if gold_label and gold_value else gold
         answer = normalize(value) if label and value else answer
         if as_number(gold.removesuffix(r"\%")) is not None:
-            answer = _bare(answer)
+            answer = _DECIMAL_COMMA.sub(r"\1.", _bare(answer))
         verdict = True if _spelt_alike(gold, answer) else literal_verdict(gold, answer)
         if verdict is None:
             verdict = _number_verdict(gold, answer)
         if verdict is not None:
             return verdict
+        if not is_expression(gold):
+            return tokens(gold) == tokens(answer)
+        # math-verify would add the numbers, drop the letters, and overlook a number that it does not use.
+        if has_numbers_side_by_side(answer) or _FOREIGN_LETTER.search(answer) or differ_in_one_number(gold, answer):
+            return False
         gold, answer = with_cases_apart(gold, answer)
         # A gold gets a second try, since one stall of the machine would otherwise cost all its answers their reward.
         for text, tries in ((gold, 2), (answer, 1)):
@@ -157,6 +182,18 @@ def _value_part(answer: str) -> str:
 def _bare(answer: str) -> str:
     bare = bare_value(answer)
     return answer if bare == answer else normalize(bare)
+
+
+def _has_the_golds_words(gold_unit: str, answer: str, unit: str) -> bool:
+    """A gold's words count unless they are a known unit. In brackets they are a note, which an answer may leave out."""
+
+    def stems(text: str) -> list[str]:
+        return sorted(word.removesuffix("s") for word in content_words(text))
+
+    wanted = stems(gold_unit)
+    if not wanted or (gold_unit.lstrip().startswith("(") and not stems(unit)):
+        return True
+    return wanted == stems(unit if _bare(answer) == answer else f"{answer} {unit}")
 
 
 def _spelt_alike(gold: str, answer: str) -> bool:

@@ -94,7 +94,7 @@ def _compare_ratios(gold: str, answer: str) -> bool | None:
 
 
 def _compare_words(gold: str, answer: str) -> bool | None:
-    """Two lists of words are equal if they have the same items, whatever the case."""
+    """Two lists of words, whatever the case. A longer one keeps its order, unless the gold joins it with "and"."""
     texts = [re.sub(rf"{TEXT}\{{([^{{}}]*)\}}", r"\1", text) for text in (gold, answer)]
     if not all(_WORDS.fullmatch(text) and _LONG_WORD.search(text) for text in texts):
         return None
@@ -102,7 +102,8 @@ def _compare_words(gold: str, answer: str) -> bool | None:
         words = [set(re.findall(r"\w{3,}", text.lower())) for text in texts]
         return None if words[0] == words[1] else False
     items = [[re.sub(r"\W", "", item) for item in re.split(r",? and |,", text.lower())] for text in texts]
-    return items[0] == items[1] if texts[0].startswith("(") else sorted(items[0]) == sorted(items[1])
+    is_set = not texts[0].startswith("(") and (" and " in texts[0] or len(items[0]) == 2)
+    return sorted(items[0]) == sorted(items[1]) if is_set else items[0] == items[1]
 
 
 def with_cases_apart(gold: str, answer: str) -> tuple[str, str]:

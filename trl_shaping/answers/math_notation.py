@@ -11,11 +11,44 @@ MAX_LENGTH = 2000  # of an answer in characters; a longer one is only compared a
 
 _THOUSANDS = r"[1-9]\d{0,2}(?:[, ]\d{3})+"
 _SYMBOLS = {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "…": "..."}
-_SYMBOLS |= {"≤": r"\le ", "≥": r"\ge ", "≠": r"\neq ", "±": r"\pm ", "∪": r"\cup "}
+_SYMBOLS |= {"≤": r"\le ", "≥": r"\ge ", "≠": r"\neq ", "±": r"\pm ", "∪": r"\cup ", "′": "'", "″": '"'}
 _TRANSLATION = str.maketrans(_SYMBOLS) | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # and full-width forms
 _FUNCTIONS = "(?:sqrt|exp|ln|log|(?:arc)?(?:sin|cos|tan)h?)(?! [a-z]{3})"  # but not in "5 log cabins"
 _NAMES = f"{_FUNCTIONS}|pi|theta|alpha|beta|gamma|lambda|omega|phi"
 _DOTS = r"(?:\.\.\.|\\[lc]?dots)"
+_MATRIX = r"\\begin{pmatrix}\1\\end{pmatrix}"
+# Commands that change only the look. The braces of their argument stay.
+_LOOKS = (
+    r"\\(?:(?:text)?color(?:box)?(?:\[\w+\])?|[hv]?phantom|hspace\*?) ?\{[^{}]*\}"
+    r"|\\(?:tiny|small|normalsize|large|Large|LARGE"
+    r"|huge|Huge|(?:footnote|script)size|(?:text|script)style|[bB]igg?[lr]?|bf|it|rm|sf|tt|emph|underline|math(?:it|sf|tt)"
+    r"|boxed|fbox|(?:mathbf|boldsymbol|bm)(?=\{(?:[-\d]|\\[dt]?frac|\\sqrt)))(?![A-Za-z])"
+)
+
+
+def _digits(number: re.Match[str]) -> str:
+    return re.sub(r"\D", "", number[0])
+
+
+def _as_matrix(rows: list[str]) -> str:
+    return r"\begin{pmatrix}" + r"\\".join(row.replace(",", "&") for row in rows) + r"\end{pmatrix}"
+
+
+def _rows_as_matrix(nested: re.Match[str]) -> str:
+    rows = re.findall(r"\[(.*?)\]", nested[1])
+    is_rectangle = len({row.count(",") for row in rows}) == 1 and not re.search(
+        r"['\"(]", nested[1].replace("sqrt(", "")
+    )
+    return _as_matrix(rows) if is_rectangle else nested[0]
+
+
+def _without_outer_braces(grouped: re.Match[str]) -> str:
+    """Those that a removed command leaves. `{1, 2}` is a set in plain text."""
+    return grouped[0] if "," in grouped[1] and grouped[1][0] not in "([" else grouped[1]
+
+
+def _column_as_matrix(transposed: re.Match[str]) -> str:
+    return _as_matrix(transposed[1].split(","))
 
 
 def _unstyled(characters: re.Match[str]) -> str:
@@ -34,15 +67,21 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"[¼-¾⅐-⅞]", lambda fraction: f" {_unstyled(fraction)}"),
     (r"⁻?[⁰¹²³⁴-⁹]+", lambda power: f"^{{{_unstyled(power)}}}"),
     (r"[₀-₉]+", lambda base: f"_{{{_unstyled(base)}}}"),
-    (r"(?<=\d)(?:(?:,\\!|\{,\})\s*|\\,)(?=\d{3}(?!\d))", ""),  # LaTeX's digit separators
+    (r"\{\\(?:rm|it) ?(?=[A-Za-z]{1,20}\})(?!(?:st|nd|rd|th)\})", r"\\mathrm{"),
+    (_LOOKS, ""),
+    (r"\\(?:boldsymbol|bm)(?![A-Za-z])", r"\\mathbf"),
+    (r"(?<![\d.])[1-9]\d{0,2}(?:(?:(?:,\\!|\{,\})\s*|\\,)\d{3})+(?!\d)", _digits),  # LaTeX's digit separators
+    (r"(?<=\d)\\,(?=\d{3}(?!\d))", ""),
+    (r"(?<![\d.])(\d+|[1-9]\d{0,2}(?:\.\d{3})+)\{,\}(?=\d)", lambda whole: f"{_digits(whole)}."),  # a decimal comma
     (r"\\?\$|(?<!\\)\\[()\[\]]|`|[€£¥₹]|\\(?:euro|pounds|displaystyle|left|right)(?![A-Za-z])", ""),
     (r"(?<!\\)\\[,;:! ]|\\q?quad(?![A-Za-z])|~", " "),
     (r"\s+", " "),
     (r"(?<!\d)(\d*)\.(\d*)(\\(?:overline|bar) ?(?:\{\d+\}|\d)|(?:\\dot ?\{\d\}\d*){1,2}|(?<=\.)\(\d+\))", _repeating),
     (rf"(?<!\d)(\d*)\.(\d{{0,6}}?)(\d(?=\d\d)|\d{{2,9}}?)\3+ ?{_DOTS}", _repeating),
+    (r"^(?:\{ ?)+((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?)(?: ?\})+$", _without_outer_braces),
     (r"(?<![\w)}])\*\*(?! )([^*]+)\*\*(?![\w(])", r"\1"),  # Markdown emphasis
     (r"^[ *_]+|(?<![\^_])[ *_.。]+$", ""),  # the same around the whole answer, and a full stop
-    (r"(?:\^ ?\{ ?\\circ ?\}|\^ ?\\circ|°|\\degree)(?: ?[CF]$)?", ""),
+    (r"(?:\^ ?\{ ?\\circ ?\}|\^ ?\\circ|°|\\degree)(?: ?[CF]$)?(?=(\d)?)", lambda sign: " " * bool(sign[1])),
     (r"\\[dtc]frac", r"\\frac"),
     (rf"{TEXT}\{{ ?per ?cent ?\}}|(?<=\d) per ?cent\b|(?<!\\)%", r"\\%"),
     (r" \\%", r"\\%"),
@@ -54,6 +93,10 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\^ ?(-(?:[\d.]+|[A-Za-z]))", r"^{\1}"),
     (r"(?<=\d) ?[xX*] ?(?=10\^)", r"\\times"),
     (r"(?<![A-Za-z]{2})(?<=[A-Za-z])['′]+(?![a-z])", lambda primes: "^{" + r"\prime" * len(primes[0]) + "}"),
+    (r"(?:[(\[] ?)?\\begin\{(?:(?:small)?matrix\}|array\} ?\{[lcr ]*\})(.*?)\\end\{\w+\}(?: ?[)\]])?", _MATRIX),
+    (r"\\begin\{[bB]matrix\}(.*?)\\end\{\w+\}", _MATRIX),
+    (r"^(?:(?:\w+\.)?(?:Matrix|array)\()?\[ ?((?:\[[^\[\]]+\],? ?)+)\]\)?$", _rows_as_matrix),
+    (r"^[(\[]([^()\[\]]+,[^()\[\]]+)[)\]]\^\{? ?(?:T|\\top|\\intercal|\\\w+\{T\})\}?$", _column_as_matrix),
     (r"<=", r"\\le "),
     (r">=", r"\\ge "),
 ]
@@ -103,6 +146,10 @@ def _with_braces(text: str) -> str:
         elif character == ")" and waiting and (start := waiting.pop()) in opened:
             characters[start], characters[position] = "{", "}"
     return "".join(characters)
+
+
+def without_text_commands(answer: str) -> str:
+    return " ".join(re.sub(rf"{TEXT}\{{([^{{}}]*)\}}", r" \1 ", answer).split())
 
 
 def spelling(answer: str) -> str:

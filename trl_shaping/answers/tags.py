@@ -1,21 +1,26 @@
-"""The `<think>` and `<answer>` blocks."""
+"""The `<answer>` block, and the reasoning before it."""
 
 import re
 
-_THINK_TAG = re.compile(r"</?think>")
+from .parts import REASONING, REPLY, parts_of, texts_of, without_reasoning_marks
+
 _ANSWER_TAG = re.compile(r"</?answer>")
-_BODY = r"(?:(?!</?(?:think|answer)>).)*+"
-_ANSWER_BLOCK = re.compile(rf"<answer>({_BODY})</answer>", re.DOTALL)
-_WELL_FORMED = re.compile(rf"\s*<think>{_BODY}</think>\s*<answer>{_BODY}</answer>\s*", re.DOTALL)
+ANSWER_BLOCK = re.compile(r"<answer>((?:(?!</?answer>).)*+)</answer>", re.DOTALL)
 
 
 def is_think_answer_format(completion: str) -> bool:
-    """Whether the text is one think block, then one answer block, with only white space around them.
+    """Whether the text is one block of reasoning, then one answer block, with only white space around them.
+
+    The reasoning may be in `<think>` tags, or in the marks of another model family.
 
     Args:
         completion: The model's text.
     """
-    return _WELL_FORMED.fullmatch(completion) is not None
+    parts = parts_of(completion)
+    if [part.kind for part in parts] != [REASONING, REPLY] or not parts[0].is_whole:
+        return False
+    is_plain = without_reasoning_marks(parts[0].text) == parts[0].text and not _ANSWER_TAG.search(parts[0].text)
+    return is_plain and ANSWER_BLOCK.fullmatch(parts[1].text.strip()) is not None
 
 
 def think_answer(reasoning: str, answer: str) -> str:
@@ -23,39 +28,21 @@ def think_answer(reasoning: str, answer: str) -> str:
 
 
 def answer_block(completion: str) -> str | None:
-    """The inside of the last complete answer block that is outside the reasoning."""
-    blocks = [block for part in _outside_reasoning(completion) for block in _ANSWER_BLOCK.findall(part)]
+    """The inside of the last complete answer block that is outside the reasoning and the tools' texts."""
+    blocks = [block for text in texts_of(completion, REPLY) for block in ANSWER_BLOCK.findall(text)]
     return blocks[-1] if blocks else None
 
 
-def after_reasoning(completion: str) -> str:
-    """What follows the last think block. Unfinished reasoning is followed by nothing."""
-    rest = completion.rpartition("</think>")[2]
-    return "" if "<think>" in rest else rest
-
-
 def reasoning_of(completion: str) -> str:
-    """The think blocks, or if they are blank the rest of the text. Never an answer block, and never a tag."""
+    """The reasoning, or if that is blank the reply. Never an answer block, and never a tag."""
     # An answer block that was cut off runs to the end of the text.
-    outside = [_ANSWER_BLOCK.sub("", part).partition("<answer>")[0] for part in _outside_reasoning(completion)]
-    return think_blocks(completion) or _without_answers(outside)
+    replies = [ANSWER_BLOCK.sub("", text).partition("<answer>")[0] for text in texts_of(completion, REPLY)]
+    return think_blocks(completion) or _without_answers(replies)
 
 
 def think_blocks(completion: str) -> str:
-    tags = _THINK_TAG.findall(completion)
-    first, *rest = _THINK_TAG.split(completion)
-    inside = [part for tag, part in zip(tags, rest, strict=True) if tag == "<think>"]
-    is_opened_by_prompt = tags[:1] == ["</think>"]
-    return _without_answers([first, *inside] if is_opened_by_prompt else inside)
+    return _without_answers(list(map(without_reasoning_marks, texts_of(completion, REASONING))))
 
 
-def _without_answers(parts: list[str]) -> str:
-    return "\n".join(_ANSWER_TAG.sub("", _ANSWER_BLOCK.sub("", part)).strip() for part in parts).strip()
-
-
-def _outside_reasoning(completion: str) -> list[str]:
-    tags = _THINK_TAG.findall(completion)
-    first, *rest = _THINK_TAG.split(completion)
-    opened_by_prompt = tags[:1] == ["</think>"]
-    after_closing_tags = [part for tag, part in zip(tags, rest, strict=True) if tag == "</think>"]
-    return after_closing_tags if opened_by_prompt else [first, *after_closing_tags]
+def _without_answers(texts: list[str]) -> str:
+    return "\n".join(_ANSWER_TAG.sub("", ANSWER_BLOCK.sub("", text)).strip() for text in texts).strip()

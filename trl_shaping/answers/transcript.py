@@ -2,14 +2,17 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from itertools import chain
 from typing import TYPE_CHECKING, Any
+
+from .parts import REPLY, RESULT, ParsedText, Part, after_prompt, message_parts, parsed_reasoning, parts_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 Text = str | Sequence[Mapping[str, Any]]  # a string or chat messages
 
-_PROMPT_TAIL_TOKENS = 16  # enough for "<think>" and line breaks, even at one character a token
+_PROMPT_TAIL_TOKENS = 40  # enough for a mark and line breaks, even at one character a token
 
 
 def decode_completions(
@@ -18,7 +21,7 @@ def decode_completions(
     completion_ids: Sequence[Sequence[int]],
     end_ids: Collection[int],
 ) -> list[str]:
-    """Each completion with its special tokens, without its end tokens, and with a `<think>` that the prompt opened."""
+    """Each completion with its special tokens, without its end tokens, and with reasoning that the prompt opened."""
 
     @cache
     def decode(ids: tuple[int, ...]) -> str:
@@ -26,7 +29,21 @@ def decode_completions(
 
     tails = [decode(tuple(ids[-_PROMPT_TAIL_TOKENS:])) for ids in prompt_ids]
     texts = [decode(tuple(token for token in ids if token not in end_ids)) for ids in completion_ids]
-    return [_with_opened_think(tail, text) for tail, text in zip(tails, texts, strict=True)]
+    return list(map(after_prompt, tails, texts))
+
+
+def joined_turns(turns: Sequence[str]) -> str:
+    """A tool call or reasoning ends with its turn, also where its closing mark was an end token."""
+    return turns[0] if len(turns) == 1 else ParsedText("".join(turns), chain(*map(parts_of, turns)))
+
+
+def with_parsed_parts(text: str, completion: Text) -> str:
+    """The text with the parts of TRL's messages, if its parser found reasoning or calls whose marks we do not know."""
+    if isinstance(completion, str) or not any(m.get("tool_calls") or parsed_reasoning(m) for m in completion):
+        return text
+    parsed = parts_of(rebuild_completion(None, completion))
+    unseen = {part.kind for part in parsed} - {RESULT, REPLY} - {part.kind for part in parts_of(text)}
+    return ParsedText(text, parsed) if unseen else text
 
 
 def rebuild_completion(prompt: Text | None, completion: Text) -> str:
@@ -36,14 +53,15 @@ def rebuild_completion(prompt: Text | None, completion: Text) -> str:
     else:
         tail = message_text(prompt[-1]) if prompt and prompt[-1].get("role") == "assistant" else ""
     if isinstance(completion, str):
-        return _with_opened_think(tail, completion)
-    turns = [message for message in completion if message.get("role", "assistant") == "assistant"]
-    text = "".join(_parsed_reasoning(turn) + message_text(turn) for turn in turns)
-    return text if turns and _parsed_reasoning(turns[0]) else _with_opened_think(tail, text)
-
-
-def _with_opened_think(prompt_tail: str, text: str) -> str:
-    return f"<think>{text}" if prompt_tail.rstrip().endswith("<think>") else text
+        return after_prompt(tail, completion)
+    text, parts = "", list[Part]()
+    for message in completion:
+        reasoning, content = parsed_reasoning(message), message_text(message)
+        content = content if parts or reasoning is not None else after_prompt(tail, content)
+        parts += message_parts(message, content)
+        if message.get("role", "assistant") == "assistant":
+            text += content if reasoning is None else f"<think>{reasoning}</think>{content}"
+    return ParsedText(text, parts)
 
 
 def message_text(message: Mapping[str, Any]) -> str:
@@ -58,11 +76,3 @@ def prompt_as_text(prompt: object) -> str:
     if len(prompt) == 1:
         return message_text(prompt[0])
     return "\n\n".join(f"{message.get('role')}: {message_text(message)}" for message in prompt)
-
-
-def _parsed_reasoning(message: Mapping[str, Any]) -> str:
-    """The think block that a tokenizer's response template moved into a field of its own."""
-    for field in ("reasoning_content", "thinking"):
-        if message.get(field) is not None:
-            return f"<think>{message[field]}</think>"
-    return ""

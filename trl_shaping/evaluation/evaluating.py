@@ -38,6 +38,7 @@ class EvalArguments:
     max_questions: int | None = setting(None, "Use a fixed sample of each task's questions.")
     grader: str | None = setting(None, "set, choice, math, or any reward function, named as in `train`.")
     correct_threshold: float | None = setting(None, "The least reward that counts as correct. By default 1.")
+    strict: bool | None = setting(None, "With the math grader, accept only units and the gold's or question's words.")
     trained_on: str | None = setting(None, "mctaco or mmlu_multi. Exact match on the other is reported as EM-OOD.")
 
 
@@ -87,7 +88,7 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
         for task in tasks:
             file = folder / "samples" / f"{file_name(task.label)}.jsonl"
             samples = task.samples or sample(model, task.questions, task.num_samples, file)
-            results[task.label] = score_task(task.label, task.grader, task.questions, samples)
+            results[task.label] = score_task(task.label, task.grader, task.questions, samples, task.strict)
             if sampled:
                 results[task.label].summary["new_token_limit"] = token_limits(model, task.questions)
         overall = averages(results, args.trained_on)
@@ -110,7 +111,7 @@ def _load_tasks(args: EvalArguments, model: LocalModel) -> list[EvalTask]:
         raise InputError("With several tasks, give each its file, as in '{name: aime24, completions: FILE}'.")
     shared = {
         name: getattr(args, name)
-        for name in ("completions", "column", "num_samples", "max_questions", "grader", "correct_threshold")
+        for name in ("completions", "column", "num_samples", "max_questions", "grader", "correct_threshold", "strict")
     }
     defaults = {name: value for name, value in (shared | {"path": args.dataset_path}).items() if value is not None}
     if lacks_chat_template(model.model_name_or_path or None, model.trust_remote_code):

@@ -9,8 +9,9 @@ from tqdm.auto import tqdm
 from .._utils.errors import InputError
 from ..answers.choices import extract_choices, gold_choices, option_letters
 from ..answers.free_choices import extract_free_choices
-from ..answers.math_extraction import extract_math_answer, gold_math_answer
-from ..answers.math_grader import shared_grader
+from ..answers.math_extraction import gold_math_answer
+from ..answers.math_verdicts import grade_maths
+from ..tasks.prompts import question_of
 from .samples import Question
 
 GRADERS = ("set", "choice", "math")
@@ -38,17 +39,18 @@ def check_golds(grader: str, golds: Sequence[str], task: str) -> None:
             raise InputError(f"{task}, question {number}: {error}") from error
 
 
-def grade(grader: str, questions: Sequence[Question], texts: Sequence[Sequence[str]], task: str) -> list[list[Graded]]:
+def grade(
+    grader: str, questions: Sequence[Question], texts: Sequence[Sequence[str]], task: str, strict: bool = False
+) -> list[list[Graded]]:
     rows = tqdm(zip(questions, texts, strict=True), f"Grading {task}", len(questions), delay=2)
     if grader == "math":
-        return [_grade_maths(question.gold, row) for question, row in rows]
+        return [_grade_maths(question, row, strict) for question, row in rows]
     return [[_grade_options(question, text, is_strict=grader == "set") for text in row] for question, row in rows]
 
 
-def _grade_maths(gold: str, texts: Sequence[str]) -> list[Graded]:
-    answers = [extract_math_answer(text) for text in texts]
-    verdicts = shared_grader.grade([(gold_math_answer(gold), answer or "") for answer in answers])
-    return list(map(Graded, answers, verdicts))
+def _grade_maths(question: Question, texts: Sequence[str], strict: bool) -> list[Graded]:
+    asked = [question_of(question.prompt)] * len(texts) if strict else None
+    return [Graded(*result) for result in grade_maths(texts, [question.gold] * len(texts), asked)]
 
 
 def _grade_options(question: Question, text: str, is_strict: bool) -> Graded:

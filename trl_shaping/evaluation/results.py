@@ -39,10 +39,14 @@ class TaskResult:
 
 
 def score_task(
-    name: str, grader: str | RewardGrader, questions: Sequence[Question], samples: Sequence[Texts]
+    name: str, grader: str | RewardGrader, questions: Sequence[Question], samples: Sequence[Texts], strict: bool = False
 ) -> TaskResult:
     golds, texts = [question.gold for question in questions], [[text for text, _ in row] for row in samples]
-    graded = grade(grader, questions, texts, name) if isinstance(grader, str) else grader.grade(questions, texts, name)
+    graded = (
+        grade(grader, questions, texts, name, strict)
+        if isinstance(grader, str)
+        else grader.grade(questions, texts, name)
+    )
     verdicts = [[bool(one.is_correct) for one in row] for row in graded]
     fewest, most = min(map(len, verdicts)), max(map(len, verdicts))
     sizes = sorted({2**power for power in range(fewest.bit_length())} | {fewest})
@@ -56,6 +60,7 @@ def score_task(
     flat, endings = [one for row in graded for one in row], [ending for row in samples for _, ending in row]
     summary: dict[str, Any] = {
         "grader": grader if isinstance(grader, str) else grader.name,
+        **({"strict": True} if strict and grader == "math" else {}),
         "questions": len(questions),
         "samples": len(flat),
         "unreadable": fmean(one.answer is None for one in flat) if isinstance(grader, str) else None,

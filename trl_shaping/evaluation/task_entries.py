@@ -36,6 +36,7 @@ class Entry:
     completions: str | None = None
     column: str | None = None
     correct_threshold: float = 1.0
+    strict: bool = False
 
     def __post_init__(self) -> None:
         counts = {"num_samples": self.num_samples, "max_questions": self.max_questions}
@@ -52,6 +53,7 @@ class EvalTask:
     num_samples: int
     file: str | None  # of existing completions
     samples: list[Texts] | None  # from that file
+    strict: bool
 
 
 def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
@@ -72,6 +74,8 @@ def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
     if reward is not None:
         reward.check(rows)
     grader = reward or _built_in_grader(name, own.grader, rows)
+    if own.strict and grader != "math" and "strict" in given:
+        raise InputError(f"strict is a setting of the math grader, which '{name}' does not use.")
     if texts is not None:
         questions, samples = merge_samples(questions, texts)
 
@@ -82,7 +86,9 @@ def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
     if own.completions and samples is None:
         samples = read_for(questions, own.completions, own.column)
     label = str(own.label or (Path(name).stem if is_file_name(name) else name))
-    return EvalTask(label, grader, questions, own.num_samples or _PAPERS_SAMPLES.get(name, 1), own.completions, samples)
+    return EvalTask(
+        label, grader, questions, own.num_samples or _PAPERS_SAMPLES.get(name, 1), own.completions, samples, own.strict
+    )
 
 
 def _built_in_grader(name: str, chosen: str | None, rows: Dataset) -> str:

@@ -5,18 +5,16 @@ An unreadable answer is wrong, never None: TRL would count None as 0, which beat
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from .._utils.errors import InputError
 from .._utils.ranks import world_size
 from ..answers.choices import extract_choices, gold_choices, option_letters
-from ..answers.math_extraction import extract_math_answer, gold_math_answer
-from ..answers.math_grader import shared_grader
+from ..answers.math_verdicts import grade_maths
 from ..answers.tags import is_think_answer_format
 from ..answers.transcript import Text
+from ..tasks.prompts import question_of
 from .inputs import completion_texts, require_golds
-
-T = TypeVar("T")
 
 
 def set_correctness_reward(
@@ -47,7 +45,7 @@ def set_correctness_reward(
         prompts or [""] * len(golds),
         strict=True,
     )
-    read_golds = _each_read_once(gold_choices, golds)
+    read_golds = {key: gold_choices(gold) for key, gold in {repr(g): g for g in golds if g is not None}.items()}
     return [None if gold is None else _set_score(text, read_golds[repr(gold)], *row) for text, gold, *row in rows]
 
 
@@ -73,7 +71,7 @@ def exact_set_reward(
 def think_answer_format_reward(
     prompts: Sequence[Text] | None = None, completions: Sequence[Text] = (), **kwargs: Any
 ) -> list[float]:
-    """1 for exactly one think block and then one answer block, with only white space around them, and -1 otherwise.
+    """1 for one block of reasoning and then one answer block, with only white space around them, and -1 otherwise.
 
     Args:
         prompts: The prompts, as strings or chats.
@@ -88,6 +86,7 @@ def math_correctness_reward(
     completions: Sequence[Text] = (),
     *,
     log_metric: Callable[[str, float], None] | None = None,
+    strict: bool = False,
     **kwargs: Any,
 ) -> list[float | None]:
     """1 if the final answer equals the gold, and 0 otherwise, also if it hits the grader's time or memory limit.
@@ -96,6 +95,7 @@ def math_correctness_reward(
         prompts: The prompts, as strings or chats.
         completions: The completions, as strings or chats.
         log_metric: TRL's function for logging a metric. It gets the number of answers that hit a limit.
+        strict: Pay an answer only if each word in it is a known unit, or is in the gold or the question.
         **kwargs: The data's columns. The gold is `answer`, or else `solution`.
 
     Examples:
@@ -104,10 +104,10 @@ def math_correctness_reward(
     """
     golds = require_golds("math_correctness_reward", kwargs, len(completions))
     texts = completion_texts(prompts, completions, **kwargs)
-    read_golds = _each_read_once(gold_math_answer, golds)
-    answers = {text: extract_math_answer(text) or "" for text in set(texts)}
-    pairs = {i: (read_golds[repr(gold)], answers[texts[i]]) for i, gold in enumerate(golds) if gold is not None}
-    verdicts = dict(zip(pairs, shared_grader.grade(list(pairs.values())), strict=True))
+    graded = [i for i, gold in enumerate(golds) if gold is not None]
+    questions = [question_of(prompts[i]) if prompts else "" for i in graded] if strict is True else None
+    results = grade_maths([texts[i] for i in graded], [golds[i] for i in graded], questions)
+    verdicts = {i: verdict for i, (_, verdict) in zip(graded, results, strict=True)}
     if log_metric is not None:
         # TRL averages over ranks, so this makes it the batch's total.
         log_metric("math/grader_failures", world_size() * list(verdicts.values()).count(None))
@@ -126,11 +126,6 @@ def _answer_kind(reward: Any) -> str:
     if reward is set_correctness_reward or reward is exact_set_reward:
         return "choices"
     return "math" if reward is math_correctness_reward else answer_kind(getattr(reward, "base_rewards", ()))
-
-
-def _each_read_once(read: Callable[[Any], T], golds: Iterable[Any]) -> dict[str, T]:
-    """By the gold's repr, since a gold may be a list."""
-    return {key: read(gold) for key, gold in {repr(gold): gold for gold in golds if gold is not None}.items()}
 
 
 def _set_score(text: str, gold: frozenset[str], letters: Any, prompt: Any) -> float:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from .._utils.errors import InputError, require_known
 from ..answers.transcript import Text
+from .responses_api import request_as_chat
 from .table import NumberCell, check_limits
 
 _SPREADSHEET_ERROR = re.compile(r"#(?:NAME\?|VALUE!|REF!|DIV/0!|ERROR!)")
@@ -19,7 +20,7 @@ _LABEL_MARK = r"[)\]）、．：] *|[.:] +|(?<=[A-Z])[.:](?![A-Z]\b)"
 _OWN_LABEL = re.compile(
     rf"[(\[（]?([A-Za-z]|\d\d?) ?(?:{_LABEL_MARK})(?!only\b|and\b|or\b|[(（]\w[)）]| )(.+)", re.DOTALL
 )
-_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']""")
+_CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']|\{\s*["']input["']\s*:\s*\[\s*\{""")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "function", "ipython")
 _THOUSANDS = r"[1-9]\d{0,2}(?:[. \u00a0\u202f]\d{3})+"
 COMMA_DECIMAL = re.compile(rf"[-+]?(?:\d+|{_THOUSANDS}),\d+(?:[eE][-+]?\d+)?")
@@ -69,7 +70,7 @@ def prompt_of(value: Any) -> Text:
         raise InputError("the prompt is empty")
     if isinstance(value, str) and not _CHAT_AS_TEXT.match(value):
         return value
-    chat = unpacked(value)
+    chat = request_as_chat(unpacked(value))
     if not (isinstance(chat, list) and all(isinstance(m, Mapping) and "role" in m and "content" in m for m in chat)):
         raise InputError(f"the prompt must be text or messages with a role and content, but is {value!r:.80}")
     chat = [{**message, "role": str(message["role"]).strip().lower()} for message in chat]
@@ -130,6 +131,9 @@ def _has_content(message: Mapping[str, Any]) -> bool:
 def _listed(value: Any) -> tuple[list[Any], list[Any] | None]:
     if isinstance(value, list) and all(isinstance(part, Mapping) and {"text", "label"} <= set(part) for part in value):
         value = {"text": [part["text"] for part in value], "label": [part["label"] for part in value]}
+    if isinstance(value, list) and value and all(isinstance(part, Mapping) for part in value):
+        pairs = [(label, text) for part in value for label, text in part.items() if text is not None]  # Parquet's nulls
+        value = dict(pairs) if len(dict(pairs)) == len(pairs) == len(value) else value  # one key each, as in NeMo Gym
     if isinstance(value, Mapping) and isinstance(value.get("text"), list):
         return list(value["text"]), value.get("label")
     if isinstance(value, Mapping):

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._utils.errors import InputError
 from ..answers.choices import TEN_OPTIONS, read_bare_list
-from ..answers.math_extraction import gold_math_answer
+from ..answers.math_extraction import gold_math_answer, json_list
 from .cells import COMMA_DECIMAL, Options, is_blank, text_of, unpacked, with_decimal_point
 from .table import NumberCell, Table
 
@@ -67,8 +67,9 @@ def bare_gold(gold: Any) -> str:
         raise InputError(
             "the answer is a mapping. Name a field, as in columns={'answer': 'gold.value'}, or pass answer_format='raw'"
         )
-    if isinstance(gold, list) and gold:
-        return ", ".join(map(bare_gold, gold))
+    if isinstance(gold := json_list(gold), list) and gold:
+        is_nested = all(isinstance(part, list) for part in gold)
+        return gold_math_answer(gold) if is_nested else ", ".join(map(bare_gold, gold))
     text = text_of(gold, "answer")
     return gold_math_answer(text) if _WORKED.search(text) else text
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields
 from .._utils.errors import InputError, require_column, require_known
 from .._utils.names import as_list
 from .cells import unpacked
+from .responses_api import REQUEST_COLUMN
 from .table import Table, squashed
 
 # The first tier that has a column decides. Columns of one tier that differ are too close to call.
@@ -20,6 +21,7 @@ _TIERS = {
         ["answer"],
         ["final_answer", "correct_answer", "correct_answers", "answers", "answer_key", "gold", "ground_truth"],
         ["solution"],
+        ["expected_answer"],
     ],
     "reasoning": [["reasoning"]],
 }
@@ -79,7 +81,7 @@ def find_roles(table: Table, mapping: ColumnMapping | None = None) -> Roles:
     prompt = column("prompt")
     question = None if prompt else column("question")
     if not (prompt or question) and "prompt" not in mapping:
-        prompt = next(iter(table.find("messages")), None)
+        prompt = next(iter(table.find("messages") or table.find(REQUEST_COLUMN)), None)
     if not (prompt or question):
         require_column(
             ["prompt", "question"], [n for n in table.names if n not in ("prompt", "question")], f"'{table.source}'"
@@ -104,7 +106,10 @@ def find_roles(table: Table, mapping: ColumnMapping | None = None) -> Roles:
 
 def has_questions(table: Table, mapping: ColumnMapping | None) -> bool:
     usual = [name for role in ("prompt", "question") for tier in _TIERS[role] for name in tier]
-    return bool(table.find("messages", *usual) or any((mapping or {}).get(role) for role in ("prompt", "question")))
+    return bool(
+        table.find("messages", REQUEST_COLUMN, *usual)
+        or any((mapping or {}).get(role) for role in ("prompt", "question"))
+    )
 
 
 def distractor_columns(table: Table, mapping: ColumnMapping) -> list[str]:

@@ -5,6 +5,7 @@ from typing import Any
 
 from .._utils.errors import InputError
 from ..answers.transcript import rebuild_completion
+from .responses_api import response_as_chat
 from .table import Table
 
 COMPLETION_COLUMNS = ("completion", "completions", "response", "responses", "generated_text", "model_outputs")
@@ -39,7 +40,7 @@ def is_chat(cell: Any) -> bool:
 
 
 def _texts(cell: Any, ending: Any = None) -> Texts:
-    parts = _flattened(cell)
+    parts = _flattened(response_as_chat(cell))
     endings = ending if isinstance(ending, list) and len(ending) == len(parts) else [ending] * len(parts)
     return [(part, end if isinstance(end, str) else None) for part, end in zip(parts, endings, strict=True)]
 

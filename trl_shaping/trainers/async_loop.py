@@ -122,7 +122,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             TokenRollout.of(own[0].input_ids[: own[0].completion_mask.index(1)] if own else [], ids, None)
             for own, ids in zip(group.completions_sequences, group.completions_ids, strict=True)
         ]
-        batch.read_rows(batch.rows, self.tokenizer, self.eos_token_ids)
+        batch.read_rows(batch.rows, group.completions, self.tokenizer, self.eos_token_ids)
         return batch
 
     def _shape(self, group: Any, batch: GenerationBatch, per_function: Any) -> tuple[Groups, Shaped]:

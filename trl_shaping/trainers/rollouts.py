@@ -2,14 +2,14 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
+from itertools import compress, groupby, islice
 from typing import Any, Self
 
 from torch import Tensor
 
 from .._utils.names import as_list
 from ..answers.golds import GOLD_COLUMNS
-from ..answers.transcript import decode_completions
+from ..answers.transcript import decode_completions, joined_turns, with_parsed_parts
 from ..methods import Groups
 from ..rewards.inputs import find_golds
 
@@ -30,6 +30,18 @@ class TokenRollout:
     @property
     def generated_ids(self) -> list[int]:
         return list(compress(self.completion, self.generated))
+
+    @property
+    def turns(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
+        """For each run of generated tokens, the tokens just before it and its own. There is at least one."""
+        if all(self.generated):
+            return [(self.prompt, self.completion)]
+        turns, before, start = [], self.prompt, 0
+        for is_generated, run in groupby(self.generated):
+            ids = self.completion[start : (start := start + len(list(run)))]
+            turns += [(before, ids)] * is_generated
+            before = () if is_generated else before + ids
+        return turns or [(before, ())]
 
 
 @dataclass
@@ -66,12 +78,17 @@ class GenerationBatch:
     def lengths(self) -> list[int]:
         return [sum(rollout.generated) for rollout in self.rollouts]
 
-    def read_rows(self, rows: Sequence[Mapping[str, Any]], tokenizer: Any, end_ids: Collection[int]) -> None:
-        """Takes the prompts and golds from the data set's rows, and decodes exactly what the policy wrote."""
+    def read_rows(
+        self, rows: Sequence[Mapping[str, Any]], completions: Sequence[Any], tokenizer: Any, end_ids: Collection[int]
+    ) -> None:
+        """Takes the prompts and golds from the rows, and decodes what the policy wrote. `completions` are TRL's."""
         self.prompts = [row.get("prompt") for row in rows]
         self.golds = find_golds({name: [row.get(name) for row in rows] for name in GOLD_COLUMNS}, len(rows))
-        prompt_ids = [rollout.prompt for rollout in self.rollouts]
-        self.texts = decode_completions(tokenizer, prompt_ids, [r.generated_ids for r in self.rollouts], end_ids)
+        turns = [rollout.turns for rollout in self.rollouts]
+        before, written = zip(*(turn for episode in turns for turn in episode), strict=True)
+        decoded = iter(decode_completions(tokenizer, before, written, end_ids))
+        texts = (joined_turns(list(islice(decoded, len(episode)))) for episode in turns)
+        self.texts = list(map(with_parsed_parts, texts, completions))
 
 
 @dataclass(frozen=True)

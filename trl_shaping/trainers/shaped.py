@@ -279,7 +279,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         batch = self._batch
         if batch is None or not batch.rollouts:
             raise UnsupportedTRLError("it scored a batch without calling _generate")
-        batch.read_rows(inputs, self._tokenizer, self.eos_token_ids)
+        batch.read_rows(inputs, completions, self._tokenizer, self.eos_token_ids)
         exact = map(ExactText, batch.texts, completions)
         inputs = [{**row, EXACT_TEXT: text} for row, text in zip(inputs, exact, strict=True)]
         per_function: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)

@@ -15,9 +15,9 @@ from tests import stand_in_flash, tiny
 from tests.same_update import BOTH, SETTINGS, long_prompts, some_equal, spy, trained
 from tests.watching import assert_trained_on, watch
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
-from trl_shaping.answers import math_grader
+from trl_shaping.answers import math_grader, math_verdicts
 from trl_shaping.methods import EARS, VANE, Groups
-from trl_shaping.rewards import math_correctness_reward, verifiable
+from trl_shaping.rewards import math_correctness_reward
 from trl_shaping.trainers.signals.recorders import EntropyRecorder, StateRecorder
 from trl_shaping.trainers.speedups import speedups
 from trl_shaping.trainers.speedups.conditions import against_packing
@@ -378,8 +378,8 @@ class TestNoWastedShaping:
 
     def test_each_gold_is_read_once_and_each_answer_graded_once(self, monkeypatch):
         golds, compared = [], []
-        read, compare = verifiable.gold_math_answer, math_grader.MathGrader._compare
-        monkeypatch.setattr(verifiable, "gold_math_answer", lambda gold: golds.append(gold) or read(gold))
+        read, compare = math_verdicts.gold_math_answer, math_grader.MathGrader._compare
+        monkeypatch.setattr(math_verdicts, "gold_math_answer", lambda gold: golds.append(gold) or read(gold))
         monkeypatch.setattr(math_grader.MathGrader, "_compare", lambda *a: compared.append(a[2]) or compare(*a))
         texts = ["So\nAnswer: 0.5", "Answer: 0.5", "Answer: 3", "Answer: 3"]
         assert math_correctness_reward(["q"] * 4, texts, answer=["1/2"] * 4) == [1, 1, 0, 0]

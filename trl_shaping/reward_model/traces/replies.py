@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple
 
+from ...answers.parts import REASONING, final_reply, parts_of
 from ...answers.tags import reasoning_of, think_blocks
 
 _NORMAL_ENDS = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}
@@ -34,10 +35,11 @@ class Reply(NamedTuple):
     def problem(self) -> str | None:
         """Why this is no usable trace: "refused", "cut off" or "empty"."""
         ending, text = (self.finish_reason or "stop").lower(), self.text.strip()
-        spoken = text.rpartition("</think>")[2].strip()
+        spoken = final_reply(text).strip()
         says_no = len(spoken) < _LONGEST_REFUSAL and _SPOKEN_REFUSAL.match(spoken)
         if self.refusal or says_no or ending.startswith(_FILTERED):
             return "refused"
-        if ending not in _NORMAL_ENDS or ("<think>" in text and "</think>" not in text):
+        is_unfinished = any(part.kind == REASONING and not part.is_whole for part in parts_of(text)[-1:])
+        if ending not in _NORMAL_ENDS or is_unfinished:
             return "cut off"
         return None if self.trace else "empty"

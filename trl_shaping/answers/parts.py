@@ -1,0 +1,137 @@
+"""The one reader of completions. It splits one into reasoning, tool calls, tool results and the reply."""
+
+import json
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+REASONING, CALL, RESULT, REPLY = "reasoning", "tool call", "tool result", "reply"
+
+_PLAIN_MARKS = [
+    (REASONING, "<think>", "</think>"),
+    (REASONING, "[THINK]", "[/THINK]"),  # Mistral
+    (REASONING, "<|channel>thought", "<channel|>"),  # Gemma 4
+    (REASONING, "<seed:think>", "</seed:think>"),
+    (REASONING, "<|START_THINKING|>", "<|END_THINKING|>"),  # Command
+    (CALL, "<tool_call>", "</tool_call>"),
+    (CALL, "<|tool_call>", "<tool_call|>"),
+    (CALL, "[TOOL_CALLS]", "</s>"),
+    (CALL, "<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>"),  # DeepSeek
+    (CALL, "<|tool_call_start|>", "<|tool_call_end|>"),  # LFM
+    (CALL, "<function_calls>", "</function_calls>"),  # Olmo
+    (CALL, "<|python_tag|>", "<|eom_id|>"),  # Llama
+    (RESULT, "<tool_response>", "</tool_response>"),
+    (RESULT, "<|tool_response>", "<tool_response|>"),
+    (RESULT, "[TOOL_RESULTS]", "[/TOOL_RESULTS]"),
+    (RESULT, "<tool_result>", "</tool_result>"),
+    (RESULT, "<｜tool▁output▁begin｜>", "<｜tool▁output▁end｜>"),
+    (RESULT, "<|tool_response_start|>", "<|tool_response_end|>"),
+    (RESULT, "<|start_header_id|>ipython", "<|eot_id|>"),
+]
+# gpt-oss writes messages in channels. A message's end token may have been dropped, so the next header ends it too.
+_ANALYSIS, _FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+_MESSAGE_END = r"<\|(?:end|call|return)\|>|(?=<\|start\|>)"
+_CHANNEL_END = rf"{_MESSAGE_END}|(?={re.escape(_FINAL)})"
+_STRIPPED_CHANNELS = re.compile(r"analysis(?=[^\sa-z,.:;])(.*?)(?:assistantfinal(.*))?", re.DOTALL)
+# Mistral's call has no closing mark once its end token is gone, so a result ends any call.
+_RESULTS = "|".join(re.escape(start) for kind, start, _ in _PLAIN_MARKS if kind == RESULT)
+_MARKS = [
+    (kind, re.compile(start), re.compile(end))
+    for kind, start, end in [
+        *((kind, re.escape(a), re.escape(b) + f"|(?={_RESULTS})" * (kind == CALL)) for kind, a, b in _PLAIN_MARKS),
+        (REASONING, re.escape(_ANALYSIS), _CHANNEL_END),
+        (CALL, r"to=(?=[\w.-]{1,80} ?<\|channel\|>)", _CHANNEL_END),
+        (CALL, r"<\|channel\|>(?=commentary|analysis to=)", _CHANNEL_END),
+        (RESULT, r"<\|start\|>(?!assistant)", _MESSAGE_END),
+        (REPLY, rf"<\|start\|>assistant|{re.escape(_FINAL)}|<\|return\|>", ""),
+    ]
+]
+_OPENINGS = (*(start for kind, start, _ in _PLAIN_MARKS if kind == REASONING), _ANALYSIS)
+_CLOSINGS = tuple(end for kind, _, end in _PLAIN_MARKS if kind == REASONING)
+_REASONING_MARK = re.compile("|".join(map(re.escape, (*_OPENINGS, *_CLOSINGS))))
+_ANY_MARK = re.compile("|".join([*(start.pattern for _, start, _ in _MARKS), *map(re.escape, _CLOSINGS)]))
+
+
+class Part(NamedTuple):
+    kind: str
+    text: str
+    is_whole: bool = True  # it has both of its marks
+
+
+class ParsedText(str):
+    """A completion whose parts its text alone does not show: they come from its prompt, its turns or TRL's parser."""
+
+    parts: tuple[Part, ...]
+
+    def __new__(cls, text: str, parts: Iterable[Part] = ()) -> Self:
+        parsed = super().__new__(cls, text)
+        parsed.parts = tuple(parts)
+        return parsed
+
+
+def parts_of(completion: str) -> tuple[Part, ...]:
+    """In order, and without a reply that is only white space."""
+    if isinstance(completion, ParsedText):
+        return completion.parts
+    return tuple(part for part in _split(completion) if part.kind != REPLY or part.text.strip())
+
+
+def final_reply(completion: str) -> str:
+    """What is said after the last reasoning, without tool calls and results. Unfinished reasoning has no reply."""
+    parts = parts_of(completion)
+    start = max((number for number, part in enumerate(parts) if part.kind == REASONING), default=0)
+    return "\n".join(part.text for part in parts[start:] if part.kind == REPLY)
+
+
+def texts_of(completion: str, kind: str) -> list[str]:
+    return [part.text for part in parts_of(completion) if part.kind == kind]
+
+
+def without_reasoning_marks(text: str) -> str:
+    return _REASONING_MARK.sub("", text)
+
+
+def after_prompt(prompt_tail: str, text: str) -> str:
+    """The text with reasoning that its prompt opened. Reasoning that the prompt closed is a part, but not text."""
+    tail = prompt_tail.rstrip()
+    if tail.endswith((*_CLOSINGS, _FINAL)):
+        return ParsedText(text, [Part(REASONING, ""), *parts_of(text)])
+    return next((opening + text for opening in _OPENINGS if tail.endswith(opening)), text)
+
+
+def message_parts(message: Mapping[str, Any], content: str) -> Iterator[Part]:
+    """Of a chat message, in which a tokenizer's response template has put reasoning and tool calls into fields."""
+    if message.get("role", "assistant") != "assistant":
+        yield Part(RESULT, content)
+        return
+    if (reasoning := parsed_reasoning(message)) is not None:
+        yield Part(REASONING, reasoning)
+    yield from parts_of(content)
+    for call in message.get("tool_calls") or ():
+        yield Part(CALL, json.dumps(call.get("function", call), sort_keys=True, default=str))
+
+
+def parsed_reasoning(message: Mapping[str, Any]) -> str | None:
+    blocks = message["content"] if isinstance(message.get("content"), list) else ()
+    fields = (source.get(name) for source in (message, *blocks) for name in ("reasoning_content", "thinking"))
+    return next((field for field in fields if isinstance(field, str)), None)
+
+
+def _split(text: str) -> Iterator[Part]:
+    if channels := _STRIPPED_CHANNELS.fullmatch(text):  # gpt-oss, decoded without its special tokens
+        text = f"{_ANALYSIS}{channels[1]}" + ("" if channels[2] is None else f"{_FINAL}{channels[2]}")
+    position, first = 0, _REASONING_MARK.search(text)
+    if first and first[0] in _CLOSINGS:  # a prompt that we cannot see has opened it
+        yield Part(REASONING, text[: first.start()], is_whole=False)
+        position = first.end()
+    while mark := _ANY_MARK.search(text, position):
+        yield Part(REPLY, text[position : mark.start()])
+        position = mark.end()
+        if mark[0] in _CLOSINGS:
+            yield Part(REASONING, "", is_whole=False)
+            continue
+        kind, closing = next((kind, end) for kind, start, end in _MARKS if start.match(text, mark.start()))
+        end = closing.search(text, position)
+        yield Part(kind, text[position : end.start() if end else None], is_whole=end is not None)
+        position = end.end() if end else len(text)
+    yield Part(REPLY, text[position:])
