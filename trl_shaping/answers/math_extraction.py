@@ -16,6 +16,8 @@ from .tags import ANSWER_BLOCK
 from .words import LABELS, STATEMENTS
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
+_EMPTY_BOX = re.compile(rf"{_BOX.pattern}\{{\s*\}}")
+_FLAT_GROUP = re.compile(r"\{([^{}\\]*)\}")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _UNBRACED = re.compile(r"[^\s$]*")
 _COMMAND = re.compile(r"\\[A-Za-z]+")
@@ -30,6 +32,7 @@ _HASHES = r"(?<!#)####(?!#) *(?![^\W\d_]|[*# ]|\d+[.):] +[A-Za-z*])(?=\S)"
 _EXPLICIT = re.compile(
     rf"(?:(?:^|[.!?] |。)[-#>*_ ]{{0,8}}(?:the |my )?{_LABEL}|final {_LABEL})[*_\s]*|{_HASHES}", re.I | re.M
 )
+_EXPLICIT_HINT = re.compile("[:：#]")  # far faster to rule out
 _LOOSE = re.compile(rf"(?:{_LABEL}|(?:{STATEMENTS})[:：]?)[*_\s]*", re.IGNORECASE)
 _DISPLAYED = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*", re.DOTALL)
 _LEAD_IN = re.compile(r"^(?:[A-Za-z,']+ ){1,12}(?:is|are|equals):? ")
@@ -47,6 +50,12 @@ class FinalAnswer(NamedTuple):
     value: str = ""
     written: str = ""
     rest: str = ""
+
+
+class _Box(NamedTuple):
+    content: str
+    start: int
+    end: int
 
 
 def extract_math_answer(completion: str) -> str | None:
@@ -70,7 +79,7 @@ def final_answer(completion: str) -> FinalAnswer:
 
 def boxed_answer(text: str) -> str | None:
     """None if the text has no box, and empty if the last one is empty or cut off."""
-    return _last_boxes(text, _joins_a_list)
+    return box.content if (box := _last_boxes(text, _joins_a_list)) else None
 
 
 def gold_math_answer(gold: object) -> str:
@@ -91,12 +100,10 @@ def _gold_text(gold: object) -> str:
     if gold is None or (isinstance(gold, float) and math.isnan(gold)):
         return ""
     text = str(gold).strip()
-    reply = final_reply(text)
     # A solution's boxes are all parts of its answer, unless a later one is derived from an earlier one.
-    boxed = _last_boxes(text, lambda between: not _CONCLUSION.match(between))
-    if boxed is not None:
-        return boxed.strip()
-    if blocks := ANSWER_BLOCK.findall(reply):
+    if box := _last_boxes(text, lambda between: not _CONCLUSION.match(between)):
+        return box.content
+    if blocks := ANSWER_BLOCK.findall(final_reply(text)):
         return str(blocks[-1]).strip()
     stated = _stated(text, _EXPLICIT) or _stated(text, _LOOSE)
     return stated.value if stated else text.rpartition("####")[2].strip() if text.count("#") == 4 else text
@@ -111,16 +118,15 @@ def json_list(gold: object) -> object:
 
 
 def _explicit_answer(text: str) -> FinalAnswer | None:
-    block, box = (next(reversed(list(pattern.finditer(text))), None) for pattern in (ANSWER_BLOCK, _BOX))
-    end = max(block.end() if block else 0, _read_box(text, box.end())[1] if box else 0)
-    if stated := _stated(text, _EXPLICIT, end):
+    block = next(reversed(list(ANSWER_BLOCK.finditer(text))), None) if "<answer>" in text else None
+    box = _last_boxes(text, _joins_a_list)
+    if stated := _stated(text, _EXPLICIT, max(block.end() if block else 0, box.end if box else 0)):
         return stated
-    if box and not (block and block.start() > box.start()):
-        boxed = (boxed_answer(text) or "").strip()
-        if boxed or text[box.end() : end].strip("{ ") != "}":
-            return FinalAnswer(boxed, boxed)
+    if box and not (block and block.start() > box.start):
+        if not _EMPTY_BOX.match(text, box.start):
+            return FinalAnswer(box.content, box.content)
         # An empty box takes back an earlier box, but beside another kind of answer it is only a mention.
-        earlier = text[: box.start()]
+        earlier = text[: box.start]
         return FinalAnswer() if _BOX.search(earlier) else _explicit_answer(earlier) or FinalAnswer()
     if block is None:
         return None
@@ -130,6 +136,8 @@ def _explicit_answer(text: str) -> FinalAnswer | None:
 
 def _stated(text: str, labels: re.Pattern[str], start: int = 0) -> FinalAnswer | None:
     """What follows the last label that has anything after it."""
+    if labels is _EXPLICIT and not _EXPLICIT_HINT.search(text, start):
+        return None
     for label in reversed(list(labels.finditer(text, start))[-2:]):
         if (line := _DISPLAYED.match(text, label.end())) and line[0].strip():
             return FinalAnswer(_first_statement(line[0]), _without_end_tokens(line[0]), text[label.end() :])
@@ -142,6 +150,8 @@ def _read_box(text: str, start: int) -> tuple[str | None, int]:
         content = _UNBRACED.match(text, start)
         assert content is not None
         return content[0], content.end()
+    if simple := _FLAT_GROUP.match(text, start):
+        return simple[1], simple.end()
     depth = 0
     for brace in _BRACE.finditer(text, start):
         depth += {"{": 1, "}": -1}.get(brace[0], 0)
@@ -150,19 +160,21 @@ def _read_box(text: str, start: int) -> tuple[str | None, int]:
     return None, len(text)
 
 
-def _last_boxes(text: str, belong_together: Callable[[str], bool]) -> str | None:
+def _last_boxes(text: str, belong_together: Callable[[str], bool]) -> _Box | None:
     """The last box, and the boxes before it for as long as the text between them passes the test, as one list."""
     starts = list(_BOX.finditer(text))
     if not starts:
         return None
-    contents = [_read_box(text, starts[-1].end())[0] or ""]
+    last, last_end = _read_box(text, starts[-1].end())
+    contents = [last or ""]
     for earlier, later in reversed(list(pairwise(starts))):
         stretch = text[earlier.end() : later.start()]
         content, end = _read_box(stretch, 0)
         if not (content and contents[0] and belong_together(stretch[end:])):
             break
         contents.append(content)
-    return contents[0] if len(contents) == 1 else ", ".join(_distinct(reversed(contents)))
+    listed = contents[0] if len(contents) == 1 else ", ".join(_distinct(reversed(contents)))
+    return _Box(listed.strip(), starts[-1].start(), last_end)
 
 
 def _distinct(parts: Iterable[str]) -> list[str]:

@@ -6,7 +6,6 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from functools import cache
 from typing import Any, NamedTuple
 
 from .math_literals import is_literal, literal_verdict, split_option_label, with_cases_apart
@@ -44,18 +43,17 @@ class MathGrader:
     def grade(self, pairs: Sequence[tuple[str, str]]) -> list[bool | None]:
         """A verdict for each (gold, answer), or None where one of them hit the time or memory limit."""
         loaded: dict[str, bool] = {}
-        read = cache(value_and_unit)
 
         def verdict(gold: str, answer: str) -> bool | None:
             # As written first: normalising reads "2e-1" and "100,200" as numbers, but not "2e - 1" and "100, 200".
             if _spelt_alike(gold, answer):
                 return True
-            (gold, gold_unit), (answer, unit) = read(gold), read(answer)
+            (gold, gold_unit), (answer, unit) = value_and_unit(gold), value_and_unit(answer)
             if not gold or powers_differ(gold_unit, unit):
                 return False
             if gold_unit and not is_expression(gold) and (unit or words_in(gold)):  # as in 3 ft 5 in
                 return tokens(gold + gold_unit) == tokens(answer + unit)
-            if not _has_the_golds_words(gold_unit, answer, unit):
+            if gold_unit and not _has_the_golds_words(gold_unit, answer, unit):
                 return False
             whole = self._compare(gold, answer, loaded)
             # A list such as "0.5, 1/2" gives one answer in several spellings.

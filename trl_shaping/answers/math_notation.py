@@ -4,6 +4,7 @@ import re
 import unicodedata
 from collections.abc import Callable
 from fractions import Fraction
+from functools import lru_cache
 
 from .math_words import TEXT, split_unit
 
@@ -105,6 +106,7 @@ _NUMBERS = [
     (re.compile(rf"(?:^|(?<=[^\\]\{{)|(?<==)|(?<== ))[-+]?{_THOUSANDS}(?=(?:\.\d+)?(?:$|\}}|\\%))"), r"[, ]"),
     (re.compile(r"^[-+]?\d{1,3}(?:_\d{3})+$"), r"_"),
 ]
+_INTEGER = re.compile(r"-?[0-9]+")
 _E_NOTATION = re.compile(r"(?<![A-Za-z\d.])(\d++\.?\d*+|\.\d++)[eE]\+?(-?)0*(\d+)(?![\d_])")
 _MIXED_NUMBER = re.compile(r"^(-?\d+) (\d+)/(\d+)(?=(?:\\%)?$)")
 _ROUND_ARGUMENT = re.compile(r"(?:\\sqrt|\^) ?\(")
@@ -123,8 +125,11 @@ def normalize(answer: str) -> str:
 
 
 def value_and_unit(answer: str) -> tuple[str, str]:
-    if len(answer) > MAX_LENGTH:
-        return answer, ""
+    return (answer, "") if len(answer) > MAX_LENGTH or _INTEGER.fullmatch(answer) else _rewritten(answer)
+
+
+@lru_cache(maxsize=4096)
+def _rewritten(answer: str) -> tuple[str, str]:
     text = answer.translate(_TRANSLATION)
     for pattern, replacement in _COMPILED_REWRITES:
         text = pattern.sub(replacement, text).strip()

@@ -17,7 +17,9 @@ def grade_maths(
         questions: If given, the grading is strict: each word of an answer must be known.
     """
     read = {key: gold_math_answer(gold) for key, gold in {repr(gold): gold for gold in golds}.items()}
-    found = list(map(final_answer, completions))
+    # Copies are read once, unless their parts come from more than their text.
+    distinct = {text: final_answer(text) for text in {text for text in completions if type(text) is str}}
+    found = [distinct[text] if type(text) is str else final_answer(text) for text in completions]
     rows = list(zip(golds, (read[repr(gold)] for gold in golds), found, strict=True))
     texts = [_as_compared(*row) for row in rows]
     verdicts = shared_grader.grade([(gold, text) for (_, gold, _), text in zip(rows, texts, strict=True)])
@@ -29,6 +31,8 @@ def grade_maths(
 
 def _as_compared(stored_gold: object, gold: str, answer: FinalAnswer) -> str:
     """The answer's value, or the gold itself if the answer equals it before any trimming."""
+    if answer.written == answer.value and not answer.rest and stored_gold == gold:
+        return answer.value
     untrimmed = {" ".join(text.split()) for text in (answer.written, answer.rest)} - {answer.value, ""}
     if " ".join(str(stored_gold).split()) in {*untrimmed, answer.value} or " ".join(gold.split()) in untrimmed:
         return gold

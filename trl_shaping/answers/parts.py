@@ -50,6 +50,7 @@ _OPENINGS = (*(start for kind, start, _ in _PLAIN_MARKS if kind == REASONING), _
 _CLOSINGS = tuple(end for kind, _, end in _PLAIN_MARKS if kind == REASONING)
 _REASONING_MARK = re.compile("|".join(map(re.escape, (*_OPENINGS, *_CLOSINGS))))
 _ANY_MARK = re.compile("|".join([*(start.pattern for _, start, _ in _MARKS), *map(re.escape, _CLOSINGS)]))
+_MARK_HINTS = re.compile(r"<[\w|｜/]"), re.compile(r"\[/?T")  # far faster to rule out than the marks
 
 
 class Part(NamedTuple):
@@ -73,12 +74,18 @@ def parts_of(completion: str) -> tuple[Part, ...]:
     """In order, and without a reply that is only white space."""
     if isinstance(completion, ParsedText):
         return completion.parts
+    if not (
+        _MARK_HINTS[0].search(completion) or _MARK_HINTS[1].search(completion) or completion.startswith("analysis")
+    ):
+        return (Part(REPLY, completion),) if completion.strip() else ()
     return tuple(part for part in _split(completion) if part.kind != REPLY or part.text.strip())
 
 
 def final_reply(completion: str) -> str:
     """What is said after the last reasoning, without tool calls and results. Unfinished reasoning has no reply."""
     parts = parts_of(completion)
+    if len(parts) == 1 and parts[0].kind == REPLY:
+        return parts[0].text
     start = max((number for number, part in enumerate(parts) if part.kind == REASONING), default=0)
     return "\n".join(part.text for part in parts[start:] if part.kind == REPLY)
 

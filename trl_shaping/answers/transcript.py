@@ -54,6 +54,11 @@ def rebuild_completion(prompt: Text | None, completion: Text) -> str:
         tail = message_text(prompt[-1]) if prompt and prompt[-1].get("role") == "assistant" else ""
     if isinstance(completion, str):
         return after_prompt(tail, completion)
+    if len(completion) == 1 and completion[0] == {
+        "role": "assistant",
+        "content": (text := message_text(completion[0])),
+    }:
+        return after_prompt(tail, text)
     text, parts = "", list[Part]()
     for message in completion:
         reasoning, content = parsed_reasoning(message), message_text(message)
