@@ -19,7 +19,7 @@ from transformers import set_seed
 from trl_shaping import EARSConfig, EARSTrainer, ProcessRewardConfig, ProcessRewardTrainer
 from trl_shaping._utils.ranks import rank
 from trl_shaping.embeddings import SentenceEmbedder
-from trl_shaping.methods import VANE
+from trl_shaping.methods import VANE, Distill
 from trl_shaping.rewards import GatedProcessReward, set_correctness_reward
 from trl_shaping.runs.checkpoints import saving_whole
 from trl_shaping.trainers.speedups import attention, rebalancing
@@ -60,7 +60,7 @@ def main(model, embedder, reward_model, folder, device):
         result |= {"world_size": trainer.accelerator.num_processes, "wrapper": wrapper(trainer)}
         (folder / f"{name}-{trainer.accelerator.process_index}.json").write_text(json.dumps(result))
 
-    def grpo(name, rewards, embedding_model, settings=None, data=None, resume=None, **kwargs):
+    def grpo(name, rewards, embedding_model, settings=None, data=None, resume=None, more_methods=(), **kwargs):
         sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4 // RANKS, "ears_decay": 0}
         args = EARSConfig(**tiny.settings(folder / name, **shared | sizes | (settings or {})))
         set_seed(0)  # for the adapter
@@ -70,7 +70,7 @@ def main(model, embedder, reward_model, folder, device):
             args,
             data
             or Dataset.from_dict({"prompt": [f"{'a long question ' * 4}{i}" for i in range(6)], "answer": ["A"] * 6}),
-            methods=[VANE(embedding_model=embedding_model)],
+            methods=[VANE(embedding_model=embedding_model), *more_methods],
             **kwargs,
         )
         rows, make_batch = [], trainer._generate_and_score_completions
@@ -124,6 +124,8 @@ def main(model, embedder, reward_model, folder, device):
         trainer = ProcessRewardTrainer(model, args, tiny.targets(), tiny.targets(7, seed=1), peft_config=peft_config)
         trainer.train()
         finish(f"reward_model_{name}", trainer, metrics=trainer.evaluate())
+
+    grpo("distill", rewards, "policy", more_methods=[Distill(teacher=model)], rollout_func=tiny.scripted(TEXTS))
 
     attend = attention.Rectangles.attend
     faults = {"crash": lambda *_: 1 / 0, "wrong_on_one_rank": lambda *args: attend(*args) * (1 + (rank() == 1))}

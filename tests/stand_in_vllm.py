@@ -11,7 +11,13 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
 
 import torch
-from transformers import AutoModelForCausalLM, RepetitionPenaltyLogitsProcessor, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    RepetitionPenaltyLogitsProcessor,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 from trl.generation import vllm_client, vllm_generation
 
 from trl_shaping._utils.loading import apart_from_training
@@ -47,6 +53,12 @@ class LLM:
             SimpleNamespace(prompt_token_ids=ids, outputs=[self._sample(ids, params) for _ in range(params.n)])
             for ids in rows
         ]
+
+    @torch.no_grad()
+    def prompt_logprobs(self, ids):
+        """Of the given tokens only, and at temperature 1 whatever the request says."""
+        logprobs = self.model(torch.tensor([ids])).logits[0].log_softmax(-1)
+        return [None, *({str(t): {"logprob": logprobs[i, t].item(), "rank": 1}} for i, t in enumerate(ids[1:]))]
 
     @torch.no_grad()
     def _sample(self, prompt, params):
@@ -94,6 +106,8 @@ def serving(llm, window=2048):
         prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
         if max(map(len, prompts)) + body["max_tokens"] > window:
             raise ValueError("This model's maximum context length is exceeded")
+        if body.get("prompt_logprobs") is not None:
+            return {"choices": [{"prompt_logprobs": llm.prompt_logprobs(ids)} for ids in prompts]}
         with one_at_a_time:
             results = llm.generate([{"prompt_token_ids": ids} for ids in prompts], SimpleNamespace(**body))
         return {"choices": [_choice(result, output) for result in results for output in result.outputs]}
@@ -105,6 +119,7 @@ def serving(llm, window=2048):
         "/server_info": lambda body: {"vllm_config": {"model_config": config}},
         "/v1/models": lambda body: {"data": [{"id": "served", "root": llm.name, "max_model_len": window}]},
         "/v1/completions": completions,
+        "/detokenize": lambda body: {"prompt": AutoTokenizer.from_pretrained(llm.name).decode(body["tokens"])},
     }
 
     class Handler(BaseHTTPRequestHandler):

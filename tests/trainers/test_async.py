@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from tests import stand_in_vllm
 from tests.files import write_jsonl
 from tests.methods.cases import ENTRIES
+from trl_shaping.analysis import diagnose, read_rollouts, replay, write_report
 from trl_shaping.cli import main
 from trl_shaping.methods import VANE, ShapingMethod
 from trl_shaping.methods.registry import build_method
@@ -54,6 +55,17 @@ def test_the_loop_gives_the_advantages_of_the_synchronous_trainer(build, model, 
     assert (of_level_groups > 0) == (name == "list" or build_method(METHODS[name][0]).acts_on_level_groups)
 
 
+def test_the_analyses_read_its_log(build, tmp_path):
+    scored = run_loop(build(["explore", "ears"]))
+    log = read_rollouts(tmp_path)
+    trained = {round(sample.advantage, 4) for _, samples in scored for sample in samples}
+    assert trained <= {round(value, 4) for value in log["advantage"].tolist()}
+    assert (len(log) >= 32, log["group"].nunique() * 4, "transcript" in log) == (True, len(log), False)
+    assert replay(tmp_path, {"own": "own"}).summary["max_change"]["own"] < 1e-5
+    assert diagnose(tmp_path).correctness.reward == "accuracy_reward"
+    assert "accuracy_reward" in write_report(tmp_path, tmp_path / "report.html").read_text()
+
+
 def test_with_no_method_the_advantages_are_the_async_trainers_own(build):
     scored = run_loop(build([], reward_weights=[1, 0]))
     assert any(samples for _, samples in scored)
@@ -81,6 +93,8 @@ def test_the_loss_gets_only_the_logprobs_that_trl_asked_for(build, centres):
     ("methods", "settings", "message"),
     [
         (["zvp"], {}, "gives each token an advantage"),
+        (["gigpo"], {}, "gives each turn an advantage"),
+        ([{"name": "distill", "teacher": "any"}], {}, "gives each token an advantage"),
         (["live_tokens"], {}, "needs a whole batch"),
         (["dapo"], {}, "settings of the synchronous trainer"),
         (["count_bonus"], {"save_strategy": "steps"}, "a checkpoint cannot hold it"),
@@ -126,6 +140,7 @@ def test_vane_and_ears_train_from_a_config(model, embedder, served, tmp_path):
     assert [log["grad_norm"] > 0 for log in logs] == [True] * 3
     assert logs[0]["shaping/advantage_change"] > 0.01
     assert logs[0]["ears/alpha"] == 1
+    assert set(read_rollouts(tmp_path / "out")["step"]) >= {0, 1}
     used = json.loads((tmp_path / "out/run.json").read_text())["methods"]
     assert [method["name"] for method in used] == ["vane", "ears"]
     before, after = (

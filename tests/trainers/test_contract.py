@@ -123,7 +123,7 @@ def private_names(tree):
         elif isinstance(node, ast.ClassDef):
             targets = (getattr(part, "targets", None) or [getattr(part, "target", None)] for part in node.body)
             uses = [(getattr(target, "id", ""), True, True) for target, *_ in targets]
-        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("replaced", "getattr", "is_replaced"):
+        elif isinstance(node, ast.Call) and ast.unparse(node.func) in ("replaced", "getattr", "is_customised"):
             names = [
                 *(word.arg or "" for word in node.keywords),
                 *(getattr(arg, "value", "") for arg in node.args[1:2]),

@@ -103,6 +103,10 @@ def test_generation_gathers_a_whole_zero3_model_but_the_pass_for_signals_does_no
     assert [count > 10 for count in most] == [layout[0] == "zero3", False]
 
 
+def test_a_sharded_teacher_gives_the_weights_of_one_process(many, one):
+    torch.testing.assert_close(weights(many("distill")), weights(one("distill")), atol=2e-5, rtol=0)
+
+
 @pytest.mark.parametrize("fault", ["crash", "wrong_on_one_rank"])
 def test_all_ranks_fall_back_if_packing_fails_its_check(many, one, fault):
     assert [rank["work"]["packed"] for rank in many(fault).ranks] == [1] * len(many(fault).ranks)

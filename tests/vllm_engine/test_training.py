@@ -5,12 +5,12 @@ import torch
 from trl import GRPOTrainer
 from trl.generation.vllm_client import VLLMClient
 
-from tests import tiny
+from tests import episodes, tiny
 from tests.trainers.signals.test_uncertainty import TEMPERATURE, Probe, assert_uncertainty, measure
 from tests.watching import assert_trained_on, groups_of, watch
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
 from trl_shaping.experiments import check
-from trl_shaping.methods import Unlikeliness
+from trl_shaping.methods import Distill, Unlikeliness
 
 pytestmark = pytest.mark.vllm
 
@@ -127,3 +127,25 @@ def test_check_finds_vllm_and_passes(real_vllm):
     table = check().set_index("check")
     assert table["result"]["advantages, with vLLM"] == "pass", table["detail"].tolist()
     assert "fail" not in set(table["result"])
+
+
+def test_a_server_as_the_teacher_agrees_with_the_local_model(model, wide_model, real_server, tmp_path):
+    class Keeping(Distill):
+        def token_advantages(self, tokens):
+            self.logps = tokens.teacher_logps[tokens.mask]
+            return super().token_advantages(tokens)
+
+    methods, args = (
+        [Keeping(teacher=wide_model), Keeping(teacher=real_server)],
+        ShapedGRPOConfig(**tiny.settings(tmp_path, max_steps=1)),
+    )
+    for method in methods:
+        ShapedGRPOTrainer(model, None, args, episodes.data(), methods=[method], rollout_func=episodes.rollout).train()
+    torch.testing.assert_close(methods[0].logps, methods[1].logps, atol=1e-3, rtol=0)
+
+
+def test_a_server_scores_given_tokens_at_temperature_1_whatever_is_asked(real_server):
+    scores = [
+        VLLMClient(real_server).get_sequence_logprobs([[20, 21, 22]], [1], 1, t)["actual_logprobs"] for t in (1, 0.5)
+    ]
+    torch.testing.assert_close(*scores, atol=1e-4, rtol=0)

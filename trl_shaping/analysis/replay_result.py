@@ -12,24 +12,32 @@ from numpy.typing import NDArray
 from .._utils.files import written_whole
 from .runs import PathLike, Run
 
+TURN_VALUES = pa.list_(pa.float32())
+
 
 class ReplayedRollouts(NamedTuple):
     run: Run
     advantages: dict[str, list[NDArray[Any]]]  # by column, for each batch
+    turn_advantages: dict[str, dict[int, pa.Array]]  # by column and by the batch's number
 
     def tables(self, doing: str) -> Any:
         for number, batch in enumerate(self.run.batches(doing)):
             table = batch.table()
-            table = table.drop_columns([name for name in self.advantages if name in table.column_names])
+            table = table.drop_columns([name for name in table.column_names if self._is_replayed(name)])
             for name, values in self.advantages.items():
                 table = table.append_column(name, pa.array(values[number]))
+            for name, lists in self.turn_advantages.items():
+                table = table.append_column(name, lists.get(number, pa.nulls(len(table), TURN_VALUES)))
             yield table
 
     def empty(self) -> pa.Table:
         """With the columns of every batch, since a method's may be missing from some."""
         stored = pa.unify_schemas([batch.schema for batch in self.run.batches("Opening")])
-        fields = [own for own in stored if own.name not in self.advantages]
-        return pa.schema([*fields, *(pa.field(name, pa.float32()) for name in self.advantages)]).empty_table()
+        added = dict.fromkeys(self.advantages, pa.float32()) | dict.fromkeys(self.turn_advantages, TURN_VALUES)
+        return pa.schema([*(field for field in stored if field.name not in added), *added.items()]).empty_table()
+
+    def _is_replayed(self, name: str) -> bool:
+        return name in self.advantages or name in self.turn_advantages
 
 
 class _ReadOnFirstUse:
@@ -54,8 +62,9 @@ class Replay:
     Attributes:
         summary: A row for each label, with `sign_flips`, `inverted_groups`, `k_eff` and `max_advantage`. For a run's
             log, `max_change` is the largest difference from the advantages that were trained on.
-        rollouts: The stored rows, with a column `advantage/<label>` for each label. The whole log is read into memory
-            when you first use this, so for a large one use `save`.
+        rollouts: The stored rows, with a column `advantage/<label>` for each label, and `turn_advantages/<label>` for
+            one with a method for turns. The whole log is read into memory when you first use this, so for a large
+            one use `save`.
         left_out: For each default method that could not be replayed, the reason.
     """
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
@@ -18,12 +19,14 @@ from ..answers.identity import AnswerExtractor, answer_reader
 from ..embeddings import Embedder
 from ..functional import has_signal, inverted_groups
 from ..methods import EARS, VANE, Groups
-from ..methods.metrics import SIGN_FLIPS, answer_spread, changes_from_plain, plain_advantages
+from ..methods.metrics import SIGN_FLIPS, answer_spread, changes_in
+from ..methods.pipeline import shape
 from ..methods.registry import MethodEntry, build_method, describe, rebuild
 from ..methods.stack import MethodStack, needs_of
+from ..methods.turns import as_lists
 from ..runs.rollout_log import StoredBatch
 from .grouped_file import logged_files, read_grouped_files
-from .replay_result import Replay, ReplayedRollouts
+from .replay_result import TURN_VALUES, Replay, ReplayedRollouts
 from .runs import PathLike, Run, log_files, open_run
 from .signals import MissingSignalError, SignalSettings, StoredSignals
 
@@ -87,7 +90,12 @@ def replay(
     summary = pd.DataFrame({row.label: row.summary() for row in rows if not row.lack}).T
     summary.attrs = {"groups": groups, "rollouts": rollouts}
     advantages = {f"advantage/{row.label}": row.advantages for row in rows if not row.lack}
-    return Replay(summary, ReplayedRollouts(run, advantages), {row.label: row.lack for row in rows if row.lack})
+    by_turn = {
+        f"turn_advantages/{row.label}": row.turn_advantages for row in rows if row.turn_advantages and not row.lack
+    }
+    return Replay(
+        summary, ReplayedRollouts(run, advantages, by_turn), {row.label: row.lack for row in rows if row.lack}
+    )
 
 
 class _Row:
@@ -97,6 +105,7 @@ class _Row:
         self.label, self.lack = label, ""
         self.stack = MethodStack([] if choice == OWN else [build_method(entry) for entry in as_list(choice)])
         self.advantages: list[NDArray[Any]] = []
+        self.turn_advantages: dict[int, pa.Array] = {}  # by the batch's number
         self._is_own, self._logged_methods = choice == OWN, list[Any]()
         self._first_step, self._first_methods = first.step, first.notes["methods"] or ()
         self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
@@ -109,21 +118,35 @@ class _Row:
         if per_token and describe(per_token) not in self._first_methods:
             raise MissingSignalError("needs each token's logprob during the update, which no log has.")
         groups = signals.groups(self.stack)
-        advantages = self.stack.run(groups).advantages
+        shaped = shape(self.stack, groups)
+        advantages, by_turn = shaped.advantages, shaped.turn_advantages
         every = np.zeros((batch.group_count, batch.group_size), np.float32)  # a dropped group stays at 0
         every[: len(advantages)] = advantages.detach().float().numpy()
         self.advantages.append(every.ravel())
-        self._count(groups, advantages)
+        self._count(groups, advantages, advantages if by_turn is None else by_turn)
         changes = {"max_change": batch.grouped("advantage") - every} if "advantage" in batch.names else {}
-        for name, values in {"max_advantage": every, **changes}.items():
+        sizes = every
+        if by_turn is not None:
+            lists = as_lists(by_turn, groups.require("turn_mask"))
+            self.turn_advantages[len(self.advantages) - 1] = pa.array(
+                lists + [None] * (every.size - len(lists)), TURN_VALUES
+            )
+            sizes = np.concatenate(lists)
+        if changes and "turn_advantages" in batch.names:
+            stored = batch.column("turn_advantages").to_pylist()[: advantages.numel()]
+            now: Any = every.ravel() if by_turn is None else lists
+            changes["max_change"] = np.concatenate(
+                [np.subtract(a, b) for a, b in zip(stored, now, strict=False) if a] or [[0]]
+            )
+        for name, values in {"max_advantage": sizes, **changes}.items():
             self._largest[name] = max(self._largest[name], float(np.nanmax(np.abs(values), initial=0)))
 
     def summary(self) -> dict[str, float]:
         return {name: (total / count).item() for name, (total, count) in self._sums.items()} | self._largest
 
-    def _count(self, groups: Groups, advantages: Tensor) -> None:
+    def _count(self, groups: Groups, advantages: Tensor, trained: Tensor) -> None:
         parts = {
-            "sign_flips": changes_from_plain(plain_advantages(groups), advantages)[SIGN_FLIPS],
+            "sign_flips": changes_in(groups, trained)[SIGN_FLIPS],
             "inverted_groups": inverted_groups(groups.rewards, advantages)[has_signal(groups.rewards)],
             "k_eff": answer_spread(groups, advantages),
         }
@@ -135,6 +158,10 @@ class _Row:
         if methods is None:
             raise MissingSignalError("needs the run's methods, which are not the built-in ones. Name them yourself.")
         stack = MethodStack(methods)  # the log has the advantages from before any per-token hook
+        if stack.stateful and notes.get("shaped_one_at_a_time"):
+            raise MissingSignalError(
+                f"needs the order in which an async run's groups met {next(iter(stack.stateful))}."
+            )
         if stack.stateful and (notes.get("logged_every", 1) > 1 or self._first_step > 0):
             raise MissingSignalError(
                 f"needs every step for the state of {next(iter(stack.stateful))}, but the log has gaps."

@@ -15,10 +15,11 @@ from tqdm.auto import tqdm
 from .._utils.errors import InputError
 from ..answers.identity import MathAnswer, answer_ids_and_keys
 from ..embeddings import DEFAULT_EMBEDDING_MODEL, POLICY, Embedder, as_embedder
-from ..methods import Groups
+from ..methods import Groups, Turn
 from ..methods.gathering import prompt_key
 from ..methods.scores import DEFAULT_THRESHOLD, Scoring, find_correctness
 from ..methods.stack import MethodStack
+from ..methods.turns import turn_fields
 from ..runs.rollout_log import REWARD_PREFIX, StoredBatch
 
 
@@ -82,9 +83,23 @@ class StoredSignals:
             texts=[self._batch.of_group("completion", group) for group in every] if "texts" in needs else None,
             prompt_keys=list(map(self._prompt_key, every)) if "prompts" in needs else None,
             rows=list(map(self._data_row, every)) if "prompts" in needs else None,
+            **(self._turns(rewards) if "turns" in needs else {}),
             step=self._batch.step,
             total_steps=notes["total_steps"],
         )
+
+    def _turns(self, rewards: Tensor) -> dict[str, Any]:
+        def column(name: str) -> list[Any]:
+            return [value for group in range(self._count) for value in self._batch.of_group(name, group)]
+
+        if "transcript" in self._batch.names and None not in (transcripts := column("transcript")):
+            turns = [[Turn(**turn) for turn in episode] for episode in transcripts]
+            return turn_fields(turns, column("turn_rewards"), rewards.size(1))
+        if self._notes["format_version"] < 3:
+            raise self._lacks("the rollouts' turns", "The release that wrote it did not log them")
+        lengths = self._table("length").nan_to_num().long().flatten().tolist()
+        turns = [[turn] for turn in map(Turn, column("prompt"), column("completion"), lengths)]
+        return turn_fields(turns, rewards.nan_to_num().view(-1, 1).tolist(), rewards.size(1))
 
     def _table(self, name: str) -> Tensor:
         return torch.tensor(self._batch.grouped(name)[: self._count], dtype=torch.float32)

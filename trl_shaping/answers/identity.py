@@ -1,7 +1,9 @@
 """What each rollout answered, and which rollouts of a group gave the same answer."""
 
 import hashlib
+import json
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,6 +12,7 @@ from .._utils.names import resolve
 from .choices import TEN_OPTIONS, extract_choices, gold_choices, option_letters, read_bare_list, read_choices
 from .math_extraction import extract_math_answer
 from .math_grader import MathClass, shared_grader, spelling_class
+from .parts import CALL, REPLY, texts_of
 from .tags import answer_block
 
 AnswerExtractor = Callable[[str], Hashable]  # text to answer, or to None; equal values are the same answer
@@ -31,8 +34,9 @@ AnswerReader = Callable[[str, object, Any], Reading]  # from a completion's text
 
 
 def answer_reader(extractor: str | AnswerExtractor) -> AnswerReader:
-    """The reader for "auto", "choices", "math", an extractor, or the dotted path of one."""
+    """The reader for "auto", "choices", "math", "actions", an extractor, or the dotted path of one."""
     built_in: dict[str, AnswerReader] = {"auto": _read_either, "choices": _read_choices, "math": _read_math}
+    built_in["actions"] = _read_actions
     if isinstance(extractor, str) and extractor in built_in:
         return built_in[extractor]
     extract = resolve("answer_extractor", extractor, built_in)
@@ -96,6 +100,21 @@ def _read_choices(text: str, gold: object, prompt: Any = None) -> Reading:
 def _read_math(text: str, gold: object, prompt: Any = None) -> Reading:
     answer = extract_math_answer(text)
     return Reading(None if answer is None else MathAnswer(answer))
+
+
+def _read_actions(text: str, gold: object, prompt: Any = None) -> Reading:
+    """The tool calls in order. An episode of several turns with no calls, as in a text game, acts by its replies."""
+    replies = texts_of(text, REPLY)
+    actions = texts_of(text, CALL) or (replies if len(replies) > 1 else [])
+    return Reading("\n".join(map(_canonical_call, actions)) or None)
+
+
+def _canonical_call(call: str) -> str:
+    """Without differences in spacing, or in the order of JSON's keys."""
+    name, brace, arguments = call.partition("{")
+    with suppress(ValueError, RecursionError):
+        call = name + json.dumps(json.loads(brace + arguments), sort_keys=True, ensure_ascii=False)
+    return " ".join(call.split())
 
 
 def _read_either(text: str, gold: object, prompt: Any = None) -> Reading:

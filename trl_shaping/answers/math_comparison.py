@@ -68,7 +68,7 @@ def _values_differ(gold: Value | None, answer: Value | None) -> bool:
     return not _are_within(gold, answer, _ROUNDED_DECIMAL_TOLERANCE if is_rounded else _EXACT_TOLERANCE)
 
 
-def parts_of(expression: Any) -> list[Any]:
+def members_of(expression: Any) -> list[Any]:
     if isinstance(expression, sympy.Interval):
         return [expression.start, expression.end]
     return list(expression) if isinstance(expression, sympy.FiniteSet | sympy.Tuple | sympy.MatrixBase) else []
@@ -78,7 +78,7 @@ def _parts_differ(gold: Any, answer: Any) -> bool:
     def differ(one: Any, other: Any) -> bool:
         return _values_differ(value_of(one), value_of(other)) or _parts_differ(one, other)
 
-    golds, answers = parts_of(gold), parts_of(answer)
+    golds, answers = members_of(gold), members_of(answer)
     # A set forgets how often a part is written, as in the roots 1, 1, 2.
     written = [getattr(side, "_unsorted_args", ()) for side in (gold, answer)]
     if isinstance(gold, sympy.FiniteSet) and len(written[0]) > len(golds):
@@ -96,8 +96,8 @@ def _is_name(side: Any) -> bool:
         return True
     if isinstance(side, sympy.Pow):
         return bool(side.exp == -1 and _is_name(side.base))
-    is_made_of_names = isinstance(side, sympy.Mul | sympy.Function | sympy.Tuple) or parts_of(side)
-    return bool(is_made_of_names) and all(map(_is_name, parts_of(side) or side.args))
+    is_made_of_names = isinstance(side, sympy.Mul | sympy.Function | sympy.Tuple) or members_of(side)
+    return bool(is_made_of_names) and all(map(_is_name, members_of(side) or side.args))
 
 
 def states_a_constraint(answer: Any) -> bool:
@@ -106,7 +106,7 @@ def states_a_constraint(answer: Any) -> bool:
         left, right = value_of(answer.lhs), value_of(answer.rhs)
         is_true_sum = left and right and left.variables == right.variables and not _values_differ(left, right)
         return not (is_true_sum or _is_name(answer.lhs))
-    return any(map(states_a_constraint, answer.args if isinstance(answer, sympy.And) else parts_of(answer)))
+    return any(map(states_a_constraint, answer.args if isinstance(answer, sympy.And) else members_of(answer)))
 
 
 def solution_set(expression: Any, text: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 
 import sympy
 
-from .math_comparison import parsed, parts_of, solution_set, states_a_constraint, value_of
+from .math_comparison import members_of, parsed, solution_set, states_a_constraint, value_of
 
 _EXACT, _ROUNDED = 1e-11, 1e-4
 
@@ -28,7 +28,7 @@ def fingerprints(answer: str) -> list[list[Any]]:
 
 def _values(expression: Any) -> Iterator[Any]:
     """The value of each part of a list, an interval or a matrix. Of `x = 5`, the value of its right side."""
-    parts = expression.args if isinstance(expression, sympy.Union | sympy.And) else parts_of(expression)
+    parts = expression.args if isinstance(expression, sympy.Union | sympy.And) else members_of(expression)
     if isinstance(expression, sympy.Equality):
         yield from [None] if states_a_constraint(expression) else _values(expression.rhs)
     elif parts:

@@ -1,6 +1,6 @@
 """The text that a model wrote, from token ids or from what TRL hands to a reward function."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cache
 from itertools import chain
 from typing import TYPE_CHECKING, Any
@@ -22,14 +22,14 @@ def decode_completions(
     end_ids: Collection[int],
 ) -> list[str]:
     """Each completion with its special tokens, without its end tokens, and with reasoning that the prompt opened."""
-
-    @cache
-    def decode(ids: tuple[int, ...]) -> str:
-        return str(tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
-
+    decode = exact_decoder(tokenizer)
     tails = [decode(tuple(ids[-_PROMPT_TAIL_TOKENS:])) for ids in prompt_ids]
     texts = [decode(tuple(token for token in ids if token not in end_ids)) for ids in completion_ids]
     return list(map(after_prompt, tails, texts))
+
+
+def exact_decoder(tokenizer: "PreTrainedTokenizerBase") -> Callable[[tuple[int, ...]], str]:
+    return cache(lambda ids: tokenizer.decode(list(ids), skip_special_tokens=False, clean_up_tokenization_spaces=False))
 
 
 def joined_turns(turns: Sequence[str]) -> str:

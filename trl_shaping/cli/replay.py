@@ -22,7 +22,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add("--embedding_model", help="Embed the completions with this sentence-transformers model.")
     add("--columns", metavar="MAPPING", help="A file's own column names, such as '{completion: code, reward: score}'.")
     add("--decimal", help="For a file: ',' if its numbers have a decimal comma.")
-    add("--answer_extractor", default="auto", help="For a file: auto, choices, math or a dotted path.")
+    add("--answer_extractor", default="auto", help="For a file: auto, choices, math, actions or a dotted path.")
     add("--correctness_reward", help="The reward that says which rollouts are correct, if not the run's own.")
     add("--correct_threshold", type=float, help="A rollout is correct if that reward is at least this.")
     add("--output", type=Path, help="A .parquet file for every rollout's advantages.")

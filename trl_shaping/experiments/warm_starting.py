@@ -18,9 +18,11 @@ from ..answers.tags import think_answer
 from ..runs.locks import sole_writer
 from ..tasks.prompts import PromptStyle
 from ..tasks.rows import Item
+from ..tasks.troubles import Corridor
 from ..tasks.worked import GENERATED, careless_items, teacher_items
 from .finetuning import build_sft_trainer
 from .running import train_and_save
+from .suite.starts import save_imitation
 from .tiny_model import save_tiny_model
 
 TEACHERS = 4
@@ -39,7 +41,9 @@ _SFT = {"per_device_train_batch_size": 32, "learning_rate": 3e-3, "warmup_steps"
 @dataclass
 class WarmStartArguments:
     output_dir: str | None = setting(None, "The model goes in its folder warm-start.")
-    dataset_name: str = setting("number_sets", "A generated task: number_sets, number_sets_hard or sums.")
+    dataset_name: str = setting(
+        "number_sets", "A generated task: number_sets, number_sets_hard or sums. Or corridor, for an agent."
+    )
     max_steps: int = setting(1000, "Steps of 32 traces.")
     seed: int = setting(0, "The seed of the weights, the traces and the training.")
     overwrite_output_dir: bool = setting(False, "Replace a model that is already there.")
@@ -56,7 +60,8 @@ class _BarOnly(ProgressCallback):
 def warm_start(config: Config = None, **keys: Any) -> Path:
     """Make a tiny model to experiment with on a CPU, and return its folder, which is `output_dir/warm-start`.
 
-    `output_dir` also gets four files of correct traces, which can stand in for teachers.
+    `output_dir` also gets four files of correct traces, which can stand in for teachers. With
+    `dataset_name="corridor"` there are none, and the model calls the tools `left`, `middle` and `right`.
 
     Args:
         config: A YAML file, or a mapping of keys.
@@ -66,11 +71,15 @@ def warm_start(config: Config = None, **keys: Any) -> Path:
     (args,) = load_settings(SETTINGS, config, keys)
     if not args.output_dir:
         raise InputError("output_dir is not set.")
-    require_known("generated task", args.dataset_name, GENERATED)
+    require_known("generated task", args.dataset_name, [*GENERATED, Corridor.name])
     folder = Path(args.output_dir)
     if any(folder.glob("warm-start/*.safetensors")) and not args.overwrite_output_dir:
         raise InputError(f"'{folder}' already holds a model. Choose another output_dir, or set overwrite_output_dir.")
     with sole_writer(folder):
+        if args.dataset_name == Corridor.name:
+            task = Corridor(args.seed)
+            save_imitation(task, task.first_reply, folder / "warm-start")
+            return folder / "warm-start"
         model = train_tiny_model(folder, args.seed, args.dataset_name, args.max_steps)
         for number in range(1, TEACHERS + 1):
             items = teacher_items(args.dataset_name, random.Random(f"{args.seed} {number}"))

@@ -4,9 +4,11 @@ from .applying import apply_methods
 from .base import Setup, ShapingMethod, Tokens
 from .baselines import ClipCov, EntAdv, KLCov
 from .count_bonus import CountBonus
+from .distill import Distill
 from .ears import EARS
 from .explore import Explore
-from .groups import Groups
+from .gigpo import GiGPO
+from .groups import Groups, Turn
 from .length_penalty import LengthPenalty
 from .live_tokens import LiveTokens
 from .majority_vote import MajorityVote
@@ -29,8 +31,10 @@ __all__ = [
     "ZVP",
     "ClipCov",
     "CountBonus",
+    "Distill",
     "EntAdv",
     "Explore",
+    "GiGPO",
     "Groups",
     "KLCov",
     "LengthPenalty",
@@ -42,6 +46,7 @@ __all__ = [
     "Setup",
     "ShapingMethod",
     "Tokens",
+    "Turn",
     "Unlikeliness",
     "WeightedReinforce",
     "apply_methods",

@@ -18,6 +18,7 @@ from .stack import MethodStack, needs_of
 def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) -> Tensor:
     """The advantages that a trainer with these methods would give the rollouts of `groups`, before any per-token hook.
 
+    They are shaped [groups, group_size], or like `groups.turn_mask` if a method gives each turn an advantage.
     What the methods log and record is in `groups.metrics` and `groups.columns` afterwards. A method that is given as
     an object updates its state, as in training.
 
@@ -36,10 +37,12 @@ def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) 
         if torch.is_tensor(values) and values.shape[:2] != groups.rewards.shape:
             raise InputError(f"groups.{name} is shaped {list(values.shape)}, but rewards {list(groups.rewards.shape)}.")
     try:
-        return stack.run(groups).advantages
+        shaped = stack.run(groups)
+        return shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages
     except (TypeError, AttributeError, InputError) as error:
         # Not checked beforehand, because a method may do without a signal that it asks for.
         for method in stack.methods:
-            if missing := [SIGNALS[own] for own in sorted(needs_of(method)) if getattr(groups, SIGNALS[own]) is None]:
+            fields = [field for signal, field in SIGNALS.items() if signal in needs_of(method)]
+            if missing := [field for field in sorted(fields) if getattr(groups, field) is None]:
                 raise InputError(f"{name_of(method)} needs groups.{missing[0]}, which is None.") from error
         raise

@@ -51,7 +51,7 @@ class Tokens:
     """One micro-batch of this rank during the update. Tensors are detached, and shaped [rollouts, tokens].
 
     Attributes:
-        advantages: Each rollout's advantage, repeated along its tokens.
+        advantages: Each rollout's advantage, or each turn's, repeated along its tokens.
         old_logps: The log-probs under the policy that sampled the rollouts.
         entropies: Over the whole vocabulary.
         mask: True for the tokens that the loss counts.
@@ -60,6 +60,10 @@ class Tokens:
         rollout: Values of each token's rollout, shaped [rollouts, 1] and named as in the rollout log: "reward",
             "rewards/<name>", "plain_advantage", the signals that were collected, and whatever a method has recorded.
         logps: The log-probs under the policy as it is now.
+        ids: The tokens.
+        turns: Each token's turn, counted from 0.
+        teacher_logps: The teacher's log-probs at the sampling temperature, if a method `needs` "teacher".
+        metrics: For each name that was given to `log`, a sum and a count.
     """
 
     advantages: Tensor
@@ -70,13 +74,23 @@ class Tokens:
     is_clipped: Tensor
     generator: torch.Generator
     rollout: Mapping[str, Tensor] = field(default_factory=dict)
+    ids: Tensor | None = None
+    turns: Tensor | None = None
+    teacher_logps: Tensor | None = None
+    metrics: dict[str, tuple[float, int]] = field(default_factory=dict)
+
+    def log(self, name: str, values: Tensor | float) -> None:
+        """Report the mean of `values` beside TRL's metrics. NaNs and tokens outside `mask` are left out."""
+        values = torch.as_tensor(values).detach().float()
+        values = values[self.mask.to(values.device)] if values.shape == self.mask.shape else values
+        self.metrics[name] = (values.nansum().item(), int((~values.isnan()).sum()))
 
 
 class ShapingMethod:
-    """The base of every shaping method. A subclass overrides any of the five hooks, and lists its signals in `needs`.
+    """The base of every shaping method. A subclass overrides any of the six hooks, and lists its signals in `needs`.
 
-    The hooks run in this order: `shape_rewards`, `rollouts_to_keep`, `compute_advantages`, `shape_advantages` and
-    `token_advantages`.
+    The hooks run in this order: `shape_rewards`, `rollouts_to_keep`, `compute_advantages`, `shape_advantages`,
+    `turn_advantages` and `token_advantages`.
 
     Attributes:
         top_k: The k of the "uncertainty" signal.
@@ -101,9 +115,10 @@ class ShapingMethod:
 
     @property
     def needs(self) -> Collection[str]:
-        """Any of "correct", "uncertainty", "logprobs", "answers", "embeddings", "lengths", "texts" and "prompts".
+        """The signals to collect. A subclass may set a plain attribute.
 
-        A subclass may set a plain attribute.
+        They are "correct", "uncertainty", "logprobs", "answers", "embeddings", "lengths", "texts", "prompts", "turns"
+        and "teacher". For the last, the method's attribute `teacher` names the model, as `Distill`'s does.
         """
         return ()
 
@@ -139,6 +154,10 @@ class ShapingMethod:
 
     def shape_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
         """The advantages that take the place of `advantages`."""
+        return advantages
+
+    def turn_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
+        """Takes and returns [groups, group_size, most turns], which start as each rollout's advantage."""
         return advantages
 
     def token_advantages(self, tokens: Tokens) -> Tensor:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .._utils.ranks import gather, rank, world_size
 from ..answers.identity import AnswerReader, Reading, answer_ids_and_keys
-from .groups import Groups
+from .groups import Groups, Turn
 
 _PROMPT_ENCODER = json.JSONEncoder(default=lambda image: None)
 _PROMPT_COLUMNS = ("prompt", "image", "images")
@@ -27,6 +27,7 @@ class LocalRollouts:
         embed: Row numbers to their vectors. Every rank calls it once, also with no rows.
         rows: The data set's rows.
         fingerprints: Equal for rollouts that have the same tokens.
+        turn_scores: By a reward function's name, the list that it gave for the rollout's turns, if it did.
     """
 
     prompts: Sequence[Any]
@@ -39,6 +40,8 @@ class LocalRollouts:
     uncertainty: Sequence[float] | None = None
     logprobs: Sequence[float] | None = None
     fingerprints: Sequence[int] | None = None
+    turns: Sequence[Sequence[Turn]] = ()
+    turn_scores: Sequence[Mapping[str, Sequence[float]]] = ()
 
 
 class _Row(NamedTuple):
@@ -122,9 +125,10 @@ def gather_groups(
     if "answers" in needs and wanted.any() and all(row.answer is None for row in rows):
         warnings.warn(
             "No completion in a batch has a readable answer, so they all count as the same answer. If the task's "
-            "answers are not in a \\boxed{}, an <answer> block or an 'Answer:' line, pass an answer_extractor. If it "
-            "has no final answers, as with code or free text, VANE needs `vane_outcome: rsd`. Without that, semantic "
-            "novelty alone decides, and can put a worse rollout above a better one.",
+            "answers are not in a \\boxed{}, an <answer> block or an 'Answer:' line, pass an answer_extractor. For an "
+            "agent, `answer_extractor: actions` goes by the tool calls. If the task has no final answers, as with code "
+            "or free text, VANE needs `vane_outcome: rsd`. Without that, semantic novelty alone decides, and can put a "
+            "worse rollout above a better one.",
             stacklevel=1,
         )
     return groups

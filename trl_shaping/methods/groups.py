@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor
@@ -20,7 +20,23 @@ SIGNALS = {
     "lengths": "lengths",
     "texts": "texts",
     "prompts": "prompt_keys",
+    "turns": "turn_mask",
 }
+TEACHER = "teacher"  # a signal too, which reaches `Tokens` and not `Groups`
+
+
+class Turn(NamedTuple):
+    """A run of tokens that the policy generated. A plain completion has one turn.
+
+    Attributes:
+        observation: The text just before it that the policy did not write. For the first turn it is the prompt.
+        text: What the policy wrote.
+        length: Its number of tokens.
+    """
+
+    observation: str
+    text: str
+    length: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,6 +60,9 @@ class Groups:
         texts: `texts[group][rollout]` is what the policy wrote.
         prompt_keys: For each group, a string that its prompt has in any step or process.
         rows: For each group, its row of the data set.
+        turns: `turns[group][rollout]` is a list of `Turn`.
+        turn_mask: [groups, group_size, most turns]: true for the turns that there are.
+        turn_rewards: Shaped like `turn_mask`. They are weighted, and add up to the rewards before any shaping.
         step: Optimiser steps taken so far.
         total_steps: Optimiser steps in the whole run.
         scale_rewards: TRL's setting of that name.
@@ -66,6 +85,9 @@ class Groups:
     texts: Sequence[Sequence[str]] | None = None
     prompt_keys: Sequence[str] | None = None
     rows: Sequence[Mapping[str, Any]] | None = None
+    turns: Sequence[Sequence[Sequence[Turn]]] | None = None
+    turn_mask: Tensor | None = None
+    turn_rewards: Tensor | None = None
     step: int = 0
     total_steps: int = 1
     scale_rewards: str = "group"

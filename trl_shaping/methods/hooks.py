@@ -9,7 +9,10 @@ from torch import Tensor
 from .base import ShapingMethod, Tokens
 from .groups import Groups
 
-HOOKS = ("shape_rewards", "rollouts_to_keep", "compute_advantages", "shape_advantages", "token_advantages")
+HOOKS = (
+    *("shape_rewards", "rollouts_to_keep", "compute_advantages"),
+    *("shape_advantages", "turn_advantages", "token_advantages"),
+)
 Signals = TypeVar("Signals", Groups, Tokens)
 
 
@@ -31,6 +34,14 @@ def run_hook(owner: object, hook: str, groups: Groups, *so_far: Tensor) -> Tenso
             "0, and for a mean that takes in the NaN rewards of unscored rollouts."
         )
     return result.masked_fill(unscored, torch.nan if hook == "shape_rewards" else 0.0)
+
+
+def run_turn_hook(method: ShapingMethod, groups: Groups, advantages: Tensor) -> Tensor:
+    result = _call(method, "turn_advantages", groups, (advantages,), advantages.shape).to(advantages)
+    result = result.where(groups.require("turn_mask") & ~groups.rewards.isnan()[..., None], 0)
+    if not result.isfinite().all():
+        raise ValueError(f"{name_of(method)}.turn_advantages returned NaN or infinity for a turn of a scored rollout.")
+    return result
 
 
 def run_mask_hook(method: ShapingMethod, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from torch import Tensor
 from .._utils.errors import InputError
 from .base import Setup, ShapingMethod
 from .groups import Groups
+from .hooks import overrides
 
 
 @dataclass(kw_only=True)
@@ -29,11 +30,12 @@ class LiveTokens(ShapingMethod):
         place = next((i for i, method in enumerate(setup.methods) if method is self), len(setup.methods))
         for i, method in enumerate(setup.methods):
             kind = type(method)
-            if kind.token_advantages is not ShapingMethod.token_advantages:
+            if overrides(method, "token_advantages") or overrides(method, "turn_advantages"):
                 raise InputError(
-                    f"LiveTokens has no meaning with {kind.__name__}, which changes the advantages after it, per token."
+                    f"LiveTokens has no meaning with {kind.__name__}, which changes the advantages after it, per token "
+                    "or turn."
                 )
-            if i > place and kind.shape_advantages is not ShapingMethod.shape_advantages:
+            if i > place and overrides(method, "shape_advantages"):
                 raise InputError(f"LiveTokens must come after {kind.__name__}, whose advantages it has to scale too.")
 
     def shape_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:

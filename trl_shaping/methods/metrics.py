@@ -37,7 +37,14 @@ def log_reward_shaping(groups: Groups, shaped_rewards: Tensor) -> None:
     groups.log("shaping/inverted_groups", inverted_groups(groups.rewards, shaped_rewards)[has_signal(groups.rewards)])
 
 
+def changes_in(groups: Groups, advantages: Tensor) -> dict[str, Tensor]:
+    """`changes_from_plain` for the scored rollouts, or for their turns if `advantages` has one for each."""
+    plain, counted = plain_advantages(groups), ~groups.rewards.isnan()
+    if advantages.dim() == 3:
+        plain, counted = plain[..., None].expand_as(advantages), counted[..., None] & groups.require("turn_mask")
+    return changes_from_plain(plain[counted], advantages[counted])
+
+
 def log_changes(groups: Groups, advantages: Tensor) -> None:
-    scored = ~groups.rewards.isnan()
-    for name, values in changes_from_plain(plain_advantages(groups), advantages).items():
-        groups.log(name, values[scored])
+    for name, values in changes_in(groups, advantages).items():
+        groups.log(name, values)

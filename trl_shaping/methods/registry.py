@@ -11,8 +11,10 @@ from .._utils.secrets import without_secrets
 from .base import ShapingMethod
 from .baselines import ClipCov, EntAdv, KLCov
 from .count_bonus import CountBonus
+from .distill import Distill
 from .ears import EARS
 from .explore import Explore
+from .gigpo import GiGPO
 from .grpo import DAPO, GRPO, EntropyReg
 from .length_penalty import LengthPenalty
 from .live_tokens import LiveTokens
@@ -51,6 +53,8 @@ BY_NAME: dict[str, type[ShapingMethod]] = {
     "pods": PODS,
     "majority_vote": MajorityVote,
     "live_tokens": LiveTokens,
+    "gigpo": GiGPO,
+    "distill": Distill,
 }
 
 

@@ -14,19 +14,23 @@ from .._utils.names import numbered
 from ..embeddings import POLICY, Embedder, as_embedder
 from ..functional import has_signal
 from .base import ShapingMethod, Tokens
-from .groups import SIGNALS, Groups
+from .groups import SIGNALS, TEACHER, Groups
 from .grpo import GRPO
-from .hooks import HOOKS, name_of, overrides, run_hook, run_mask_hook, run_token_hook
+from .hooks import HOOKS, name_of, overrides, run_hook, run_mask_hook, run_token_hook, run_turn_hook
 from .metrics import plain_advantages
 
 
 @dataclass(frozen=True)
 class Shaped:
-    """What the methods made of a batch. `kept` is false for rollouts that leave the loss."""
+    """What the methods made of a batch. `kept` is false for rollouts that leave the loss.
+
+    `turn_advantages` take the place of `advantages` in the loss, if a method gives them.
+    """
 
     rewards: Tensor
     kept: Tensor
     advantages: Tensor
+    turn_advantages: Tensor | None = None
 
 
 class MethodStack:
@@ -40,6 +44,8 @@ class MethodStack:
         self.reward_shapers = self.defining("shape_rewards")
         self._advantage_method = self._only("compute_advantages", "advantages")
         self.token_method = self._only("token_advantages", "per-token advantages")
+        self.turn_methods = self.defining("turn_advantages")
+        self.teacher = self._shared_setting(TEACHER, "teacher")
         self.top_k: int | None = self._shared_setting("uncertainty", "top_k")
         self.embedding_model = self._shared_setting("embeddings", "embedding_model")
         self._embedding_device = self._shared_setting("embeddings", "embedding_device")
@@ -52,7 +58,7 @@ class MethodStack:
     @property
     def makes_own_rewards(self) -> bool:
         """Whether the run can do without a reward function."""
-        return any(not method.reads_rewards for method in self.reward_shapers)
+        return TEACHER in self.needs or any(not method.reads_rewards for method in self.reward_shapers)
 
     def load_embedder(self, own_device: torch.device | None) -> Embedder | None:
         """None if no method needs embeddings, or if they are the policy's."""
@@ -76,6 +82,10 @@ class MethodStack:
         """[groups]: `live`, as the methods revise it in the order in which they act."""
         for method in sorted(self.methods, key=_first_hook):
             live = run_mask_hook(method, "live_groups", groups, live)
+        if self.turn_methods:
+            with self.state_restored():
+                turns = self.turn_advantages(replace(groups, metrics={}, columns={}), torch.zeros_like(groups.rewards))
+            live = live | (turns != 0).flatten(1).any(1)
         return live
 
     def run(self, groups: Groups, call: Callable[..., Tensor] | None = None) -> Shaped:
@@ -90,7 +100,10 @@ class MethodStack:
         for method in self.defining("rollouts_to_keep"):
             kept = kept & run_mask_hook(method, "rollouts_to_keep", groups)
             groups = groups._without(~kept)
-        return Shaped(rewards, kept, call("shape_advantages", groups, call("compute_advantages", groups)))
+        advantages = call("shape_advantages", groups, call("compute_advantages", groups))
+        return Shaped(
+            rewards, kept, advantages, self.turn_advantages(groups, advantages) if self.turn_methods else None
+        )
 
     def shape_rewards(self, groups: Groups) -> Tensor:
         for method in self.reward_shapers:
@@ -106,6 +119,13 @@ class MethodStack:
         for method in self.defining("shape_advantages"):
             advantages = run_hook(method, "shape_advantages", groups, advantages)
         return advantages
+
+    def turn_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
+        """From the rollouts' advantages."""
+        by_turn = advantages[..., None] * groups.require("turn_mask")
+        for method in self.turn_methods:
+            by_turn = run_turn_hook(method, groups, by_turn)
+        return by_turn
 
     def token_advantages(self, tokens: Tokens) -> Tensor:
         assert self.token_method is not None
@@ -157,7 +177,8 @@ class MethodStack:
 
 
 def needs_of(method: ShapingMethod) -> frozenset[str]:
-    return frozenset([method.needs] if isinstance(method.needs, str) else method.needs)
+    named = frozenset([method.needs] if isinstance(method.needs, str) else method.needs)
+    return named | {"turns"} if overrides(method, "turn_advantages") else named
 
 
 def adjusted_settings(methods: Sequence[ShapingMethod], args: Any) -> Any:
@@ -185,10 +206,12 @@ def _check_definition(method: ShapingMethod) -> None:
         isinstance(method, GRPO) or any(overrides(method, hook) for hook in (*HOOKS, "live_groups", "trl_settings"))
     ):
         raise InputError(
-            f"{name} defines neither shape_rewards nor compute_advantages, nor shape_advantages, token_advantages, "
-            "rollouts_to_keep, live_groups or trl_settings."
+            f"{name} defines neither shape_rewards nor compute_advantages, nor shape_advantages, turn_advantages, "
+            "token_advantages, rollouts_to_keep, live_groups or trl_settings."
         )
     if overrides(method, "state_dict") != overrides(method, "load_state_dict"):
         raise InputError(f"{name} must define both state_dict and load_state_dict, or its state is lost on a resume.")
+    if TEACHER in needs_of(method) and getattr(method, "teacher", None) is None:
+        raise InputError(f"{name} needs a teacher: a model, its name, or the URL of a vLLM server.")
     for signal in needs_of(method):
-        require_known(f"signal in {name}.needs", signal, SIGNALS)
+        require_known(f"signal in {name}.needs", signal, [*SIGNALS, TEACHER])

@@ -14,10 +14,16 @@ TRAINER_ARGUMENTS = frozenset(
 
 
 class ExactText(NamedTuple):
-    """What the model wrote, and the entry of `completions` that TRL made of it."""
+    """What the model wrote, and the entry of `completions` that TRL made of it.
+
+    Attributes:
+        turn_scores: Where a reward function's list for the rollout's turns is left, since TRL takes only its sum.
+    """
 
     text: str
     completion: Text
+    turn_count: int = 1
+    turn_scores: dict[str, list[float]] | None = None
 
 
 def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text], **kwargs: Any) -> list[str]:

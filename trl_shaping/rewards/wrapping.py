@@ -4,15 +4,28 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import torch
 import wrapt
 
 from .._utils.errors import InputError
 from ..answers.transcript import Text
+from .inputs import EXACT_TEXT
 
 RewardFunc = Callable[..., Sequence[float | None]]
+
+
+class TurnScores(float):
+    """The sum of a rollout's rewards for its turns, which keeps them in `turns`. None counts as 0."""
+
+    turns: list[float]
+
+    def __new__(cls, scores: Iterable[Any]) -> Self:
+        turns = [0.0 if score is None or math.isnan(score) else float(score) for score in scores]
+        total = super().__new__(cls, sum(turns))
+        total.turns = turns
+        return total
 
 
 def reward_name(reward: Any) -> str:
@@ -44,16 +57,20 @@ def checked_scores(name: str, result: Any, count: int) -> list[float | None]:
         or getattr(result, "ndim", 1) == 0
     ):
         raise InputError(f"{wanted}, but returned {result!r:.100}.")
-    scores = []
+    scores: list[float | None] = []
     for score in result:
-        if score is not None and (
-            not hasattr(score, "__float__") or isinstance(score, str) or math.prod(getattr(score, "shape", ())) != 1
-        ):
-            raise InputError(f"{wanted}, but its list holds {score!r:.100}.")
-        scores.append(None if score is None or math.isnan(score) else float(score))
+        is_list = isinstance(score, list | tuple) or (getattr(score, "ndim", 0) == 1 and len(score) != 1)
+        if not all(map(_is_score, score if is_list else [score])):
+            raise InputError(f"{wanted}, or a list of numbers for its turns, but its list holds {score!r:.100}.")
+        scores.append(TurnScores(score) if is_list else None if score is None or math.isnan(score) else float(score))
     if len(scores) != count:
         raise InputError(f"The reward function '{name}' returned {len(scores)} rewards for {count} completions.")
     return scores
+
+
+def _is_score(score: Any) -> bool:
+    is_number = hasattr(score, "__float__") and not isinstance(score, str)
+    return score is None or (is_number and math.prod(getattr(score, "shape", ())) == 1)
 
 
 def with_checked_scores(reward: Any, name: str) -> Any:
@@ -74,9 +91,18 @@ class _Checked(wrapt.ObjectProxy):
         return self._checked(self.__wrapped__(*args, **kwargs), kwargs)
 
     def _checked(self, result: Any, kwargs: Mapping[str, Any]) -> Any:
-        return (
-            checked_scores(self._self_name, result, len(kwargs["completions"])) if "completions" in kwargs else result
-        )
+        if "completions" not in kwargs:
+            return result
+        scores = checked_scores(self._self_name, result, len(kwargs["completions"]))
+        for score, rollout in zip(scores, kwargs.get(EXACT_TEXT) or (), strict=False):
+            if isinstance(score, TurnScores) and rollout.turn_scores is not None:
+                if len(score.turns) > rollout.turn_count:
+                    raise InputError(
+                        f"The reward function '{self._self_name}' returned {len(score.turns)} rewards for a rollout "
+                        f"of {rollout.turn_count} turn(s)."
+                    )
+                rollout.turn_scores[self._self_name] = score.turns
+        return [None if score is None else float(score) for score in scores]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return type(self), (self.__wrapped__, self._self_name)

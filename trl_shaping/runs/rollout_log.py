@@ -2,9 +2,9 @@
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
+from itertools import accumulate, chain, count
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +18,7 @@ from .._utils.files import remove_unfinished, write_whole_text, written_whole
 from .versions import require_readable
 
 FOLDER = "rollouts"
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 REWARD_PREFIX = "rewards/"
 _NOTES_KEY = b"trl_shaping_rollouts"
 _FILE = re.compile(r"step-(\d+)-(\d+)\.parquet")
@@ -52,6 +52,14 @@ def keep_off_the_hub(run: Path) -> None:
 def text_array(values: Iterable[str | None]) -> pa.Array:
     """A completion can end in half a surrogate pair, which Parquet's UTF-8 cannot hold."""
     return pa.array([value and value.encode(errors="replace").decode() for value in values], pa.string())
+
+
+def transcript_array(episodes: Sequence[Sequence[tuple[str, str, int]]]) -> pa.Array:
+    """For each rollout, a list of its turns' `observation`, `text` and `length`."""
+    observations, texts, lengths = zip(*chain(*episodes), strict=True)
+    fields = {"observation": text_array(observations), "text": text_array(texts), "length": pa.array(lengths)}
+    turns = pa.StructArray.from_arrays(list(fields.values()), list(fields))
+    return pa.ListArray.from_arrays([0, *accumulate(map(len, episodes))], turns)
 
 
 def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], notes: Mapping[str, Any]) -> None:

@@ -1,15 +1,16 @@
-"""The diagnostic suite's six generated tasks. Each has a starting policy with one trouble.
+"""The diagnostic suite's generated tasks. Each has a starting policy with one trouble.
 
 A prompt such as "a3 b17 =" has one word from each of a few lists. What each word means is drawn from the seed, so a
 seed is an instance of the task. The test prompts are combinations of words that training never shows.
 """
 
 import random
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from itertools import product
 from typing import ClassVar
 
 NUMBERS = tuple(map(str, range(1, 13)))
+DOORS, EXIT = ("left", "middle", "right"), "exit"
 TEST_PROMPTS = 96
 _MOST_PROMPTS = 1024
 
@@ -58,6 +59,10 @@ class SuiteTask:
     def first_reply(self, prompt: str, rng: random.Random) -> str:
         """A completion of the starting policy."""
         return " ".join(filter(None, (_drawn(self.habits[word], rng) for word in _words(prompt))))
+
+    def sound_reply(self, prompt: str, rng: random.Random) -> str:
+        """A completion of a teacher."""
+        return " ".join(rng.choice(self.right[word]) for word in _words(prompt) if self.right[word])
 
     def gold(self, prompt: str) -> str:
         return " ".join("/".join(self.right[word]) for word in _words(prompt))
@@ -179,7 +184,7 @@ class UnsoundReasoning(SuiteTask):
     def first_reply(self, prompt: str, rng: random.Random) -> str:
         return _with_parity(super().first_reply(prompt, rng))
 
-    def sound_reply(self, prompt: str) -> str:
+    def sound_reply(self, prompt: str, rng: random.Random | None = None) -> str:
         return _with_parity(super().gold(prompt))
 
     def gold(self, prompt: str) -> str:
@@ -195,10 +200,54 @@ class UnsoundReasoning(SuiteTask):
         return text == self.sound_reply(prompt)
 
 
-SUITE: dict[str, type[SuiteTask]] = {
-    task.name: task
-    for task in (ConfidentWrong, RareSuccess, ManyRight, MissedOptions, NeedlessLength, UnsoundReasoning)
-}
+class Corridor(SuiteTask):
+    """An agent passes four rooms, which the prompt names. Each has one door that leads on, and the others stay shut.
+
+    A door is a tool, whose result names the room that the agent is now in. It has six calls to get out. The start's
+    chance of a room's door runs from 10% to 70%.
+    """
+
+    name = "corridor"
+    batches = 30
+    lists = "abcd"
+    words_a_list = 8
+    reply_tokens = (*DOORS, EXIT)
+    max_calls = 6
+    max_tokens = 3 * max_calls + 2  # a door, an end token and a room for each call, and a last turn
+
+    def draw_word(self, word: str, place: float, rng: random.Random) -> tuple[Sequence[str], dict[str, float]]:
+        door, chance = rng.choice(DOORS), 0.1 + 0.6 * place
+        return [door], dict.fromkeys(DOORS, (1 - chance) / 2) | {door: chance}
+
+    def observation(self, prompt: str, doors: Sequence[str]) -> str:
+        """The room that these doors lead to, or the exit."""
+        rooms = _words(prompt)
+        for door in doors:
+            rooms = rooms[1:] if rooms and door in self.right[rooms[0]] else rooms
+        return rooms[0] if rooms else EXIT
+
+    def first_reply(self, prompt: str, rng: random.Random) -> str:
+        return self._episode(prompt, lambda room: _drawn(self.habits[room], rng))
+
+    def sound_reply(self, prompt: str, rng: random.Random) -> str:
+        return self._episode(prompt, lambda room: self.right[room][0])
+
+    def answer(self, text: str) -> Hashable:
+        return " ".join(word for word in text.split() if word in DOORS) or None
+
+    def reward(self, prompt: str, text: str) -> float:
+        return float(self.observation(prompt, str(self.answer(text)).split()) == EXIT)
+
+    def _episode(self, prompt: str, door_of: Callable[[str], str]) -> str:
+        doors, turns = list[str](), []
+        while (room := self.observation(prompt, doors)) != EXIT and len(doors) < self.max_calls:
+            doors.append(door_of(room))
+            turns.append(f"{doors[-1]} <end> {self.observation(prompt, doors)}")
+        return " ".join(turns)
+
+
+SINGLE_TURN = (ConfidentWrong, RareSuccess, ManyRight, MissedOptions, NeedlessLength, UnsoundReasoning)
+SUITE: dict[str, type[SuiteTask]] = {task.name: task for task in (*SINGLE_TURN, Corridor)}
 
 
 def _words(prompt: str) -> list[str]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, fields, make_dataclass
 from typing import Any
 
+from .._utils.errors import require_positive
 from .._utils.settings import setting
 from ..methods import EARS, VANE
 from ..methods.registry import configured_method
@@ -30,11 +31,16 @@ class AsyncShapedGRPOConfig(_WithMethodKeys):
 
     Args:
         reward_weights: A weight for each reward function. By default all are 1.
+        log_rollouts: Save each scored rollout in `output_dir/rollouts`, for `replay`, `diagnose` and the report.
+        log_rollouts_steps: Log the rollouts once in this many steps.
     """
 
     reward_weights: list[float] | None = setting(None, "A weight for each reward function. By default all are 1.")
+    log_rollouts: bool = setting(True, "Save each scored rollout, with its advantage, in output_dir/rollouts.")
+    log_rollouts_steps: int = setting(1, "Log the rollouts once in this many steps.")
 
     def __post_init__(self) -> None:
+        require_positive(int, log_rollouts_steps=self.log_rollouts_steps)
         for kind in (EARS, VANE):
             configured_method(kind, self)  # which checks the settings
         super().__post_init__()

@@ -5,7 +5,9 @@ import math
 import pickle
 from collections import defaultdict
 from dataclasses import dataclass, fields, replace
-from itertools import compress
+from itertools import compress, takewhile
+from operator import eq
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -18,15 +20,18 @@ from .._utils.names import numbered
 from .._utils.patching import replaced
 from ..answers.identity import AnswerReader
 from ..methods import Groups
-from ..methods.gathering import LocalRollouts, gather_groups
-from ..methods.metrics import answer_spread, log_changes, log_reward_shaping
+from ..methods.pipeline import scored_groups, shape
 from ..methods.scores import Correctness, Scoring
 from ..methods.stack import MethodStack, Shaped
-from ..rewards.inputs import EXACT_TEXT, ExactText
+from ..rewards.inputs import EXACT_TEXT
 from ..rewards.wrapping import with_checked_scores
+from .configs import shaping_setting
 from .contract import ASYNC_LOOP_ATTRIBUTES, require_attributes
-from .rollouts import GenerationBatch, TokenRollout
+from .rollout_logging import LogEntry, RolloutLogger
+from .rollouts import GenerationBatch, Round, Sampled, TokenRollout
 from .signals.vllm_entropy import listed_entropy
+
+_GROUPS_A_WRITE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,7 @@ class LoopPlan:
     weights: dict[str, float]
     correctness: Correctness | None
     first_step: int = 0
+    resumed_from: Path | None = None
     total_steps: int
     counts_prompts: bool
 
@@ -66,6 +72,9 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         self._scoring = Scoring(weights, "group", False, self._plan.correctness)
         self._embedder = self._plan.stack.load_embedder(torch.device("cpu"))
         self._first_version, self._first_prompt = self.model_version, kwargs.get("dataset_start_index", 0)
+        self._logger = RolloutLogger(self.config, self._plan.stack, self._plan.read_answer, self._plan.stack.top_k)
+        self._logger.resumed_from, self._unwritten = self._plan.resumed_from, list[LogEntry]()
+        self._logger.start(self._first_prompt if self._plan.counts_prompts else self._plan.first_step)
         self._trl_logprobs: int = self.num_sampler_logprobs
         self.num_sampler_logprobs: int = max(self._trl_logprobs, self._plan.stack.top_k or 0)
 
@@ -78,14 +87,11 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
     async def _score_group(self, group: Any) -> list[Any]:
         """TRL's samples for the group, if any rollout has an advantage, and whether or not the rewards differ."""
         batch = self._batch_of(group)
-        exact = list(map(ExactText, batch.texts, group.completions))
         per_function = await super()._calculate_rewards(
-            replace(group, reward_kwargs={**group.reward_kwargs, EXACT_TEXT: exact})
+            replace(group, reward_kwargs={**group.reward_kwargs, EXACT_TEXT: batch.exact})
         )
         groups, shaped = await asyncio.to_thread(self._shape, group, batch, per_function)  # generation goes on
         rewards, advantages = (values[0].double().numpy() for values in (groups.rewards, shaped.advantages))
-        if not self._plan.stack.methods:
-            advantages = super().compute_advantages(replace(group, rewards=rewards))
         self._drop_extra_logprobs(group)
         kept: list[Any] = [
             own if is_kept else [] for own, is_kept in zip(group.completions_sequences, shaped.kept[0], strict=True)
@@ -108,57 +114,74 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
     async def _samples_of_level_group(self, scored: _ShapedGroup) -> list[Any]:
         """TRL makes no samples of a group with equal rewards. Here it sees unequal ones, and logs nothing of them."""
         unequal = np.broadcast_to(np.arange(len(scored.advantages), dtype=float), scored.per_function.shape)
-        with replaced(self, _rates=defaultdict(lambda: [0.0, 0.0])):  # no other task runs, since nothing here waits
+        # Safe to swap: _score_group awaits nothing here, so no other task can see it.
+        with replaced(self, _rates=defaultdict(lambda: [0.0, 0.0])):
             samples: list[Any] = await super()._score_group(replace(scored, per_function=unequal))
         for sample in samples:
             sample.metrics.clear()
         return samples
 
     def _batch_of(self, group: Any) -> GenerationBatch:
-        row = {name: values[0] for name, values in group.reward_kwargs.items()}
-        batch = GenerationBatch(self._plan.stack.needs_at(self._step_of(group), self._plan.total_steps))
+        row, step = {name: values[0] for name, values in group.reward_kwargs.items()}, self._step_of(group)
+        for_log = {"turns"} if self._is_logged(step) else set()
+        batch = GenerationBatch(self._plan.stack.needs_at(step, self._plan.total_steps) | for_log)
         batch.rows = [row | {"prompt": prompt} for prompt in group.prompts]
-        batch.rollouts = [
-            TokenRollout.of(own[0].input_ids[: own[0].completion_mask.index(1)] if own else [], ids, None)
-            for own, ids in zip(group.completions_sequences, group.completions_ids, strict=True)
-        ]
+        batch.rollouts = list(map(_as_rollout, group.completions_sequences, group.completions_ids))
         batch.read_rows(batch.rows, group.completions, self.tokenizer, self.eos_token_ids)
         return batch
 
     def _shape(self, group: Any, batch: GenerationBatch, per_function: Any) -> tuple[Groups, Shaped]:
-        stack, scoring = self._plan.stack, self._scoring
-        by_function = scoring.by_function(torch.from_numpy(per_function.T).float(), len(batch.rollouts))
-        scores = scoring.group_fields(by_function, scoring.total(by_function))
-        logprobs = [_generated(own, "old_log_probs") for own in group.completions_sequences]
-        local = LocalRollouts(
-            prompts=batch.prompts,
-            texts=batch.texts,
-            golds=batch.golds,
+        stack, sequences = self._plan.stack, group.completions_sequences
+        logprobs = [_generated(rollout, "old_log_probs") for rollout in sequences]
+        batch.loss_lengths, batch.logprobs = list(map(len, logprobs)), [fmean(values or [0]) for values in logprobs]
+        local = batch.local_rollouts(
             embed=lambda rows: self._embedder([batch.texts[row] for row in rows]) if rows and self._embedder else [],
-            rows=batch.rows,
-            lengths=batch.lengths,
-            loss_lengths=list(map(len, logprobs)),
-            uncertainty=list(map(self._uncertainty, group.completions_sequences)) if stack.top_k else None,
-            logprobs=[fmean(own or [0]) for own in logprobs],
-            fingerprints=list(map(hash, batch.rollouts)),
+            uncertainty=list(map(self._uncertainty, sequences)) if stack.top_k else None,
+            logprobs=batch.logprobs,
         )
-        groups = gather_groups(
-            local=local,
+        groups, batch.wanted = scored_groups(
+            stack,
+            self._scoring,
+            torch.from_numpy(per_function.T).float(),
+            local,
+            group_size=len(sequences),
             needs=batch.needs,
-            wanted=stack.groups_to_shape(scores["rewards"]),
             read_answer=self._plan.read_answer,
             step=self._step_of(group),
             total_steps=self._plan.total_steps,
-            **scores,
         )
-        shaped = stack.run(groups)
-        if stack.reward_shapers:
-            log_reward_shaping(groups, shaped.rewards)
-        if stack.methods:
-            log_changes(groups, shaped.advantages)
-        groups.log("shaping/k_eff", answer_spread(replace(groups, rewards=shaped.rewards), shaped.advantages))
-        groups.log("shaping/max_advantage", shaped.advantages.abs().max())
+        unshaped = None
+        if not stack.methods:
+            trl_advantages = super().compute_advantages(replace(group, rewards=groups.rewards[0].double().numpy()))
+            unshaped = torch.as_tensor(trl_advantages)[None]
+        shaped = shape(stack, groups, unshaped=unshaped)
+        if self._is_logged(groups.step):
+            self._log(
+                self._logger.entry(Sampled.of(Round(batch, {}, groups)), shaped, self._scoring, bool(stack.methods))
+            )
         return groups, shaped
+
+    def _is_logged(self, step: int) -> bool:
+        every = shaping_setting(self.config, "log_rollouts_steps")
+        return bool(shaping_setting(self.config, "log_rollouts") and step % every == 0)
+
+    def _log(self, entry: LogEntry | None) -> None:
+        """Groups are written many at a time, since a file for each would be slow to read."""
+        assert entry is not None
+        self._unwritten.append(entry._replace(notes=entry.notes | {"shaped_one_at_a_time": True}))
+        if len(self._unwritten) >= _GROUPS_A_WRITE:
+            self._write_log()
+
+    def _write_log(self) -> None:
+        entries, self._unwritten = self._unwritten, []
+        for step in {entry.step for entry in entries}:
+            self._logger.write_entries([entry for entry in entries if entry.step == step])
+
+    def _run(self) -> None:
+        try:
+            super()._run()
+        finally:
+            self._write_log()
 
     def _step_of(self, group: Any) -> int:
         """The optimiser steps behind the weights that began the group."""
@@ -182,6 +205,20 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             for place, listed in enumerate(sequence.sampler_logprobs if self.num_sampler_logprobs > count else ()):
                 asked = {sequence.input_ids[place], *sorted(listed, key=listed.get)[-count:]} if count else set()
                 sequence.sampler_logprobs[place] = {token: listed[token] for token in listed if token in asked}
+
+
+def _as_rollout(sequences: list[Any], generated_ids: list[int]) -> TokenRollout:
+    """TRL starts another sequence where the chat template rewrote the history. Only its new part is added."""
+    ids, mask = list[int](), list[int]()
+    for previous, sequence in zip(
+        [list[int](), *(sequence.input_ids for sequence in sequences)], sequences, strict=False
+    ):
+        shared = sum(takewhile(bool, map(eq, previous, sequence.input_ids)))
+        ids, mask = ids + sequence.input_ids[shared:], mask + sequence.completion_mask[shared:]
+    start = mask.index(1) if 1 in mask else len(mask)
+    if list(compress(ids, mask)) != list(generated_ids):
+        return TokenRollout.of(ids[:start], generated_ids, None)
+    return TokenRollout.of(ids[:start], ids[start:], mask[start:])
 
 
 def _generated(sequences: list[Any], name: str) -> list[Any]:

@@ -98,7 +98,8 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         checkpoint = checkpoint_to_resume(resume_from_checkpoint, Path(self.args.output_dir))
         if self.rollout_worker is not None:
             require_attributes(self.rollout_worker, ASYNC_WORKER_ATTRIBUTES)
-            plan = replace(self._plan, first_step=ResumePoint.read(checkpoint).steps_done if checkpoint else 0)
+            first_step = ResumePoint.read(checkpoint).steps_done if checkpoint else 0
+            plan = replace(self._plan, first_step=first_step, resumed_from=checkpoint)
             # cloudpickle, so that a method from a notebook or a script reaches the other process.
             self.rollout_worker._loop_kwargs["pickled_plan"] = cloudpickle.dumps(plan)
         return super().train(checkpoint and str(checkpoint), *args, **kwargs)
@@ -112,6 +113,8 @@ def _refuse_what_cannot_run(args: Any, methods: Sequence[ShapingMethod], stack: 
         f"{name_of(stack.token_method)} gives each token an advantage, and its loss takes one a rollout": (
             stack.token_method
         ),
+        f"{' and '.join(map(name_of, stack.turn_methods))} gives each turn an advantage, and its loss takes one a "
+        "rollout": stack.turn_methods,
         f"the state of {' and '.join(stack.stateful)} runs ahead of training, so a checkpoint cannot hold it. Set "
         'save_strategy to "no"': stack.stateful and args.save_strategy != "no",
         "LiveTokens needs a whole batch. Leave it out, since groups with no advantage never reach the loss": any(

@@ -1,27 +1,26 @@
 """Our metrics, in the lists that TRL averages at each log."""
 
 from collections import deque
-from collections.abc import Callable, MutableMapping
-from dataclasses import replace
+from collections.abc import MutableMapping
 
 import torch
 from torch import Tensor
 
+from .._utils.ranks import gather
 from ..functional import has_signal
 from ..methods import Groups, Tokens
-from ..methods.metrics import answer_spread, changes_from_plain
+from ..methods.metrics import changes_from_plain
 from ..methods.stack import Shaped
 from .rollouts import Sampled
 
 Metrics = MutableMapping[str, list[float]]
 
 
-def add_batch_metrics(metrics: Metrics, groups: Groups, shaped: Shaped) -> None:
-    groups.log("shaping/k_eff", answer_spread(replace(groups, rewards=shaped.rewards), shaped.advantages))
+def add_batch_metrics(metrics: Metrics, groups: Groups) -> None:
     for name, value in groups.metrics.items():
         metrics[name].append(value)
     largest = metrics["shaping/max_advantage"]
-    largest[:] = [max([*largest, shaped.advantages.abs().max().item()])]  # one entry, since TRL logs the list's mean
+    largest[:] = [max(largest)]  # one entry, since TRL logs the list's mean
 
 
 def correct_trl_metrics(metrics: Metrics, logged_advantages: deque[float], sampled: Sampled, shaped: Shaped) -> None:
@@ -35,13 +34,15 @@ def correct_trl_metrics(metrics: Metrics, logged_advantages: deque[float], sampl
         metrics["frac_reward_zero_std"][-1] = (~has_signal(pools)).to(torch.float32).mean().item()
 
 
-def add_token_metrics(metrics: Metrics, tokens: Tokens, advantages: Tensor, total: Callable[[Tensor], Tensor]) -> None:
-    """The changes from plain GRPO, over a micro-batch's tokens. `total` sums over the ranks."""
+def add_token_metrics(metrics: Metrics, tokens: Tokens, advantages: Tensor) -> None:
+    """What the method logged, and the changes from plain GRPO, over all ranks' tokens. Every rank must call this."""
     if not tokens.rollout:  # the caller made the micro-batch
         return
     changes = changes_from_plain(tokens.rollout["plain_advantage"].expand_as(advantages), advantages)
-    values = torch.stack(list(changes.values())).where(tokens.mask & ~tokens.rollout["reward"].isnan(), torch.nan)
-    sums = total(torch.stack([values.nansum((1, 2)), (~values.isnan()).sum((1, 2))], dim=1))
-    for name, (amount, count) in zip(changes, sums.tolist(), strict=True):
+    for name, values in changes.items():
+        tokens.log(name, values.where(~tokens.rollout["reward"].isnan(), torch.nan))
+    logged = gather(list(tokens.metrics.items()))
+    for name in dict(logged):
+        amount, count = map(sum, zip(*(entry for other, entry in logged if other == name), strict=True))
         if count:
             metrics[name].append(amount / count)

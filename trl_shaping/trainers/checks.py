@@ -22,6 +22,14 @@ from ..methods.stack import MethodStack, needs_of
 from ..rewards import VANEReward
 from .configs import shaping_setting
 
+# TRL's other losses take one advantage for a whole rollout. A per-token method also assumes the clipped ratio.
+_FOR_TURNS: dict[str, tuple[object, ...]] = {
+    "loss_type": ("grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo"),
+    "importance_sampling_level": ("token",),
+    "off_policy_mask_threshold": (None,),
+}
+_FOR_TOKENS = _FOR_TURNS | {"loss_type": _FOR_TURNS["loss_type"][:4], "delta": (None,)}
+
 
 def check_settings(
     args: GRPOConfig, methods: Sequence[ShapingMethod], stack: MethodStack, reward_funcs: Sequence[Any], shapes: bool
@@ -31,7 +39,9 @@ def check_settings(
         require_known("scale_rewards", args.scale_rewards, ("group", "batch", "none"))
     _check_scaling(args, stack)
     if stack.token_method is not None:
-        _check_token_settings(args, stack.token_method)
+        _check_loss(args, stack.token_method, "per-token", _FOR_TOKENS)
+    for method in stack.turn_methods:
+        _check_loss(args, method, "per-turn", _FOR_TURNS)
     setup = Setup(
         group_size=args.num_generations,
         scale_rewards=args.scale_rewards,
@@ -53,6 +63,8 @@ def check_methods(args: Any, setup: Setup, reward_funcs: Sequence[Any]) -> None:
         raise InputError("VANE is given twice, as a method or as a VANEReward, and would shape the rewards twice.")
     for method in setup.methods:
         method.check(setup)
+        if "turns" in needs_of(method):
+            setup.require_summed_rewards(method, "the turns' rewards do not add up to a sum of z-scores")
     shapers = [*setup.methods, *(reward.method for reward in reward_funcs if isinstance(reward, VANEReward))]
     for method in shapers if setup.scale_rewards == "group" and not setup.normalizes_rewards else ():
         if overrides(method, "shape_rewards") and method.acts_on_level_groups and method.reads_rewards:
@@ -138,18 +150,11 @@ def _is_on_policy(args: GRPOConfig) -> bool:
     return bool(args.gradient_accumulation_steps % (args.steps_per_generation * args.num_iterations) == 0)
 
 
-def _check_token_settings(args: GRPOConfig, method: ShapingMethod) -> None:
-    """TRL's other losses take one advantage for a whole rollout, or lack the gradient of the clipped ratio."""
-    allowed: dict[str, tuple[object, ...]] = {
-        "loss_type": ("grpo", "dapo", "bnpo", "dr_grpo"),
-        "importance_sampling_level": ("token",),
-        "off_policy_mask_threshold": (None,),
-        "delta": (None,),
-    }
+def _check_loss(args: GRPOConfig, method: ShapingMethod, kind: str, allowed: Mapping[str, tuple[object, ...]]) -> None:
     for name, values in allowed.items():
         if getattr(args, name) not in values:
             raise InputError(
-                f"{name}={getattr(args, name)!r} has no meaning with {type(method).__name__}'s per-token advantages. "
+                f"{name}={getattr(args, name)!r} has no meaning with {type(method).__name__}'s {kind} advantages. "
                 f"Use {' or '.join(map(repr, values))}."
             )
 

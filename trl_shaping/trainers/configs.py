@@ -19,8 +19,8 @@ class ShapedGRPOConfig(GRPOConfig):
     """The settings that all shaping methods share. It also takes every setting of TRL's `GRPOConfig`.
 
     Args:
-        answer_extractor: How to tell answers apart: "choices", "math", or the dotted path of a function from a
-            completion's text to its answer. "auto" follows the reward functions, and failing that the gold.
+        answer_extractor: How to tell answers apart: "choices", "math", "actions", or the dotted path of a
+            function from a completion's text to its answer. "auto" follows the rewards, and failing that the gold.
         correctness_reward: The logged name of the reward that says whether a rollout is correct. By default it is the
             one correctness reward of trl-shaping or TRL that is in use, or else the only reward.
         correct_threshold: A rollout is correct if that reward is at least this.
@@ -37,8 +37,8 @@ class ShapedGRPOConfig(GRPOConfig):
 
     answer_extractor: str = setting(
         "auto",
-        "How to tell answers apart, for VANE's SSS and for K_eff: 'choices', 'math', or the dotted path of a function "
-        "from a completion's text to its answer. 'auto' follows the reward functions, and failing that the gold.",
+        "How to tell answers apart: 'choices', 'math', 'actions' for an agent's tool calls, or the dotted path of a "
+        "function from a completion's text to its answer. 'auto' follows the rewards, and failing that the gold.",
     )
     correctness_reward: str | None = setting(
         None,

@@ -56,7 +56,7 @@ VLLM_ATTRIBUTES = ("generate", "generation_kwargs", "logprobs", "mode", "model",
 CONFIG_ATTRIBUTES = ("_n_gpu",)
 ASYNC_ATTRIBUTES = ("_epoch_stop_groups", "rollout_worker")
 ASYNC_WORKER_ATTRIBUTES = ("_loop_kwargs",)
-ASYNC_LOOP_METHODS = ("_score_group", "_calculate_rewards", "compute_advantages", "_push_metrics")
+ASYNC_LOOP_METHODS = ("_score_group", "_calculate_rewards", "compute_advantages", "_push_metrics", "_run")
 ASYNC_LOOP_ATTRIBUTES = ("_rates",)
 _DECORATORS = ("trl.extras.profiling", "torch.utils._contextlib")  # the modules of those on TRL's methods
 
@@ -86,7 +86,7 @@ def require_attributes(owner: object, names: Iterable[str]) -> None:
             raise UnsupportedTRLError(f"{type(owner).__name__} has no {name}")
 
 
-def is_replaced(trainer: object, name: str) -> bool:
+def is_customised(trainer: object, name: str) -> bool:
     """Whether a subclass, the instance or a patch on one of the libraries' classes has other code for this method."""
     classes = type(trainer).__mro__
     libraries = next(cls for cls in classes if cls.__module__ == f"{__package__}.shaped").__mro__

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._utils.ranks import gather
+from .._utils.ranks import gather, rank
 from ..methods import Groups, Tokens
 from ..methods.gathering import local_rows
 from ..methods.metrics import plain_advantages
@@ -18,6 +18,7 @@ from ..runs.rollout_log import REWARD_PREFIX
 
 LOSS_SCALE = "shaping/loss_scale"
 PROMPT_WIDTH = "shaping/prompt_width"  # for each rollout, that of the batch in which it was generated
+TEACHER_LOGPS = "shaping/teacher_logps"
 _ROLLOUT_PREFIX = "shaping/rollout/"
 _MEANS_OVER_ROLLOUTS = ("grpo", "sapo", "dr_grpo", "luspo")
 
@@ -26,6 +27,19 @@ def loss_mask(inputs: Mapping[str, Any]) -> Tensor:
     """True for the tokens that TRL's loss counts."""
     mask: Tensor = (inputs["completion_mask"] * inputs.get("tool_mask", 1)).bool()
     return mask
+
+
+def turn_numbers(inputs: Mapping[str, Any]) -> Tensor:
+    """Each token's turn, counted from 0. A token that the loss does not count has that of the last one that it does."""
+    mask = loss_mask(inputs).long()
+    return ((mask.diff(prepend=mask.new_zeros(len(mask), 1)) > 0).cumsum(1) - 1).clamp(min=0)
+
+
+def trim_like_trl(inputs: dict[str, Any]) -> None:
+    """TRL cuts a micro-batch to its longest completion, but only in the entries that it knows to be per token."""
+    for key in ("advantages", TEACHER_LOGPS):
+        if key in inputs and inputs[key].dim() == 2:
+            inputs[key] = inputs[key][:, : inputs["completion_ids"].size(1)]
 
 
 def prompt_widths(inputs: Mapping[str, Any]) -> Tensor:
@@ -54,6 +68,10 @@ def recount_tokens(output: dict[str, Any]) -> dict[str, Any]:
 def with_shaping(output: dict[str, Any], shaped: Shaped) -> dict[str, Any]:
     """TRL's batch with our advantages, and without the tokens of rollouts that were not kept."""
     output = output | {"advantages": _own_rows(shaped.advantages, output)}
+    if shaped.turn_advantages is not None:
+        first, device = rank() * len(output["advantages"]), output["advantages"].device
+        by_turn = shaped.turn_advantages.flatten(0, 1)[first : first + len(output["advantages"])].to(device)
+        output["advantages"] = by_turn.gather(1, turn_numbers(output)) * loss_mask(output)
     if shaped.kept.all():
         return output
     kept = _own_rows(shaped.kept, output).bool()
@@ -115,6 +133,9 @@ class LossInputs:
             mask=self.mask,
             is_clipped=is_clipped & (advantages != 0),
             generator=torch.Generator().manual_seed(zlib.crc32(repr(place).encode())),
+            ids=self.inputs["completion_ids"],
+            turns=turn_numbers(self.inputs),
+            teacher_logps=self.inputs.get(TEACHER_LOGPS),
             rollout={
                 key.removeprefix(_ROLLOUT_PREFIX): values[:, None]
                 for key, values in self.inputs.items()

@@ -2,9 +2,11 @@
 
 import json
 import math
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import asdict
+from itertools import chain
 from pathlib import Path
+from statistics import fmean
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -18,11 +20,21 @@ from ..answers.golds import gold_as_text
 from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
 from ..answers.transcript import prompt_as_text
 from ..methods.gathering import prompt_key
+from ..methods.hooks import name_of
 from ..methods.metrics import plain_advantages
 from ..methods.registry import describe
 from ..methods.scores import Scoring
 from ..methods.stack import MethodStack, Shaped
-from ..runs.rollout_log import FOLDER, REWARD_PREFIX, keep_off_the_hub, rewind, text_array, write_batch
+from ..methods.turns import as_lists
+from ..runs.rollout_log import (
+    FOLDER,
+    REWARD_PREFIX,
+    keep_off_the_hub,
+    rewind,
+    text_array,
+    transcript_array,
+    write_batch,
+)
 from .configs import shaping_setting
 from .rollouts import GenerationBatch, Round, Sampled
 
@@ -38,6 +50,13 @@ class _Row(NamedTuple):
     loss_length: int
     logprob: float
     prompt_key: str
+    last_observation: str | None
+
+
+class LogEntry(NamedTuple):
+    step: int
+    table: pa.Table
+    notes: dict[str, Any]
 
 
 class RolloutLogger(TrainerCallback):
@@ -46,16 +65,17 @@ class RolloutLogger(TrainerCallback):
         self._stack = stack
         self._read_answer = read_answer
         self._top_k = top_k
-        self._written = (-1, 0, 0)  # a step, and how many of its batches and groups are in the log
+        self._written: dict[int, tuple[int, int]] = {}  # for each step, how many files and groups are in the log
         self.resumed_from: Path | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        self._written = (-1, 0, 0)
-        if not state.is_world_process_zero:
-            return
-        run = Path(args.output_dir)
+        if state.is_world_process_zero:
+            self.start(state.global_step)
+
+    def start(self, step: int) -> None:
+        self._written, args, run = {}, self._args, Path(self._args.output_dir)
         is_same_run = self.resumed_from is not None and self.resumed_from.resolve().parent == run.resolve()
-        rewind(run / FOLDER, state.global_step if is_same_run else 0)
+        rewind(run / FOLDER, step if is_same_run else 0)
         if args.push_to_hub and shaping_setting(args, "log_rollouts"):
             keep_off_the_hub(run)
 
@@ -67,10 +87,29 @@ class RolloutLogger(TrainerCallback):
         return bool(shaping_setting(args, "log_rollouts") and is_first)
 
     def write(self, sampled: Sampled, shaped: Shaped, scoring: Scoring, is_replayable: bool) -> None:
-        """Every rank must call this. The groups that were trained on come first, in the order of their batch."""
+        """Every rank must call this."""
+        if entry := self.entry(sampled, shaped, scoring, is_replayable):
+            self.write_entries([entry])
+
+    def write_entries(self, entries: Sequence[LogEntry]) -> None:
+        """As one file. They are of one step, and only a single entry may have groups that were not trained on."""
+        step, notes = entries[0].step, dict(entries[0].notes)
+        table = pa.concat_tables([entry.table for entry in entries], promote_options="default")
+        notes["trained_groups"] = sum(entry.notes["trained_groups"] for entry in entries)
+        notes["answers_are_maths"] = any(entry.notes["answers_are_maths"] for entry in entries)
+        logged = [entry.notes["metrics"] for entry in entries]
+        notes["metrics"] = {name: fmean(m[name] for m in logged if name in m) for name in dict.fromkeys(chain(*logged))}
+        number, first_group = self._written.get(step, (0, 0))
+        self._written[step] = (number + 1, first_group + len(table) // notes["group_size"])
+        place = [[step] * len(table), [first_group + row // notes["group_size"] for row in range(len(table))]]
+        columns = dict(zip([*_PLACE, *table.column_names], [*place, *table.columns], strict=True))
+        write_batch(Path(self._args.output_dir) / FOLDER, step, number, columns, notes)
+
+    def entry(self, sampled: Sampled, shaped: Shaped, scoring: Scoring, is_replayable: bool) -> LogEntry | None:
+        """On the first rank, but all must call this. The groups that were trained on come first, in their order."""
         gathered = [gather(self._local_rows(own.batch)) for own in sampled.rounds]
         if rank() != 0:
-            return
+            return None
         groups, size = sampled.groups, sampled.groups.rewards.size(1)
         are_maths = any(isinstance(row.answer, MathAnswer) for rows in gathered for row in rows)
         rounds = [
@@ -86,15 +125,12 @@ class RolloutLogger(TrainerCallback):
             "advantage": _numbers(sampled.spread(shaped.advantages, 0)),
             "trained": pa.array(sampled.spread(shaped.kept, False).flatten().numpy()),
         }
+        columns |= _turn_columns(sampled, shaped, list(chain(*gathered)), "turns" in self._stack.needs)
         recorded = {name: values.float() for name, values in groups.columns.items() if name not in {*columns, *_PLACE}}
         columns |= {name: _numbers(sampled.spread(values, torch.nan)) for name, values in recorded.items()}
 
         order = [*sampled.trained, *sorted(set(range(len(plain))) - set(sampled.trained))]
         rows = [group * size + rollout for group in order for rollout in range(size)]
-        _, number, first_group = self._written if self._written[0] == groups.step else (0, 0, 0)
-        self._written = (groups.step, number + 1, first_group + len(order))
-        place = [[groups.step] * len(rows), [first_group + row // size for row in range(len(rows))]]
-        columns = dict(zip(_PLACE, place, strict=True)) | {name: column.take(rows) for name, column in columns.items()}
         source = self._stack.embedding_model
         notes = {
             "group_size": size,
@@ -103,12 +139,13 @@ class RolloutLogger(TrainerCallback):
             "logged_every": shaping_setting(self._args, "log_rollouts_steps"),
             **asdict(scoring),
             "methods": list(map(describe, self._stack.methods)) if is_replayable else None,
+            "token_method": self._stack.token_method and name_of(self._stack.token_method),
             "top_k": self._top_k,
             "embedding_model": source if isinstance(source, str | None) else f"<{type(source).__name__}>",
             "answers_are_maths": are_maths,
             "metrics": groups.metrics,
         }
-        write_batch(Path(self._args.output_dir) / FOLDER, groups.step, number, columns, notes)
+        return LogEntry(groups.step, pa.table(columns).take(rows), notes)
 
     def _local_rows(self, batch: GenerationBatch) -> list[_Row]:
         return [
@@ -121,6 +158,7 @@ class RolloutLogger(TrainerCallback):
                 loss_length=batch.loss_lengths[i],
                 logprob=math.nan if batch.logprobs is None else batch.logprobs[i],
                 prompt_key=prompt_key(batch.rows[i]),
+                last_observation=batch.last_observations[i] or None if batch.last_observations else None,
             )
             for i, (prompt, gold, length) in enumerate(zip(batch.prompts, batch.golds, batch.lengths, strict=True))
         ]
@@ -160,6 +198,26 @@ def _sampled_columns(sampled: Round, rows: list[_Row], scoring: Scoring, are_mat
         stored = [json.dumps(as_plain(row, depth=0)) for row in groups.rows]
         columns["row"] = text_array(None if rollout else text for text in stored for rollout in range(size))
     return columns
+
+
+def _turn_columns(sampled: Sampled, shaped: Shaped, rows: list[_Row], is_needed: bool) -> dict[str, pa.Array]:
+    """None of them, if every rollout is a plain completion and no method reads turns."""
+    rounds = [batch.groups for batch in sampled.rounds]
+    episodes = [episode for groups in rounds for group in groups.turns or () for episode in group]
+    endings = [row.last_observation for row in rows]
+    if not episodes or not (is_needed or any(endings) or max(map(len, episodes)) > 1):
+        return {}
+    rewards = [
+        row for groups in rounds for row in as_lists(groups.require("turn_rewards"), groups.require("turn_mask"))
+    ]
+    columns = {"transcript": transcript_array(episodes), "turn_rewards": pa.array(rewards, pa.list_(pa.float32()))}
+    advantages = shaped.turn_advantages
+    if advantages is None:
+        advantages = shaped.advantages[..., None] * sampled.groups.require("turn_mask")
+    every = sampled.spread(advantages, 0).flatten(0, 1).tolist()
+    lists = [row[: len(episode)] for row, episode in zip(every, episodes, strict=True)]
+    columns["turn_advantages"] = pa.array(lists, pa.list_(pa.float32()))
+    return columns | ({"last_observation": text_array(endings)} if any(endings) else {})
 
 
 def _numbers(values: Tensor | None, count: int = 0) -> pa.Array:

@@ -1,17 +1,20 @@
 """This rank's rollouts, and what the trainer learns of them while TRL generates and scores a batch."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass
-from itertools import compress, groupby, islice
-from typing import Any, Self
+from itertools import chain, groupby, islice
+from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
 from .._utils.names import as_list
 from ..answers.golds import GOLD_COLUMNS
-from ..answers.transcript import decode_completions, joined_turns, with_parsed_parts
-from ..methods import Groups
-from ..rewards.inputs import find_golds
+from ..answers.transcript import decode_completions, exact_decoder, joined_turns, with_parsed_parts
+from ..methods import Groups, Turn
+from ..methods.gathering import LocalRollouts
+from ..rewards.inputs import ExactText, find_golds
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -28,10 +31,6 @@ class TokenRollout:
         return cls(tuple(map(int, prompt)), tuple(map(int, completion)), generated)
 
     @property
-    def generated_ids(self) -> list[int]:
-        return list(compress(self.completion, self.generated))
-
-    @property
     def turns(self) -> list[tuple[tuple[int, ...], tuple[int, ...]]]:
         """For each run of generated tokens, the tokens just before it and its own. There is at least one."""
         if all(self.generated):
@@ -42,6 +41,11 @@ class TokenRollout:
             turns += [(before, ids)] * is_generated
             before = () if is_generated else before + ids
         return turns or [(before, ())]
+
+    @property
+    def last_observation(self) -> tuple[int, ...]:
+        """The tokens after the last turn."""
+        return self.completion[len(self.generated) - self.generated[::-1].index(True) :] if any(self.generated) else ()
 
 
 @dataclass
@@ -54,6 +58,8 @@ class GenerationBatch:
         logs_signals: Keep the log-probs for the rollout log, if generation gives them.
         entropy_temperature: If set, keep each rollout's mean entropy over the whole vocabulary, for TRL's metric.
         uncertainty, logprobs, embeddings, entropies: As read during generation, or None if it did not give them.
+        exact: What the reward functions get. Through it they fill in `turn_scores`.
+        turns, last_observations: Only if `needs` has "turns".
         per_function: [rollouts, reward functions], with NaN where a function returned None.
         wanted: [groups]: true for the groups that are embedded and have their answers compared.
     """
@@ -69,6 +75,10 @@ class GenerationBatch:
     entropies: list[float] | None = None
     prompts: Sequence[Any] = ()
     texts: Sequence[str] = ()
+    exact: Sequence[ExactText] = ()
+    turns: Sequence[Sequence[Turn]] = ()
+    turn_scores: Sequence[dict[str, list[float]]] = ()
+    last_observations: Sequence[str] = ()
     loss_lengths: Sequence[int] = ()
     golds: Sequence[Any] = ()
     per_function: Tensor | None = None
@@ -78,17 +88,33 @@ class GenerationBatch:
     def lengths(self) -> list[int]:
         return [sum(rollout.generated) for rollout in self.rollouts]
 
+    def local_rollouts(self, **signals: Any) -> LocalRollouts:
+        """`signals` are the fields that take a model."""
+        shared = ("prompts", "texts", "golds", "rows", "lengths", "loss_lengths", "turns", "turn_scores")
+        fingerprints = list(map(hash, self.rollouts))
+        return LocalRollouts(**{name: getattr(self, name) for name in shared}, fingerprints=fingerprints, **signals)
+
     def read_rows(
         self, rows: Sequence[Mapping[str, Any]], completions: Sequence[Any], tokenizer: Any, end_ids: Collection[int]
     ) -> None:
         """Takes the prompts and golds from the rows, and decodes what the policy wrote. `completions` are TRL's."""
         self.prompts = [row.get("prompt") for row in rows]
         self.golds = find_golds({name: [row.get(name) for row in rows] for name in GOLD_COLUMNS}, len(rows))
-        turns = [rollout.turns for rollout in self.rollouts]
-        before, written = zip(*(turn for episode in turns for turn in episode), strict=True)
-        decoded = iter(decode_completions(tokenizer, before, written, end_ids))
-        texts = (joined_turns(list(islice(decoded, len(episode)))) for episode in turns)
-        self.texts = list(map(with_parsed_parts, texts, completions))
+        episodes = [rollout.turns for rollout in self.rollouts]
+        before, written = zip(*chain(*episodes), strict=True)
+        texts = decode_completions(tokenizer, before, written, end_ids)
+        self.texts = list(map(with_parsed_parts, map(joined_turns, _split_like(episodes, texts)), completions))
+        self.turn_scores = [{} for _ in episodes]
+        self.exact = list(map(ExactText, self.texts, completions, map(len, episodes), self.turn_scores))
+        if "turns" in self.needs:
+            decode = exact_decoder(tokenizer)
+            self.turns = _split_like(episodes, map(Turn, map(decode, before), map(str, texts), map(len, written)))
+            self.last_observations = [decode(rollout.last_observation) for rollout in self.rollouts]
+
+
+def _split_like(episodes: Sequence[Sized], values: Iterable[T]) -> list[list[T]]:
+    stream = iter(values)
+    return [list(islice(stream, len(episode))) for episode in episodes]
 
 
 @dataclass(frozen=True)
@@ -120,7 +146,7 @@ class Sampled:
 
     def spread(self, values: Tensor, filler: float) -> Tensor:
         """From values for the trained groups to values for all sampled groups."""
-        everything = values.new_full((len(self.rounds) * len(values), values.size(1)), filler)
+        everything = values.new_full((len(self.rounds) * len(values), *values.shape[1:]), filler)
         everything[self.trained] = values
         return everything
 

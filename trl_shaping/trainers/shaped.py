@@ -1,5 +1,6 @@
 """`ShapedGRPOTrainer`. Its overrides stand in the order in which a rollout meets them: see docs/architecture.md."""
 
+import copy
 import logging
 import math
 from collections.abc import Sequence
@@ -7,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
 
-import torch
 from accelerate.utils import is_peft_model
 from torch import Tensor
 from transformers.trainer_utils import has_length
@@ -16,17 +16,16 @@ from trl import GRPOConfig, GRPOTrainer
 from .._utils.errors import InputError
 from .._utils.files import writing_in
 from .._utils.names import numbered
-from .._utils.ranks import WarnOnce, from_first_rank
+from .._utils.ranks import WarnOnce
 from .._utils.secrets import hidden_in_pickles
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..methods import Groups, ShapingMethod
-from ..methods.gathering import gather_groups
 from ..methods.hooks import run_hook
-from ..methods.metrics import log_changes, log_reward_shaping
+from ..methods.pipeline import scored_groups, shape
 from ..methods.registry import MethodEntry, configured_method, describe
 from ..methods.scores import Scoring, no_reward
-from ..methods.stack import MethodStack, Shaped, adjusted_settings
-from ..rewards.inputs import EXACT_TEXT, ExactText
+from ..methods.stack import MethodStack, adjusted_settings
+from ..rewards.inputs import EXACT_TEXT
 from ..rewards.verifiable import answer_kind
 from ..rewards.wrapping import with_checked_scores
 from ..runs.checkpoints import checkpoint_to_resume, mark_unfinished
@@ -43,8 +42,23 @@ from .checks import (
 )
 from .configs import shaping_setting
 from .consensus import agree
-from .contract import ATTRIBUTES, LOOP_ATTRIBUTES, UnsupportedTRLError, is_replaced, require_attributes, require_methods
-from .loss_inputs import LossInputs, loss_mask, loss_scale, with_rollout_values, with_shaping
+from .contract import (
+    ATTRIBUTES,
+    LOOP_ATTRIBUTES,
+    UnsupportedTRLError,
+    is_customised,
+    require_attributes,
+    require_methods,
+)
+from .loss_inputs import (
+    TEACHER_LOGPS,
+    LossInputs,
+    loss_mask,
+    loss_scale,
+    trim_like_trl,
+    with_rollout_values,
+    with_shaping,
+)
 from .prompt_feed import PromptFeed, Rows
 from .reference_model import load_reference, save_reference
 from .refilling import Refill
@@ -57,6 +71,7 @@ from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
 from .speedups.conditions import LossSetup
 from .speedups.speedups import Speedups
 from .streams import one_stream
+from .teachers import load_teacher
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +122,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         self._refills = bool(shaping_setting(args, "dynamic_sampling"))
         if args is not None:  # before a model loads
             check_settings(args, named, self._stack, functions, self._shapes)
+        teacher = copy.deepcopy(model) if self._stack.teacher is model else self._stack.teacher  # as it is at the start
 
         super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
 
@@ -124,14 +140,16 @@ class ShapedGRPOTrainer(GRPOTrainer):
         self._loss: LossInputs | None = None  # only while TRL computes a loss
         self._resume_point = ResumePoint()
         self._refill: Refill | None = None  # from the start of training, with dynamic sampling
-        self._build_collaborators()
+        self._build_collaborators(teacher)
         check_model_settings(self.args, self._stack, self._causal_lm.config, self.aux_loss_enabled)
 
-    def _build_collaborators(self) -> None:
+    def _build_collaborators(self, teacher: Any) -> None:
         self._warn = WarnOnce(logger)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         # A PeftModel generates through its base model, so a hook on the PeftModel would never fire.
         self._causal_lm = model.get_base_model() if is_peft_model(model) else model
+        place = {"policy": self._causal_lm, "tokenizer": self._tokenizer, "args": self.args}
+        self._teacher = None if teacher is None else load_teacher(teacher, accelerator=self.accelerator, **place)
         is_logged = shaping_setting(self.args, "log_rollouts") and shaping_setting(self.args, "log_uncertainty")
         top_k = self._stack.top_k or (shaping_setting(self.args, "ears_top_k") if is_logged else None)
         kwargs = self.args.generation_kwargs or {}
@@ -148,8 +166,11 @@ class ShapedGRPOTrainer(GRPOTrainer):
             args=self.args,
             accelerator=self.accelerator,
             causal_lm=self._causal_lm,
-            models=lambda: [model for model in (self.model, self.ref_model) if model is not None],
-            trl_forward=self._trl_forward,
+            models=lambda: [
+                m for m in (self.model, self.ref_model, self._teacher and self._teacher.model) if m is not None
+            ],
+            teacher_lm=self._teacher and self._teacher.causal_lm,
+            trl_forward=lambda *args, **kwargs: self._trl_forward(*args, **kwargs),
             setup=lambda: LossSetup.of(self, has_token_method=self._stack.token_method is not None),
             pad_token_id=self._tokenizer.pad_token_id,
             is_sharded=self.is_deepspeed_enabled or self.is_fsdp_enabled,
@@ -196,7 +217,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         self._record.details = {"methods": list(map(describe, self.methods)), "reward_weights": self._weights}
 
     def _build_refill(self, start: ResumePoint) -> Refill:
-        if is_replaced(self, "get_train_dataloader") or is_replaced(self, "_generate_and_score_completions"):
+        if is_customised(self, "get_train_dataloader") or is_customised(self, "_generate_and_score_completions"):
             self._warn("dynamic_sampling draws from train_dataset itself, so a subclass cannot change its prompts.")
         return Refill(
             feed=PromptFeed(self.train_dataset, self._get_train_sampler, self.args, start.feed_position(self.args)),
@@ -243,21 +264,34 @@ class ShapedGRPOTrainer(GRPOTrainer):
         output, groups = sampled.output, sampled.groups
 
         if self._shapes:
-            shaped = self._stack.run(groups, partial(run_hook, self) if self._has_own_hook else None)
-            shaped = agree(self._stack, groups, shaped)
+            call = partial(run_hook, self) if self._has_own_hook else None
+            shaped = agree(self._stack, groups, shape(self._stack, groups, call))
             output = with_shaping(output, shaped)
         else:
             advantages = self.accelerator.gather(output["advantages"]).cpu().view_as(groups.rewards)
-            shaped = Shaped(groups.rewards, torch.ones_like(advantages, dtype=torch.bool), advantages)
+            shaped = shape(self._stack, groups, unshaped=advantages)
 
-        self._log_metrics(sampled, shaped)
+        metrics = self._metrics["train" if self.model.training else "eval"]
+        add_batch_metrics(metrics, groups)
+        if self._shapes:
+            correct_trl_metrics(metrics, self._logs["advantages"], sampled, shaped)
         if is_logged:
             self._rollout_log.write(sampled, shaped, self._scoring, is_replayable=not self._has_own_hook)
-        return with_rollout_values(output, groups) if self._shapes_tokens else output
+        return self._for_token_method(output, groups) if self._shapes_tokens else output
+
+    def _for_token_method(self, output: dict[str, Any], groups: Groups) -> dict[str, Any]:
+        if self._teacher:
+            if "num_images" in output:
+                raise InputError("A teacher reads text only, but the batch has images.")
+            size = self.args.per_device_train_batch_size
+            output[TEACHER_LOGPS] = self._teacher.logps(output, self._get_per_token_logps_and_entropies, size)
+        return with_rollout_values(output, groups)
 
     def _sample_round(self, inputs: Rows, is_logged: bool) -> Round:
         logs_signals = is_logged and shaping_setting(self.args, "log_uncertainty")
-        self._batch = batch = GenerationBatch(self._signals_needed(logs_signals), list(map(dict, inputs)), logs_signals)
+        has_turns = bool(self.tools or self.rollout_func or self.environment_factories)
+        needs = self._signals_needed({"uncertainty": logs_signals, "turns": is_logged and has_turns})
+        self._batch = batch = GenerationBatch(needs, list(map(dict, inputs)), logs_signals)
         try:  # TRL calls `_generate` and then `_calculate_rewards`, which fill in the batch
             output: dict[str, Any] = super()._generate_and_score_completions(inputs)
         finally:
@@ -280,8 +314,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if batch is None or not batch.rollouts:
             raise UnsupportedTRLError("it scored a batch without calling _generate")
         batch.read_rows(inputs, completions, self._tokenizer, self.eos_token_ids)
-        exact = map(ExactText, batch.texts, completions)
-        inputs = [{**row, EXACT_TEXT: text} for row, text in zip(inputs, exact, strict=True)]
+        inputs = [{**row, EXACT_TEXT: text} for row, text in zip(inputs, batch.exact, strict=True)]
         per_function: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         batch.per_function = per_function.cpu()
         return per_function
@@ -289,11 +322,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
     def _gather_groups(self, batch: GenerationBatch, output: dict[str, Any]) -> Groups:
         if batch.per_function is None:
             raise UnsupportedTRLError("it made a batch without calling _calculate_rewards")
-        args, is_training, scoring = self.args, self.model.training, self._scoring
-        size = self.num_generations if is_training else self.num_generations_eval
-        by_function = scoring.by_function(batch.per_function, size)
-        scores = scoring.group_fields(by_function, scoring.total(by_function))
-        batch.wanted = from_first_rank(self._stack.groups_to_shape(scores["rewards"])) | self._has_own_hook
+        args, is_training = self.args, self.model.training
         batch.loss_lengths = loss_mask(output).sum(1).tolist()
         policy = PolicyPass(
             open_model=partial(opened_policy, self.model_wrapped, self.accelerator, self._dist, args),
@@ -304,32 +333,28 @@ class ShapedGRPOTrainer(GRPOTrainer):
             batch_size=args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size,
             pad_token_id=self._tokenizer.pad_token_id,
         )
-        return gather_groups(
-            local=self._signals.completed(batch, self._generation, policy),
+        groups, batch.wanted = scored_groups(
+            self._stack,
+            self._scoring,
+            batch.per_function,
+            self._signals.completed(batch, self._generation, policy),
+            group_size=self.num_generations if is_training else self.num_generations_eval,
             needs=batch.needs,
-            wanted=batch.wanted,
             read_answer=self._read_answer,
-            by_value=self._has_own_hook,  # a subclass declares no needs
+            wants_all=self._has_own_hook,
             step=self.state.global_step,
             total_steps=self._total_steps,
             is_training=is_training,
-            **scores,
         )
-
-    def _log_metrics(self, sampled: Sampled, shaped: Shaped) -> None:
-        metrics = self._metrics["train" if self.model.training else "eval"]
-        if self._stack.reward_shapers or is_replaced(self, "shape_rewards"):
-            log_reward_shaping(sampled.groups, shaped.rewards)
-        if (self.methods or self._has_own_hook) and not self._shapes_tokens:
-            log_changes(sampled.groups, shaped.advantages)
-        add_batch_metrics(metrics, sampled.groups, shaped)
-        if self._shapes:
-            correct_trl_metrics(metrics, self._logs["advantages"], sampled, shaped)
+        return groups
 
     # Updating the policy, one micro-batch at a time
 
     def _prepare_inputs(self, generation_batch: Any) -> Any:
         inputs = super()._prepare_inputs(generation_batch)
+        if self._stack.turn_methods or self._teacher:
+            for batch in (inputs, *(self._buffered_inputs or ())):
+                trim_like_trl(batch)
         position = next((i for i, batch in enumerate(self._buffered_inputs or ()) if batch is inputs), None)
         return inputs if position is None else self._speedups.arrange(self._buffered_inputs, position)
 
@@ -366,8 +391,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             place = (self.args.seed, self.state.global_step, micro_batch, self.accelerator.process_index)
             tokens = loss.tokens((self.epsilon_low, self.epsilon_high), place)
             loss.inputs["advantages"] = self._stack.token_advantages(tokens)
-            total = partial(self.accelerator.reduce, reduction="sum")
-            add_token_metrics(self._metrics["train"], tokens, loss.inputs["advantages"], total)
+            add_token_metrics(self._metrics["train"], tokens, loss.inputs["advantages"])
         return result
 
     def _trl_forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -401,7 +425,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     @property
     def _has_own_hook(self) -> bool:
-        return any(is_replaced(self, hook) for hook in ("shape_rewards", "compute_advantages", "shape_advantages"))
+        return any(is_customised(self, hook) for hook in ("shape_rewards", "compute_advantages", "shape_advantages"))
 
     @property
     def _shapes(self) -> bool:
@@ -440,8 +464,8 @@ class ShapedGRPOTrainer(GRPOTrainer):
             ),
         )
 
-    def _signals_needed(self, logs_signals: bool) -> frozenset[str]:
-        for_log = {"uncertainty"} if logs_signals else set()
+    def _signals_needed(self, is_logged: dict[str, bool]) -> frozenset[str]:
+        for_log = {signal for signal in is_logged if is_logged[signal]}
         if self._has_own_hook:  # a subclass may read a signal at any step
             return self._stack.needs | for_log
         return self._stack.needs_at(self.state.global_step, self._total_steps) | for_log

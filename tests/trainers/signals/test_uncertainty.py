@@ -121,4 +121,4 @@ def test_ears_makes_as_many_forward_passes_as_stock_and_leaves_no_hook(model, tm
         return len(calls), sum(len(module._forward_hooks) for module in trainer.model.modules())
 
     calls, hooks = passes(GRPOTrainer)
-    assert passes(EARSTrainer) == (calls + 2, hooks)  # a run checks its packing once, with a plain and a packed pass
+    assert passes(EARSTrainer) == (calls + 4, hooks)  # two check the packing, and two look for randomness

@@ -13,7 +13,9 @@ from numpy.typing import NDArray
 from scipy.stats import rankdata
 
 from ...functional import ears_weights, has_signal, inverted_groups
+from ...methods import ShapingMethod
 from ...methods.metrics import SIGN_FLIPS, changes_from_plain
+from ...methods.registry import BY_NAME
 from ...runs.rollout_log import REWARD_PREFIX, StoredBatch
 from ..measures import correctness_of
 from ..runs import Run
@@ -111,6 +113,8 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
         **{name: list(map(_shortened, batch.of_group(name, place))) for name in ("completion", "answer")},
         "numbers": [[name, list(map(_number, column))] for name, column in own.items()],
         "alpha": batch.notes["metrics"].get("ears/alpha"),
+        "tokenMethod": _token_method(batch.notes),
+        **_episodes(batch, place),
         "mixed": bool(has_signal(reward)),
         "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage)),
         "flipped": flips.nonzero().flatten().tolist() or None,  # the page filters by truth, and [] is true there
@@ -119,14 +123,39 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
     }
 
 
+def _token_method(notes: Mapping[str, Any]) -> str | bool | None:
+    """Its name, or true for an older log that may have had one."""
+    if "token_method" in notes:
+        return notes["token_method"] and str(notes["token_method"])
+    kinds = [BY_NAME.get(method["name"]) for method in notes["methods"] or ()]
+    return any(kind is None or kind.token_advantages is not ShapingMethod.token_advantages for kind in kinds)
+
+
+def _episodes(batch: StoredBatch, place: int) -> dict[str, Any]:
+    """For each rollout, its turns as [observation, text, reward, advantage]. The page shows the prompt apart."""
+    names = ("transcript", "turn_rewards", "turn_advantages", "last_observation")
+    columns = [batch.of_group(name, place) for name in names]
+    if None in columns[0]:
+        return {}
+    episodes = []
+    for turns, rewards, advantages, ending in zip(*columns, strict=True):
+        longest = max(_LONGEST_TEXT // len(turns), 400)
+        texts = [[_shortened(turn[key], longest) for key in ("observation", "text")] for turn in turns]
+        texts[0][0] = None
+        numbers = zip(map(_number, rewards), map(_number, advantages), strict=True)
+        episodes.append([[*pair, *values] for pair, values in zip(texts, numbers, strict=True)])
+        episodes[-1] += [[_shortened(ending, longest), None, None, None]] * bool(ending)
+    return {"episodes": episodes}
+
+
 def _wrong_above_right(correct: NDArray[Any], advantages: NDArray[Any]) -> list[int] | None:
     """The wrong rollout with the highest advantage and the right one with the lowest, if the first is ahead."""
     wrong, right = np.where(correct == 0, advantages, -np.inf), np.where(correct == 1, advantages, np.inf)
     return [int(wrong.argmax()), int(right.argmin())] if wrong.max() > right.min() + 1e-6 else None
 
 
-def _shortened(text: str | None) -> str | None:
-    half, excess = _LONGEST_TEXT // 2, len(text or "") - _LONGEST_TEXT
+def _shortened(text: str | None, longest: int = _LONGEST_TEXT) -> str | None:
+    half, excess = longest // 2, len(text or "") - longest
     return f"{text[:half]}\n[{excess:,} characters are left out]\n{text[-half:]}" if text and excess > 0 else text
 
 

@@ -42,7 +42,13 @@ function explanation(group, numbers) {
         : "At α = 0, EARS weights all rollouts alike. By default it then differs from GRPO only in dividing by the population's standard deviation.",
     );
   }
-  if (plain && advantage && areClose(plain, advantage)) reasons.push("The advantages are GRPO's.");
+  const byTurn = group.episodes?.some((turns, rollout) => turns.some((turn) => turn[3] !== null && !areClose([turn[3]], [advantage[rollout]])));
+  if (byTurn) reasons.push("Each turn was trained on with the advantage beside it, and not with its rollout's.");
+  if (group.tokenMethod) {
+    const change = group.tokenMethod === true ? "A per-token method may then have changed" : `${group.tokenMethod} then changed`;
+    reasons.push(`${change} each token's advantage during the update, which the log does not hold.`);
+  }
+  if (plain && advantage && areClose(plain, advantage) && !byTurn && !group.tokenMethod) reasons.push("The advantages are GRPO's.");
   return reasons.join(" ") || "The run's method computed other advantages than GRPO's from these rewards.";
 }
 
@@ -60,6 +66,17 @@ function verdict(group, numbers, rollout) {
   return words.filter(Boolean).join(", ");
 }
 
+function addEpisode(parent, turns) {
+  const episode = add(parent, "div", "", "episode");
+  turns.forEach(([observation, text, reward, advantage], number) => {
+    if (observation) add(episode, "div", observation, "text observation");
+    if (text === null) return;
+    const sign = Math.abs(advantage) > 1e-6 ? (advantage > 0 ? "above" : "below") : "";
+    add(episode, "div", `Turn ${number + 1}: reward ${reward.toFixed(2)}, advantage ${advantage.toFixed(2)}`, `turn ${sign}`);
+    add(episode, "div", text, "text");
+  });
+}
+
 function addGroupTable(parent, group) {
   const numbers = new Map(group.numbers);
   const columns = shownColumns(numbers);
@@ -70,7 +87,9 @@ function addGroupTable(parent, group) {
   const texts = columns.map((name) => (name === "uncertainty_rank" ? numbers.get(name).map((rank) => rank ?? "") : formatted(numbers.get(name))));
   group.completion.forEach((completion, rollout) => {
     const row = add(table, "tr", "", group.misordered?.includes(rollout) ? "misordered" : "");
-    add(add(row, "td", "", "completion"), "div", completion, "text");
+    const written = add(row, "td", "", "completion");
+    if (group.episodes) addEpisode(written, group.episodes[rollout]);
+    else add(written, "div", completion, "text");
     const answer = add(row, "td", "", "answer");
     answer.dataset.label = "answer";
     add(answer, "div", group.answer[rollout] ?? "(none)", "text");

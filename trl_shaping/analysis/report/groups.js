@@ -14,7 +14,7 @@ function addressOf(changes) {
 function matching() {
   const wanted = withoutSpaces(state.search);
   const contains = (group) => {
-    group.texts ??= [group.prompt, group.gold, ...group.completion].map((text) => withoutSpaces(text ?? ""));
+    group.texts ??= [group.prompt, group.gold, ...group.completion, ...(group.episodes ?? []).flat().map((turn) => turn[0])].map((text) => withoutSpaces(text ?? ""));
     return group.texts.some((text) => text.includes(wanted));
   };
   const isInSteps = (group) => group.step >= Number(state.from) && (state.to === "" || group.step <= Number(state.to));

@@ -5,7 +5,8 @@ from typing import Any
 
 import torch
 
-from ...tasks.troubles import SuiteTask
+from ...tasks.troubles import Corridor, SuiteTask
+from .corridor import played_episodes
 
 SAMPLES = 16
 
@@ -13,14 +14,9 @@ SAMPLES = 16
 @torch.no_grad()
 def held_out_measures(task: SuiteTask, model: Any, tokenizer: Any) -> dict[str, float]:
     """From 16 samples a prompt at temperature 1. Shares are in per cent. It leaves training's random numbers alone."""
-    prompts = tokenizer(task.test, return_tensors="pt")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(task.seed)
-        sampled = model.generate(
-            **prompts, do_sample=True, top_k=0, num_return_sequences=SAMPLES, max_new_tokens=task.max_tokens
-        )
-    rows = sampled[:, prompts["input_ids"].size(1) :].tolist()
-    texts = tokenizer.batch_decode(rows, skip_special_tokens=True)
+        texts = _sampled(task, model, tokenizer)
     groups = {prompt: texts[i * SAMPLES : (i + 1) * SAMPLES] for i, prompt in enumerate(task.test)}
     right = [[text for text in own if task.reward(prompt, text) == 1] for prompt, own in groups.items()]
     return {
@@ -30,3 +26,13 @@ def held_out_measures(task: SuiteTask, model: Any, tokenizer: Any) -> dict[str, 
         "length": fmean(len(text.split()) for text in texts),
         "sound": 100 * fmean(task.is_sound(prompt, text) for prompt, own in groups.items() for text in own),
     }
+
+
+def _sampled(task: SuiteTask, model: Any, tokenizer: Any) -> list[str]:
+    if isinstance(task, Corridor):
+        return played_episodes(task, model, tokenizer, [prompt for prompt in task.test for _ in range(SAMPLES)])
+    prompts = tokenizer(task.test, return_tensors="pt")
+    ids = model.generate(
+        **prompts, do_sample=True, top_k=0, num_return_sequences=SAMPLES, max_new_tokens=task.max_tokens
+    )
+    return list(tokenizer.batch_decode(ids[:, prompts["input_ids"].size(1) :].tolist(), skip_special_tokens=True))

@@ -19,7 +19,7 @@ from ..._utils.settings import Config, load_settings, setting
 from ...analysis.scorecards import BASELINE, COLUMNS, KEY, START, Scorecard, read_scorecard, write_scores
 from ...methods.registry import BY_NAME
 from ...runs.locks import sole_writer
-from ...tasks.troubles import SUITE
+from ...tasks.troubles import SINGLE_TURN, SUITE
 from .candidates import Candidate, build_candidate
 from .starts import ready_start
 from .trials import check_candidate, start_scores, trial_scores
@@ -32,7 +32,10 @@ class ScorecardArguments:
         "The rows. Each is a method as in `train`, a list such as '[maxrl, repeat_penalty]', or a mapping with "
         "settings such as '{method: maxrl, dynamic_sampling: true}'. GRPO is always run.",
     )
-    tasks: list[str] = setting(list(SUITE), "Some of the suite's tasks. By default all six.")
+    tasks: list[str] = setting(
+        [task.name for task in SINGLE_TURN],
+        "Some of the suite's tasks. By default the six of one turn, without corridor.",
+    )
     seeds: list[int] = setting([1, 2, 3, 4, 5], "Each gives its own instance of a task. By default 1 to 5.")
     output_dir: str = setting("runs/scorecard", "For the starting models, scores.csv and scorecard.png.")
     jobs: int | None = setting(None, "How many runs train at once. By default one for each core, up to 16.")

@@ -1,6 +1,7 @@
 """The tiny policy that a task's runs start from, and the process reward model of the task that has reasoning."""
 
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast,
 from ...reward_model.config import ProcessRewardConfig
 from ...reward_model.targets import similarity_targets
 from ...reward_model.trainer import ProcessRewardTrainer
-from ...tasks.troubles import SuiteTask, UnsoundReasoning
+from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
+from .corridor import CHAT_TEMPLATE, RESPONSE_TEMPLATE
 
 QUIET_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
 QUIET_CPU |= {"save_strategy": "no", "logging_strategy": "no", "report_to": "none"}
+Reply = Callable[[str, random.Random], str]
 _STEPS = 300
 _REPLIES_A_STEP = 128
 
@@ -31,10 +34,22 @@ def ready_start(task: SuiteTask, folder: Path) -> Path:
     return folder
 
 
-def save_start(task: SuiteTask, folder: Path) -> None:
+def ready_teacher(task: SuiteTask, start: Path) -> Path:
+    """A model like the start, which has learned right replies to the training prompts."""
+    with FileLock(start / ".lock"):
+        if not (start / "teacher/tokenizer.json").exists():
+            save_imitation(task, task.sound_reply, start / "teacher")
+    return start / "teacher"
+
+
+def save_imitation(task: SuiteTask, reply: Reply, folder: Path) -> None:
     tokenizer = _tokenizer(task)
-    _imitation(task, tokenizer).save_pretrained(folder / "policy")
-    tokenizer.save_pretrained(folder / "policy")
+    _imitation(task, reply, tokenizer).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def save_start(task: SuiteTask, folder: Path) -> None:
+    save_imitation(task, task.first_reply, folder / "policy")
     if isinstance(task, UnsoundReasoning):
         _save_reward_model(task, folder)
 
@@ -42,11 +57,14 @@ def save_start(task: SuiteTask, folder: Path) -> None:
 def _tokenizer(task: SuiteTask) -> PreTrainedTokenizerFast:
     words = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "<end>", *task.vocabulary])}, "<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    return PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+    if isinstance(task, Corridor):
+        tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
+    return tokenizer
 
 
-def _imitation(task: SuiteTask, tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
-    """A one-layer Llama that has learned the task's `first_reply` on its training prompts, from ever new replies."""
+def _imitation(task: SuiteTask, reply: Reply, tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
+    """A one-layer Llama that has learned `reply` on the task's training prompts, from ever new replies."""
     torch.manual_seed(task.seed)
     model = LlamaForCausalLM(
         LlamaConfig(
@@ -65,9 +83,7 @@ def _imitation(task: SuiteTask, tokenizer: PreTrainedTokenizerFast) -> LlamaForC
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
     rng, ids_of = random.Random(task.seed), tokenizer.get_vocab()
     for _ in range(_STEPS):
-        texts = [
-            f"{prompt} {task.first_reply(prompt, rng)} <end>" for prompt in rng.choices(task.train, k=_REPLIES_A_STEP)
-        ]
+        texts = [f"{prompt} {reply(prompt, rng)} <end>" for prompt in rng.choices(task.train, k=_REPLIES_A_STEP)]
         rows = [[ids_of[word] for word in text.split()] for text in texts]
         width = max(map(len, rows))
         ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])

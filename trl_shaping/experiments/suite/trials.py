@@ -1,7 +1,9 @@
 """One run of the suite: a candidate trains on one instance of a task, until it has sampled its rollouts."""
 
+import os
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,14 +13,17 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, T
 from ..._utils.settings import build_settings
 from ...methods.stack import MethodStack, adjusted_settings
 from ...rewards import GatedProcessReward
-from ...tasks.troubles import SuiteTask, UnsoundReasoning
+from ...tasks.prompts import question_of
+from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
 from ...trainers.checks import check_settings
 from .candidates import Candidate
+from .corridor import CorridorEnvironment
 from .measuring import held_out_measures
-from .starts import QUIET_CPU
+from .starts import QUIET_CPU, ready_teacher
 
 BATCH = 128
+TRAINED_TEACHER = "trained"  # as a method's teacher, the task's tiny one
 _TRAINING = {
     "per_device_train_batch_size": BATCH,
     "num_generations": 8,
@@ -38,6 +43,8 @@ class _Grader:
 
     def correctness_reward(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: Any) -> list[Any]:
         self.sampled += len(completions)
+        if environments := kwargs.get("environments"):
+            return self.gate(list(map(question_of, prompts)), [" ".join(played.doors) for played in environments])
         return self.gate(prompts, completions)
 
     def gate(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: Any) -> list[Any]:
@@ -99,15 +106,26 @@ def trial_scores(task: SuiteTask, start: Path, candidate: Candidate, folder: Pat
         "log_rollouts": is_logged,
         "log_uncertainty": is_logged,
     }
+    methods = candidate.fresh_methods()
+    rows: list[dict[str, Any]] = [{"prompt": prompt, "answer": task.gold(prompt)} for prompt in task.train]
+    for method in methods:
+        if getattr(method, "teacher", None) == TRAINED_TEACHER:
+            vars(method)["teacher"] = str(ready_teacher(task, start))
+    playing: dict[str, Any] = {"answer_extractor": task.answer}
+    if isinstance(task, Corridor):
+        rows = [{"prompt": [{"role": "user", "content": prompt}]} for prompt in task.train]
+        of_this_run["max_tool_calling_iterations"] = task.max_calls
+        playing = {"answer_extractor": "actions", "environment_factory": partial(CorridorEnvironment, task)}
+        os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     budget = _Budget(grader, BATCH * task.batches)
     trainer = ShapedGRPOTrainer(
         str(start / "policy"),
         list(rewards),
         _config(candidate, of_this_run),
-        Dataset.from_list([{"prompt": prompt, "answer": task.gold(prompt)} for prompt in task.train]),
-        methods=candidate.fresh_methods(),
-        answer_extractor=task.answer,
+        Dataset.from_list(rows),
+        methods=methods,
         callbacks=[budget],
+        **playing,
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()

@@ -89,17 +89,10 @@ class SignalCollector:
 
     def completed(self, batch: GenerationBatch, generation: Generation, policy: PolicyPass) -> LocalRollouts:
         """This rank's rollouts, with `policy` making up for what generation did not give. Every rank must call this."""
-        return LocalRollouts(
-            prompts=batch.prompts,
-            texts=batch.texts,
-            golds=batch.golds,
+        return batch.local_rollouts(
             embed=partial(self._embed, batch, policy),
-            rows=batch.rows,
-            lengths=batch.lengths,
-            loss_lengths=batch.loss_lengths,
             logprobs=self._logprobs(batch, generation, policy) if "logprobs" in batch.needs else None,
             uncertainty=self._uncertainty(batch, generation, policy),
-            fingerprints=[hash(rollout) for rollout in batch.rollouts],
         )
 
     def _uncertainty(self, batch: GenerationBatch, generation: Generation, policy: PolicyPass) -> list[float] | None:

@@ -6,7 +6,7 @@ from typing import Any, Self
 from accelerate.utils import is_peft_model
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, flash_attention_mask
 
-from ..contract import is_replaced
+from ..contract import is_customised
 
 FORWARD = "_get_per_token_logps_and_entropies"
 LOSS = ("_compute_loss", "get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights")
@@ -47,7 +47,7 @@ class LossSetup:
             is_compiled=trainer.args.torch_compile,
             temperature=trainer.temperature,
             pad_to_multiple_of=trainer.pad_to_multiple_of or 1,
-            replaced=frozenset(name for name in (FORWARD, *LOSS, *_AROUND_LOSS) if is_replaced(trainer, name)),
+            replaced=frozenset(name for name in (FORWARD, *LOSS, *_AROUND_LOSS) if is_customised(trainer, name)),
         )
 
     @property

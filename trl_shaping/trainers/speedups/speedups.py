@@ -38,7 +38,8 @@ class Speedups:
     """Every rank must make the same calls. The ranks may differ in what is exact, and still stay in step.
 
     Args:
-        models: Gives the policy as TRL holds it now, and then the reference model if there is one.
+        models: Gives the policy as TRL holds it now, and then any reference model and teacher.
+        teacher_lm: The teacher without its wrappers, if there is one. It may have another architecture.
         trl_forward: TRL's log-prob pass, which takes a model first.
         setup: Gives what TRL's loss would read now.
     """
@@ -50,6 +51,7 @@ class Speedups:
         accelerator: Any,
         causal_lm: Any,
         models: Callable[[], Sequence[Any]],
+        teacher_lm: Any,
         trl_forward: Callable[..., Any],
         setup: Callable[[], LossSetup],
         pad_token_id: int,
@@ -61,6 +63,7 @@ class Speedups:
         self._packing = Packing(accelerator=accelerator, warn=warn)
         self._skipping = Skipping(accelerator=accelerator, is_sharded=is_sharded)
         self._probe = RandomnessProbe(accelerator.device)
+        self._teacher_lm = teacher_lm
         self._step: _Step | None = None
         self._changes_within_steps = False
 
@@ -182,6 +185,8 @@ class Speedups:
         if not self._is_packing_asked_for:
             return False
         fault = self._packing.fault if self._packing.checked_kernel == kernel_of(self._causal_lm) else None
+        if self._teacher_lm is not None and (reason := against_packing(self._teacher_lm, self._teacher_lm)):
+            fault = f"in the teacher, {reason}"
         return self._allows("share_prompts", against_packing(self._models()[0], self._causal_lm) or fault, setup)
 
     def _packs(self, setup: LossSetup) -> bool:

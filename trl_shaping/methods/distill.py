@@ -1,0 +1,39 @@
+"""On-policy distillation (Agarwal et al., arXiv 2306.13649), and with a reward KDRL (Xu et al., arXiv 2506.02208)."""
+
+import os
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .._utils.errors import require_positive
+from .base import ShapingMethod, Tokens
+
+
+@dataclass(kw_only=True)
+class Distill(ShapingMethod):
+    """Favours the tokens that a teacher finds likelier than the policy does (Agarwal et al., 2023).
+
+    A + weight · (log p_teacher - log p_sampler) of the sampled token, both at the sampling temperature.
+
+    With no reward function A is 0, and this is plain on-policy distillation. A teacher that equals the policy adds 0.
+
+    Args:
+        teacher: A model with the policy's vocabulary, its name, or the URL of a vLLM server.
+        weight: The size of the term, beside the rollout's advantage.
+    """
+
+    teacher: Any = None
+    weight: float = 1.0
+    needs = ("teacher",)
+    acts_on_level_groups = True
+
+    def __post_init__(self) -> None:
+        require_positive(float, or_zero=True, weight=self.weight)
+        self.teacher = os.fspath(self.teacher) if isinstance(self.teacher, os.PathLike) else self.teacher
+
+    def token_advantages(self, tokens: Tokens) -> Tensor:
+        assert tokens.teacher_logps is not None
+        gap = tokens.teacher_logps - tokens.old_logps
+        tokens.log("distill/gap", gap)
+        return tokens.advantages + self.weight * gap

@@ -1,0 +1,75 @@
+"""From the rewards' scores to advantages and metrics. Both trainers come this way, and replay does from `shape` on."""
+
+from collections.abc import Callable, Collection
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._utils.ranks import from_first_rank, gather, rank
+from ..answers.identity import AnswerReader
+from .gathering import LocalRollouts, gather_groups
+from .groups import Groups
+from .metrics import answer_spread, log_changes, log_reward_shaping
+from .scores import Scoring
+from .stack import MethodStack, Shaped
+from .turns import turn_fields, weighted_turn_rewards
+
+
+def scored_groups(
+    stack: MethodStack,
+    scoring: Scoring,
+    per_function: Tensor,
+    local: LocalRollouts,
+    *,
+    group_size: int,
+    needs: Collection[str],
+    read_answer: AnswerReader,
+    wants_all: bool = False,
+    **fields: Any,
+) -> tuple[Groups, Tensor]:
+    """Whole groups, and which of them were embedded and had their answers compared. Every rank must call this.
+
+    Args:
+        per_function: [all ranks' rollouts, reward functions].
+        wants_all: A trainer's subclass has a hook, and cannot say which groups and answers it needs.
+        fields: The other fields of `Groups`.
+    """
+    by_function = scoring.by_function(per_function, group_size)
+    fields |= scoring.group_fields(by_function, scoring.total(by_function))
+    wanted = from_first_rank(stack.groups_to_shape(fields["rewards"])) | wants_all
+    if "turns" in needs:
+        totals = per_function[rank() * len(local.turns) :].tolist()
+        rewards = [
+            weighted_turn_rewards(len(turns), dict(zip(scoring.weights, row, strict=True)), lists, scoring.weights)
+            for turns, row, lists in zip(local.turns, totals, local.turn_scores, strict=False)
+        ]
+        fields |= turn_fields(gather(list(local.turns)), gather(rewards), group_size)
+    groups = gather_groups(
+        local=local, needs=needs, wanted=wanted, read_answer=read_answer, by_value=wants_all, **fields
+    )
+    return groups, wanted
+
+
+def shape(
+    stack: MethodStack, groups: Groups, call: Callable[..., Tensor] | None = None, unshaped: Tensor | None = None
+) -> Shaped:
+    """Runs the methods, and logs what they did in `groups.metrics`.
+
+    Args:
+        call: As for `MethodStack.run`.
+        unshaped: TRL's advantages, for a run in which nothing takes their place.
+    """
+    if unshaped is None:
+        shaped = stack.run(groups, call)
+    else:
+        shaped = Shaped(groups.rewards, torch.ones_like(groups.rewards, dtype=torch.bool), unshaped)
+    if stack.reward_shapers or not torch.equal(shaped.rewards.nan_to_num(), groups.rewards.nan_to_num()):
+        log_reward_shaping(groups, shaped.rewards)
+    trained = shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages
+    if (stack.methods or call) and not (stack.token_method and groups.is_training):  # which logs them over tokens
+        log_changes(groups, trained)
+    groups.log("shaping/k_eff", answer_spread(replace(groups, rewards=shaped.rewards), shaped.advantages))
+    groups.log("shaping/max_advantage", trained.abs().max())
+    return shaped

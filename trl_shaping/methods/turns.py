@@ -1,0 +1,41 @@
+"""From rollouts' turns, and the lists that reward functions gave for them, to the fields of `Groups`."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .groups import Turn
+
+
+def turn_fields(turns: Sequence[Sequence[Turn]], rewards: Sequence[Sequence[float]], group_size: int) -> dict[str, Any]:
+    """From a list of turns and a list of their rewards for each rollout."""
+    counts = torch.tensor(list(map(len, turns)))
+    mask = torch.arange(int(counts.max())) < counts[:, None]
+    values = torch.zeros(mask.shape).masked_scatter(mask, torch.from_numpy(np.concatenate(rewards)).float())
+    return {
+        "turns": [list(turns[start : start + group_size]) for start in range(0, len(turns), group_size)],
+        "turn_mask": mask.unflatten(0, (-1, group_size)),
+        "turn_rewards": values.unflatten(0, (-1, group_size)),
+    }
+
+
+def weighted_turn_rewards(
+    count: int, totals: Mapping[str, float], lists: Mapping[str, Sequence[float]], weights: Mapping[str, float]
+) -> list[float]:
+    """One rollout's. A function's total belongs to the last turn, unless the function gave a list."""
+    rewards = [0.0] * count
+    for name, total in totals.items():
+        scores = enumerate(lists[name]) if name in lists else [(count - 1, total)] * (not math.isnan(total))
+        for turn, score in scores:
+            rewards[turn] += weights[name] * score
+    return rewards
+
+
+def as_lists(values: Tensor, turn_mask: Tensor) -> list[list[float]]:
+    """For each rollout, the values of the turns that it has."""
+    counts = turn_mask.sum(2).flatten().tolist()
+    return [row[:count] for row, count in zip(values.flatten(0, 1).tolist(), counts, strict=True)]
