@@ -3,12 +3,15 @@
     python scripts/pretrained_check.py --output_dir runs/pretrained
 
 A prompt asks for an even or an odd number in a range, so it has several right answers. A second call carries on.
+
+The defaults were fixed with GRPO alone, on seeds 101 to 104. At a learning rate of 1e-3 it ended at 48% to 55%, and
+at 2e-3 at 49% to 82%, so the lower rate was taken for its variance. Each method runs once, at its default settings.
 """
 
 import argparse
+import gc
 import json
 import random
-import re
 from pathlib import Path
 from typing import Any
 
@@ -17,89 +20,100 @@ import torch
 from datasets import Dataset
 from joblib import Parallel, delayed
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback
 
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis.scorecards import BASELINE, START, gap_text, paired_table
-from trl_shaping.experiments.suite.measuring import held_out_measures
 from trl_shaping.experiments.suite.starts import QUIET_CPU
-from trl_shaping.tasks.troubles import SuiteTask
-from trl_shaping.trainers.speedups.prefill import shared_prefill
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"vane": {"embedding_model": "sentence-transformers/all-MiniLM-L6-v2"}}
+GROUP_SIZE, SAMPLES, TEST_PROMPTS = 8, 16, 96
+Rows = list[dict[str, Any]]
 
 
-class NumberInRange(SuiteTask):
-    """No range of the 48 test prompts is among the training prompts."""
+def splits(seed: int) -> tuple[Rows, Rows]:
+    """The test and the training prompts, which share no range. The model writes a number as a token for each digit."""
+    ranges = [(low, low + width) for low in range(10, 88) for width in range(8, 13)]
+    random.Random(seed).shuffle(ranges)
+    rows = [
+        {
+            "prompt": f"An {kind} number between {low} and {high} is ",
+            "right": [str(number) for number in range(low + 1, high) if number % 2 == remainder],
+        }
+        for low, high in ranges
+        for remainder, kind in enumerate(("even", "odd"))
+    ]
+    return rows[:TEST_PROMPTS], rows[TEST_PROMPTS:]
 
-    max_tokens = 3
 
-    def __init__(self, seed: int) -> None:
-        self.seed = seed
-        ranges = [(low, low + width) for low in range(10, 88) for width in range(8, 13)]
-        random.Random(seed).shuffle(ranges)
-        prompts = [f"An {kind} number between {a} and {b} is " for a, b in ranges for kind in ("even", "odd")]
-        self.test, self.train = prompts[:48], prompts[48:]
+def correctness_reward(completions: list[str], right: list[list[str]], **kwargs: Any) -> list[float]:
+    return [float(text in answers) for text, answers in zip(completions, right, strict=True)]
 
-    def answer(self, text: str) -> int | None:
-        return int(match[0]) if (match := re.match(r"[0-9]+", text)) else None
 
-    def reward(self, prompt: str, text: str) -> float:
-        (low, high), number = map(int, re.findall(r"\d+", prompt)), self.answer(text)
-        return float(number is not None and low < number < high and number % 2 == ("odd" in prompt))
+@torch.no_grad()
+def expected_scores(model: Any, test: Rows) -> dict[str, float]:
+    """What sampling at temperature 1 gives on average, from the chance of each right answer. So it adds no noise."""
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    answers = [(number, row["prompt"] + answer) for number, row in enumerate(test) for answer in row["right"]]
+    ids = tokenizer([text for _, text in answers], return_tensors="pt")["input_ids"]
+    beginnings, place = ids[:, :-1].unique(dim=0, return_inverse=True)
+    logps = model(beginnings, logits_to_keep=2, use_cache=False).logits.log_softmax(-1)
+    chances = (logps[place, 0, ids[:, -2]] + logps[place, 1, ids[:, -1]]).exp()
+    seen = 1 - (1 - chances) ** SAMPLES
+    return {"accuracy": 100 * chances.sum().item() / len(test), "distinct": seen.sum().item() / len(test)}
 
 
 def scores_of(method: str, seed: int, options: argparse.Namespace) -> dict[str, Any]:
     file = options.output_dir / f"{method}-{seed}.json"
     if not file.exists():
         torch.set_num_threads(1)
-        task, model = NumberInRange(seed), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        (test, rows), model = splits(seed), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         if method != START:
-            train(task, model, method, options)
-        with shared_prefill(model):
-            file.write_text(json.dumps(held_out_measures(task, model.eval(), AutoTokenizer.from_pretrained(MODEL))))
+            train(model, rows, method, seed, options)
+        file.write_text(json.dumps(expected_scores(model.eval(), test)))
+        gc.collect()
     return {"method": method, "seed": seed, **json.loads(file.read_text())}
 
 
-def train(task: NumberInRange, model: Any, method: str, options: argparse.Namespace) -> None:
-    def correctness_reward(prompts: list[str], completions: list[str], **kwargs: Any) -> list[float]:
-        return list(map(task.reward, prompts, completions))
-
+def train(model: Any, rows: Rows, method: str, seed: int, options: argparse.Namespace) -> None:
     settings: dict[str, Any] = QUIET_CPU | {
         "max_steps": options.steps,
-        "per_device_train_batch_size": 32,
-        "num_generations": 8,
-        "max_completion_length": task.max_tokens,
+        "per_device_train_batch_size": options.prompts * GROUP_SIZE,
+        "num_generations": GROUP_SIZE,
+        "max_completion_length": 2,
         "learning_rate": options.learning_rate,
-        "lr_scheduler_type": "constant",
-        "logging_strategy": "steps",
-        "seed": task.seed,
+        "lr_scheduler_type": "linear",
+        "seed": seed,
     }
-    torch.manual_seed(task.seed)  # for the adapter's first weights
-    ShapedGRPOTrainer(
+    torch.manual_seed(seed)  # for the adapter's first weights
+    trainer = ShapedGRPOTrainer(
         model,
         correctness_reward,
-        ShapedGRPOConfig(str(options.output_dir / f"{method}-{task.seed}"), log_rollouts=True, **settings),
-        Dataset.from_dict({"prompt": task.train}),
+        ShapedGRPOConfig(str(options.output_dir / f"{method}-{seed}"), log_rollouts=True, **settings),
+        Dataset.from_list(rows),
         peft_config=LoraConfig(r=8, lora_alpha=16, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM"),
         methods=[{"name": method, **SETTINGS.get(method, {})}],
-        answer_extractor=task.answer,
-    ).train()
+        answer_extractor=lambda text: text if text.isdecimal() else None,
+    )
+    trainer.remove_callback(PrinterCallback)
+    trainer.train()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--output_dir", type=Path, default=Path("runs/pretrained"))
     parser.add_argument("--methods", nargs="+", default=[START, BASELINE, "ears", "vane", "explore"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--seeds", nargs="+", type=int, default=list(range(41, 53)))
+    parser.add_argument("--steps", type=int, default=24)
+    parser.add_argument("--prompts", type=int, default=8, help="How many a step.")
     parser.add_argument("--learning_rate", type=float, default=1e-3)
     parser.add_argument("--jobs", type=int, default=2)
     options = parser.parse_args()
     options.output_dir.mkdir(parents=True, exist_ok=True)
-    runs = [delayed(scores_of)(method, seed, options) for method in options.methods for seed in options.seeds]
+    runs = [delayed(scores_of)(method, seed, options) for seed in options.seeds for method in options.methods]
     scores = pd.DataFrame(Parallel(options.jobs, verbose=10)(runs))
+    scores.to_csv(options.output_dir / "scores.csv", index=False, float_format="%.3f")
     for measure in ("accuracy", "distinct"):
         table = paired_table(scores, measure)
         print(pd.DataFrame({measure: table["mean"].round(2), "against GRPO": table.apply(gap_text, axis=1)}))

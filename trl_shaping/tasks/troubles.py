@@ -208,7 +208,8 @@ class Corridor(SuiteTask):
     """
 
     name = "corridor"
-    batches = 30
+    batches = 40
+    learning_rate = 5e-4
     lists = "abcd"
     words_a_list = 8
     reply_tokens = (*DOORS, EXIT)

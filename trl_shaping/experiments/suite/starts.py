@@ -73,7 +73,7 @@ def _imitation(task: SuiteTask, reply: Reply, tokenizer: PreTrainedTokenizerFast
             intermediate_size=128,
             num_hidden_layers=1,
             num_attention_heads=4,
-            max_position_embeddings=32,
+            max_position_embeddings=64,
             bos_token_id=None,
             eos_token_id=tokenizer.eos_token_id,
             pad_token_id=tokenizer.pad_token_id,
