@@ -21,6 +21,7 @@ from transformers import (
 from trl.generation import vllm_client, vllm_generation
 
 from trl_shaping._utils.loading import apart_from_training
+from trl_shaping._utils.names import as_list
 
 DEFAULTS = {"n": 1, "seed": None, "logprobs": None, "stop_token_ids": (), "flat_logprobs": False}
 DEFAULTS |= {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "repetition_penalty": 1.0}
@@ -63,7 +64,7 @@ class LLM:
     @torch.no_grad()
     def _sample(self, prompt, params):
         random = self._random if params.seed is None else torch.Generator().manual_seed(params.seed)
-        ends = {*params.stop_token_ids, *self.model.generation_config.eos_token_id}
+        ends = {*params.stop_token_ids, *as_list(self.model.generation_config.eos_token_id)}
         tokens, logprobs, flat = [], [], []
         while len(tokens) < params.max_tokens and not ends & set(tokens):
             ids = torch.tensor([prompt + tokens])

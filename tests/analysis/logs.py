@@ -5,8 +5,8 @@ import pyarrow as pa
 from trl_shaping.runs.rollout_log import write_batch
 
 
-def write_log(folder, steps, rewards, texts=None, name="set_correctness_reward", metrics=None, **own):
-    """`own` are more columns, or take the place of the usual ones. A function is called with the step."""
+def write_log(folder, steps, rewards, texts=None, name="set_correctness_reward", metrics=None, notes=None, **more):
+    """`more` are more columns, or take the place of the usual ones. A function is called with the step."""
     count = len(rewards)
     for step in range(steps):
         columns = {
@@ -18,6 +18,6 @@ def write_log(folder, steps, rewards, texts=None, name="set_correctness_reward",
             "length": [step] * count,
             "uncertainty": pa.nulls(count, pa.float32()),
             "trained": [True] * count,
-        } | {key: values(step) if callable(values) else values for key, values in own.items()}
-        write_batch(folder / "rollouts", step, 0, columns, {"group_size": 4, "metrics": metrics or {}})
+        } | {key: values(step) if callable(values) else values for key, values in more.items()}
+        write_batch(folder / "rollouts", step, 0, columns, {"group_size": 4, "metrics": metrics or {}} | (notes or {}))
     return folder

@@ -5,7 +5,7 @@ import pytest
 
 from trl_shaping.analysis import advice
 from trl_shaping.analysis.scorecards import COLUMNS, write_scores
-from trl_shaping.analysis.troubles import TROUBLES
+from trl_shaping.symptoms.troubles import TROUBLES
 
 
 def write(path, seeds, gains):

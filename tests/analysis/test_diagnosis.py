@@ -49,6 +49,9 @@ def write_run(folder, early=HEALTHY, late=None, *, side=None, lengths=(10, 10), 
         ("shrinking_diversity", {"early": ["aabx"], "late": ["aaax"]}, "67% of the time early, and 0% late"),
         ("growing_length", {"lengths": (10, 12)}, "from 10.0 tokens early in the run to 12.0"),
         ("cut_off", {"lengths": ([10, 10, 10, 100],) * 2}, "25% of rollouts"),
+        ("cut_off", {"lengths": ([10, 10, 10, 100], 8)}, "and 0% late, reach max_completion_length. That may have"),
+        ("rare_success", {"early": ["xxxx", "aaax"], "names": dict.fromkeys("ax")}, "50% late, are all wrong."),
+        ("dead_reward", {"side": {"format": [1, 1, 1, 1, 0, 0, 0, 0]}}, "format never differs within a group"),
         ("unreadable", {"early": ["aax-"]}, "25% of rollouts"),
         ("all_right", {"early": ["aaaa"] * 3 + ["aaax"]}, "75% of groups"),
         ("side_reward", {"side": {"format": [0, 0, 2, 0, 0, 0, 0, 1]}}, "In 50% of mixed groups"),
@@ -68,13 +71,24 @@ def test_each_trouble_is_named_alone_with_its_figure(tmp_path, trouble, run, fig
         {},
         {"early": ["wxyz", "xxxx"], "late": HEALTHY},  # it has mended itself
         {"lengths": ([1] * 4 + [21] * 4, [1] * 4 + [25] * 4)},  # within the noise between prompts
-        {"early": ["----"], "correctness": None},
+        {"early": ["a---"], "correctness": None, "names": dict.fromkeys("a")},
         {"early": ["abxy"], "late": ["aaxy"], "names": {"a": "0.5", "b": "1/2"}, "answers_are_maths": True},
         {"names": dict.fromkeys("axy")},  # as with code, which has no final answer
     ],
 )
 def test_what_only_looks_like_a_trouble_is_not_named(tmp_path, run):
     assert diagnose(write_run(tmp_path, **run)).troubles == []
+
+
+def test_a_role_and_not_a_name_makes_a_process_reward(tmp_path):
+    side = {"my_process": [0.9, 0.6, 0, 0], "steps": [0.0, 0.01, 0, 0]}
+    for roles, figure in (({}, "It needs"), ({"steps": "process"}, "50% of right")):
+        findings = diagnose(write_run(tmp_path, ["aaxy"], side=side, roles=roles)).findings
+        assert figure in next(finding.evidence for finding in findings if finding.name == "unsound_reasoning")
+
+
+def test_a_graded_reward_that_never_reaches_the_threshold_is_no_sign_of_rare_success(tmp_path):
+    assert diagnose(write_run(tmp_path, names=dict.fromkeys("axy")), correct_threshold=2).troubles == []
 
 
 def test_the_command_says_what_it_could_not_measure_and_takes_another_rule(tmp_path, capsys):
@@ -96,4 +110,7 @@ def test_the_report_has_each_runs_diagnosis(tmp_path):
     runs = {"stuck": write_run(tmp_path / "a", ["xxxy", "aaax"]), "fine": write_run(tmp_path / "b")}
     page = write_report(runs, tmp_path / "report.html").read_text(encoding="utf-8")
     _, stuck, fine = page.partition("<h2>Diagnosis")[2].partition("</section>")[0].split("<h3>")
-    assert ("Wrong answers are repeated" in stuck, "Troubles found: 0," in fine, "tiny models" in fine) == (True,) * 3
+    assert "Wrong answers are repeated" in stuck.partition("<details")[0]
+    assert all(
+        text in fine for text in ("Troubles found: 0,", "Checked, and not found", "trl-shaping eval", "tiny models")
+    )

@@ -8,6 +8,7 @@ import string
 
 import pytest
 
+from tests.files import write_jsonl
 from tests.processes import error_of
 from trl_shaping.analysis import curves, pass_at_k, plot_curves, uncertainty_quantiles, write_report
 from trl_shaping.evaluation import evaluate
@@ -34,7 +35,7 @@ def test_measures_by_hand(tmp_path):
 
 
 def test_what_a_run_lacks_is_left_out(tmp_path):
-    run = write_log(tmp_path / "_odd $x^$ <b>", 2, [1.0, 0, 0, 0], name="own_reward")
+    run = write_log(tmp_path / "_odd $x^$ <b>", 2, [1.0, 0, 0, 0], name="mine", notes={"correctness": None})
     assert [axes.get_title() for axes in plot_curves(run).axes] == ["Reward before shaping", "Length (tokens)"]
     page = write_report(run, tmp_path / "report.html").read_text(encoding="utf-8")
     page = page.partition('<script id="plotly">')[0]
@@ -81,3 +82,34 @@ def test_headings_give_the_counts_and_steps_of_the_run(tmp_path):
     assert re.search(r"run 75\.0% [\d.]+ to [\d.]+ 90 of 120 rollouts in 30 groups, at steps 120 to 149", text)
     assert "run, steps 0 to 149 Uncertainty percentile" in text
     assert "smoothed training rollouts: each point is the mean of up to 6 logged steps" in text
+
+
+def test_it_says_in_words_whether_runs_can_be_told_apart(tmp_path):
+    rewards = {"grpo": [1.0, 0, 0, 0, 1, 1, 0, 0], "same": [1.0, 1, 0, 0, 0, 1, 0, 0], "better": [1.0] * 7 + [0]}
+    runs = [write_log(tmp_path / name, 50, rewards[name]) for name in ("same", "grpo", "better")]
+    text = text_of(write_report(runs, tmp_path / "report.html"))
+    assert "same cannot be told apart from grpo in accuracy in training. The difference is +0.0 points" in text
+    assert "better is above grpo in accuracy in training. The difference is +50.0 points" in text
+    assert "with a 95% interval of +41.5 to +58.5 over groups" in text
+
+
+def test_a_sweeps_folder_gives_its_seeds_together_paired_by_held_out_results(tmp_path):
+    for method, rights in {"grpo": (4, 5, 6), "ears": (7, 9, 11)}.items():
+        for seed, right in enumerate(rights, 1):
+            run = write_log(tmp_path / f"sweep/method={method}/seed-{seed}", 10, [1.0] * seed + [0.0] * (16 - seed))
+            rows = [
+                {"question": f"q{i}", "answer": "1", "completion": rf"\boxed{{{int(i < right)}}}"} for i in range(20)
+            ]
+            write_jsonl(tmp_path / "rows.jsonl", rows)
+            evaluate(completions=str(tmp_path / "rows.jsonl"), output_dir=run / "eval")
+    page = write_report(tmp_path / "sweep", tmp_path / "report.html")
+    text = text_of(page)
+    assert re.search(r"method=ears is above method=grpo in \S+ on rows\S*\. The difference is \+20.0 points", text)
+    assert "+7.6 to +32.4 over 3 paired seeds" in text  # gaps of 15, 20 and 25, with t = 4.303
+    assert "method=ears 45.0% SD 10.0%, 3 seeds" in text
+    assert "Wrong answers are repeated , in 3 of 3 seeds" in text
+    data = json.loads(
+        page.read_text(encoding="utf-8").partition('type="application/json">')[2].partition("</script")[0]
+    )
+    (line, _) = next(chart["lines"] for chart in data["charts"] if chart["id"] == "accuracy")
+    assert (line["y"][0], line["band"][0][0], line["band"][1][0], len(data["runs"])) == (2 / 16, 1 / 16, 3 / 16, 6)

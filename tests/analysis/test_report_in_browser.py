@@ -4,12 +4,15 @@ import math
 import shutil
 
 import pytest
+import torch
 from datasets import Dataset
 from playwright.sync_api import expect, sync_playwright
+from trl import GRPOTrainer
 
-from tests import tiny
-from trl_shaping import EARSConfig, EARSTrainer
+from tests import episodes, tiny
+from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import read_rollouts, write_report
+from trl_shaping.functional import grpo_advantages
 from trl_shaping.rewards import set_correctness_reward
 
 from .logs import write_log
@@ -143,3 +146,92 @@ def test_no_table_of_three_runs_is_cut_off(page, tmp_path, width):
     page.goto(write_report(runs, tmp_path / "report.html").as_uri())
     hidden = page.locator(".scrolls").evaluate_all("(boxes) => boxes.map((box) => box.scrollWidth - box.clientWidth)")
     assert hidden == [0] * 5
+
+
+@pytest.fixture(params=[1280, 390])
+def opened(request, page, tmp_path):
+    """Shows the report of some runs, and gives the page's width."""
+
+    def opened(runs):
+        page.set_viewport_size({"width": request.param, "height": 800})
+        page.goto(write_report(runs, tmp_path / "report.html").as_uri())
+        page.wait_for_function(f"() => document.documentElement.scrollWidth <= {request.param}")
+        return request.param
+
+    return opened
+
+
+def test_a_search_says_what_the_filter_hides(page, opened, tmp_path):
+    opened(write_log(tmp_path / "run", 2, [1.0, 0, 0, 0] + [0.0] * 4, prompt=["mixed"] * 4 + ["all wrong"] * 4))
+    page.fill("#search", "all wrong")
+    expect(page.locator("#status")).to_contain_text("No group matches. The filter or the steps hide 2 that contain")
+    page.get_by_role("link", name="Show them").click()
+    expect(page.locator("#status")).to_contain_text("1 of 2: step 0, group 1.")
+
+
+def test_vanes_notes_follow_each_rollouts_numbers_and_the_advantage_is_in_view(page, opened, tmp_path):
+    rewards, novelty = torch.tensor([[1.0, 1, 0, 0]]), torch.tensor([[-0.5, 0.25, -0.5, 0.25]])
+    shaped = rewards + 2 * (2 * rewards - 1) * novelty  # 0, 1.5, 1 and -0.5
+    columns = {"novelty": novelty, "shaped_reward": shaped, "advantage": grpo_advantages(shaped)}
+    columns |= {f"rewards/a_side_reward_with_a_long_name_{n}": novelty for n in range(6)}
+    width = opened(
+        write_log(tmp_path / "run", 1, rewards[0].tolist(), **{k: v[0].tolist() for k, v in columns.items()})
+    )
+    right, _, wrong, _ = page.locator(".completion .note").all_text_contents()
+    assert right == (
+        "Its reward of 1.00 is above the group's mean of 0.50. There VANE adds a multiple of the novelty, which is "
+        "negative here. Shaping lowered it to 0.00. It was trained against."
+    )
+    assert wrong == (
+        "Its reward of 0.00 is below the group's mean of 0.50. There VANE subtracts a multiple of the novelty, which "
+        "is negative here. Shaping raised it to 1.00. It was reinforced."
+    )
+    box, panel = (page.locator(part).first.bounding_box() for part in ("td[data-label='shaped advantage']", ".panel"))
+    assert box["x"] + box["width"] <= panel["x"] + panel["width"] <= width
+
+
+def test_seeds_sources_and_verdicts_are_shown_as_text(page, opened, tmp_path):
+    runs = {
+        f"{name}/seed-{seed}": write_log(
+            tmp_path / f"{len(name)}-{seed}", 20, REWARDS[seed:] + REWARDS[:1] * seed, source=[MARKUP] * 12
+        )
+        for name in ("grpo", "<b>mine")
+        for seed in (1, 2)
+    }
+    opened(runs)
+    expect(page.locator("#verdicts")).to_contain_text("<b>mine cannot be told apart from grpo")
+    expect(page.locator("figcaption", has_text=f"{MARKUP}: Accuracy")).to_be_visible()
+    expect(page.locator("#chart-accuracy .js-fill")).to_have_count(2)
+    page.locator("#diagnosis summary").first.click()
+    expect(page.locator("#diagnosis .next").first).to_be_visible()
+    assert page.locator("b, img").count() == 0
+
+
+def test_a_stock_run_with_and_without_its_completions(page, opened, build, tmp_path):
+    (trainer := build(GRPOTrainer, settings={"log_completions": True})).train()
+    trainer.save_state()
+    opened(tmp_path)
+    expect(page.locator(".why")).to_have_text("This is another trainer's log, and it gives these advantages.")
+    expect(page.locator("td[data-label='advantage']")).to_have_count(4)
+    shutil.rmtree(tmp_path / "completions")
+    opened(tmp_path)
+    expect(page.locator("#status")).to_have_text("This run saved no rollouts.")
+    expect(page.locator("#chart-entropy .trace")).to_have_count(1)
+
+
+def test_an_episode_is_shown_turn_by_turn_and_a_teacher_is_named(page, opened, build, model, tmp_path):
+    playing = {"train_dataset": episodes.data(), "rollout_func": episodes.rollout}
+    for method, why in (("gigpo", "Each turn was trained on"), ({"name": "distill", "teacher": model}, "Distill then")):
+        settings = {"max_steps": 1, "log_rollouts": True}
+        build(ShapedGRPOTrainer, ShapedGRPOConfig, episodes.turn_reward, settings, methods=[method], **playing).train()
+        opened(tmp_path)
+        expect(page.locator(".why")).to_contain_text(why)
+        expect(page.locator(".why")).not_to_contain_text("The advantages are GRPO's")
+        prompt = page.locator("#group pre").text_content()
+        played = [episodes.episode(prompt, number) for number in range(4)]
+        assert page.locator(".observation").all_text_contents() == [turn[0] for turns in played for turn in turns[1:]]
+        if method == "gigpo":
+            shown = [float(text.rpartition(" ")[2]) for text in page.locator(".turn").all_text_contents()]
+            assert shown == pytest.approx(
+                [value for turns in episodes.gigpo_by_hand(prompt) for value in turns], abs=0.006
+            )

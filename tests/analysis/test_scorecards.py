@@ -8,6 +8,7 @@ from trl_shaping._utils.yaml_text import read_config
 from trl_shaping.analysis import Scorecard, read_scorecard
 from trl_shaping.analysis.scorecards import COLUMNS, STUDY, verdict_of, write_scores
 from trl_shaping.experiments.suite.candidates import build_candidate
+from trl_shaping.experiments.suite.scoring import ScorecardArguments
 from trl_shaping.experiments.suite.trials import BATCH
 from trl_shaping.methods.registry import BY_NAME, describe
 from trl_shaping.tasks.troubles import SUITE
@@ -64,22 +65,23 @@ def test_a_damaged_file_is_refused_with_its_cause(scores, tmp_path, old, new, ca
 
 
 class TestTheStudy:
-    @pytest.mark.parametrize("name", ["study", "retest"])
+    @pytest.mark.parametrize("name", ["study", "retest", "agents"])
     def test_the_scores_are_those_that_the_config_plans_at_equal_budgets(self, name):
         config = read_config(ROOT / f"configs/{name}.yaml")
         candidates, seeds = map(build_candidate, ["grpo", *config["method"]]), config.get("seeds", range(1, 6))
         scores = read_scorecard(STUDY.with_stem(name)).scores.query("method != 'start'")
-        planned = {(own.label, task, seed) for own in candidates for task in own.tasks for seed in seeds}
+        tasks = set(config.get("tasks", ScorecardArguments().tasks))
+        planned = {(row.label, task, seed) for row in candidates for task in tasks & set(row.tasks) for seed in seeds}
         assert set(zip(scores["method"], scores["task"], scores["seed"], strict=True)) == planned
         unspent = scores["task"].map(lambda task: BATCH * SUITE[task].batches) - scores["rollouts"]
         assert unspent.between(0, 2 * BATCH * scores["method"].str.contains("dynamic")).all()
 
-    def test_it_has_every_method_on_every_task(self):
+    def test_it_has_every_method_that_needs_no_turns_or_teacher_on_every_task(self):
         candidates = map(build_candidate, ["grpo", *read_config(ROOT / "configs/study.yaml")["method"]])
         on_all = [method for own in candidates if len(own.tasks) == len(SUITE) for method in own.methods]
-        assert {describe(method)["name"] for method in on_all} == set(BY_NAME)
+        assert {describe(method)["name"] for method in on_all} == set(BY_NAME) - {"gigpo", "distill"}
 
-    @pytest.mark.parametrize("task", SUITE)
+    @pytest.mark.parametrize("task", ScorecardArguments().tasks)
     def test_grpo_has_the_best_learning_rate_of_its_grid(self, task):
         study = read_scorecard()
         own, accuracy = (

@@ -17,12 +17,14 @@ from trl_shaping.analysis import diagnose, read_rollouts, replay, write_report
 from trl_shaping.cli import main
 from trl_shaping.methods import VANE, ShapingMethod
 from trl_shaping.methods.registry import build_method
+from trl_shaping.rewards import group_reward
 
 if not hasattr(trl, "AsyncGRPOTrainer"):
     pytest.skip("needs TRL 1.20", allow_module_level=True)
 
 from tests import async_rollouts
 from tests.async_rollouts import assert_as_the_synchronous_trainer, run_loop
+from trl_shaping import AsyncShapedGRPOConfig, AsyncShapedGRPOTrainer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*logged but not trained on")
 
@@ -148,3 +150,22 @@ def test_vane_and_ears_train_from_a_config(model, embedder, served, tmp_path):
     )
     assert not torch.equal(before, after)
     assert torch.equal(served.model.model.norm.weight, after)
+
+
+def test_a_group_reward_and_sources_work_in_the_loop(model, served, tmp_path):
+    @group_reward
+    async def place(prompt, completions, number):
+        return [number + place for place in range(len(completions))]
+
+    data = async_rollouts.chats().map(lambda row: {"kind": "ab"[row["number"] % 2]})
+    args = AsyncShapedGRPOConfig(**async_rollouts.settings(tmp_path, served.url, source_column="kind"))
+    rewards = [{"name": place, "sources": ["a"]}, {"name": async_rollouts.accuracy_reward, "sources": ["b"]}]
+    run_loop(AsyncShapedGRPOTrainer(model, rewards, args, data, methods=[{"name": "maxrl", "sources": ["b"]}]))
+    log = read_rollouts(tmp_path)
+    assert log.query("source == 'b'")["rewards/place"].isna().all()
+    for _, group in log.query("source == 'a'").groupby("group"):
+        assert list(group["rewards/place"]) == [int(group["prompt"].iloc[0][-1]) + place for place in range(4)]
+    assert (set(log["source"]), replay(tmp_path, {"own": "own"}).summary["max_change"]["own"] < 1e-5) == (
+        {"a", "b"},
+        True,
+    )

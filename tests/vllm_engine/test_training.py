@@ -6,11 +6,15 @@ from trl import GRPOTrainer
 from trl.generation.vllm_client import VLLMClient
 
 from tests import episodes, tiny
+from tests.processes import serving_with_vllm
 from tests.trainers.signals.test_uncertainty import TEMPERATURE, Probe, assert_uncertainty, measure
 from tests.watching import assert_trained_on, groups_of, watch
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
 from trl_shaping.experiments import check
 from trl_shaping.methods import Distill, Unlikeliness
+from trl_shaping.rewards import JudgeReward
+
+from . import cpu_build
 
 pytestmark = pytest.mark.vllm
 
@@ -149,3 +153,18 @@ def test_a_server_scores_given_tokens_at_temperature_1_whatever_is_asked(real_se
         VLLMClient(real_server).get_sequence_logprobs([[20, 21, 22]], [1], 1, t)["actual_logprobs"] for t in (1, 0.5)
     ]
     torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
+
+
+def test_a_real_server_judges_a_group(real_vllm):
+    """So small a judge writes the JSON only under a schema, and its scores mean nothing."""
+    scores = {"properties": {number: {"enum": [0, 0.5, 1]} for number in "12"}, "required": ["1", "2"]}
+    schema = {"properties": {"scores": scores | {"type": "object", "additionalProperties": False}}}
+    schema |= {"type": "object", "required": ["scores"], "additionalProperties": False}
+    shape = {"type": "json_schema", "json_schema": {"name": "scores", "schema": schema}}
+    request, name = (
+        {"response_format": shape, "temperature": 0, "max_tokens": 64},
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+    )
+    with serving_with_vllm(name, *cpu_build.FLAGS, "--max-model-len", "512", module=cpu_build.__name__) as url:
+        given = JudgeReward(name, f"{url}/v1", request=request)(["What is 2 + 2?"] * 3, ["4", "A fish.", "4"])
+    assert (set(given) <= {0, 0.5, 1}, given[0]) == (True, given[2])

@@ -80,3 +80,8 @@ def call_with(name: str, function: Callable[..., Any], arguments: Mapping[str, A
     except TypeError as error:
         raise InputError(f"{name}: {error}.") from error
     return function(**arguments)
+
+
+def takes_sources(target: Any) -> bool:
+    """Whether `sources` in an entry is an argument of the class or function that it names, and so is not ours."""
+    return (inspect.isclass(target) or inspect.isfunction(target)) and "sources" in named_parameters(target)

@@ -2,11 +2,11 @@
 
 from .diagnosis import Diagnosis, diagnose
 from .measures import curves, pass_at_k, uncertainty_quantiles
+from .opening import read_rollouts
 from .plots import plot_curves, plot_pass_at_k
 from .replay_result import Replay
 from .replaying import replay
 from .report.page import write_report
-from .runs import read_rollouts
 from .scorecards import Scorecard, read_scorecard
 
 __all__ = [

@@ -2,9 +2,9 @@
 
 import pandas as pd
 
+from ..symptoms.troubles import Trouble
 from ..tasks.troubles import SUITE
 from .scorecards import BASELINE, MEASURES, START, STUDY, gap_text, read_scorecard, verdict_of
-from .troubles import Trouble
 
 RETEST = STUDY.with_name("retest.csv")
 _MOST_NAMED = 4
@@ -14,13 +14,13 @@ _AFFORDABLE_LOSS = 2.5  # points of accuracy
 def advice_for(trouble: Trouble) -> list[str]:
     """The methods whose whole interval beats GRPO on the trouble's task, at little cost in accuracy."""
     if (task := trouble.task) is None:
-        return [f"{trouble.remedy} No task of the suite tests this."]
+        return [trouble.remedy]
     accuracy, lines = _evidence("accuracy"), []
     cost, losses = -accuracy["difference"], accuracy[accuracy["high"] < 0]
     table = _evidence(None).loc[task].drop([START, BASELINE])
     for method, row in table.sort_values(["seeds", "difference"], key=abs, ascending=False).iterrows():
         if verdict_of(task, row["low"], row["high"]) > 0 and cost[task, method] <= _AFFORDABLE_LOSS:
-            harmed = [name for name, own in losses.index if own == method and cost[name, own] > _AFFORDABLE_LOSS]
+            harmed = [name for name, loser in losses.index if loser == method and cost[name, method] > _AFFORDABLE_LOSS]
             harm = f". It lost accuracy on {', '.join(harmed)}" if harmed else ""
             measure = MEASURES[SUITE[task].measure]
             lines.append(f"{method}: {gap_text(row)} in {measure} on the task {task}, {row['seeds']:.0f} seeds{harm}")

@@ -1,16 +1,19 @@
 """From a run's rollout log to its troubles, and to the methods that helped with each in our study."""
 
-import math
 import textwrap
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from .._utils.errors import InputError
+import pandas as pd
+
+from ..answers.identity import AnswerExtractor
 from ..methods.scores import Correctness
+from ..symptoms.counts import Symptoms
+from ..symptoms.troubles import TROUBLES, verdicts
 from .advice import advice_for
-from .runs import PathLike, Run, open_run
-from .symptoms import count_symptoms
-from .troubles import TROUBLES, NotMeasuredError
+from .opening import HOW_TO_LOG, open_run
+from .runs import PathLike, Run
 
 CAVEAT = (
     "The evidence for any method named here is from tiny models on generated tasks, and may not hold for your model. "
@@ -35,10 +38,14 @@ class Diagnosis:
     Attributes:
         findings: For every known trouble, its `name`, `title`, `is_found`, `evidence` and `advice`.
         correctness: Its `reward` and `threshold` say which rollouts counted as right. None if the run has no such rule.
+        sources: In a run on mixed data, the diagnosis of each source's rollouts.
+        has_rollouts: False if the run saved only TRL's metrics.
     """
 
     findings: list[Finding]
     correctness: Correctness | None
+    sources: Mapping[str, "Diagnosis"] = field(default_factory=dict)
+    has_rollouts: bool = True
 
     @property
     def found(self) -> list[Finding]:
@@ -54,46 +61,75 @@ class Diagnosis:
         measured = sum(finding.is_found is not None for finding in self.findings)
         rule = "The log does not say which rollouts are right. Name the reward that does as correctness_reward."
         if self.correctness:
-            rule = f"A rollout counts as right if {self.correctness.reward} is at least {self.correctness.threshold:g}."
+            rewards = " or ".join(self.correctness.rewards)
+            rule = f"A rollout counts as right if {rewards} is at least {self.correctness.threshold:g}."
+        if not self.has_rollouts:
+            rule = f"The run saved TRL's metrics, but no rollouts. {HOW_TO_LOG}, to measure the rest."
         return f"Troubles found: {len(self.found)}, of {measured} that this log can show. {rule}"
 
+    @property
+    def next_step(self) -> str:
+        """One sentence on what to do now."""
+        if self.found or any(source.found for source in self.sources.values()):
+            return "Start with the first trouble, since it can cause those after it."
+        return (
+            "Nothing here calls for a shaping method. Score the model on held-out questions with `trl-shaping eval`, "
+            "and read some groups in the report, since no count shows a reward that is being gamed."
+        )
+
     def __str__(self) -> str:
-        parts = [[self.summary]]
-        parts += [[f"{own.title}. {own.evidence}", *(f"  {line}" for line in own.advice)] for own in self.found]
+        parts = [[self.summary], *map(_lines, self.found)]
+        for name, source in self.sources.items():
+            parts += [_lines(finding, f"In the source {name}: ") for finding in source.found]
+            parts += [[f"In the source {name}, no trouble was found."]] * (not source.found)
         for heading, verdict in (("Not found", False), ("Not measured", None)):
-            if lines := [f"  {own.title}. {own.evidence}" for own in self.findings if own.is_found is verdict]:
+            if lines := [f"  {_lines(finding)[0]}" for finding in self.findings if finding.is_found is verdict]:
                 parts.append([f"{heading}:", *lines])
-        parts.append([CAVEAT])
+        parts += [[self.next_step], [CAVEAT]]
         return "\n\n".join(
-            "\n".join(textwrap.fill(line, 120, subsequent_indent="    ") for line in own) for own in parts
+            "\n".join(textwrap.fill(line, 120, subsequent_indent="    ") for line in part) for part in parts
         )
 
 
 def diagnose(
-    run: PathLike | Run, *, correctness_reward: str | None = None, correct_threshold: float | None = None
+    run: PathLike | Run,
+    *,
+    correctness_reward: str | Sequence[str] | None = None,
+    correct_threshold: float | None = None,
+    columns: Mapping[str, Any] | None = None,
+    answer_extractor: str | AnswerExtractor = "auto",
+    decimal: str | None = None,
 ) -> Diagnosis:
-    """Measure common troubles in a run's rollout log, and name the methods that helped with each on tiny models.
+    """Measure common troubles in a run's logs, and say which method or setting to try for each.
 
     Args:
-        run: The `output_dir` of a run with `log_rollouts`.
-        correctness_reward: The name of the reward that says which rollouts are correct, if not the run's own.
-        correct_threshold: The least value of that reward that is correct, if not the run's own.
+        run: The `output_dir` of one of our runs or of stock TRL's, or anything else that `replay` reads.
+        correctness_reward: The name of the reward that says which rollouts are correct, or a list, if not the run's.
+        correct_threshold: The least value of that reward that is correct, if not the run's.
+        columns: For a file or another trainer's log: its unusual column names, as in `replay`.
+        answer_extractor: For those too: how to tell answers apart, as in the trainers.
+        decimal: For a file: "," if its numbers have a decimal comma.
 
     Examples:
         >>> diagnose("runs/grpo").troubles
         ['rare_success', 'confident_wrong']
     """
-    if not math.isfinite(correct_threshold or 0):
-        raise InputError(f"correct_threshold must be a finite number, but got {correct_threshold}.")
-    rule = {"reward": correctness_reward, "threshold": correct_threshold}
-    counts, correctness = count_symptoms(open_run(run), {key: own for key, own in rule.items() if own is not None})
-    findings = []
-    for name, trouble in TROUBLES.items():
-        try:
-            is_found, evidence = trouble.judge(counts)
-            findings.append(
-                Finding(name, trouble.title, bool(is_found), evidence, advice_for(trouble) if is_found else [])
-            )
-        except NotMeasuredError as need:
-            findings.append(Finding(name, trouble.title, None, f"It needs {need}.", []))
-    return Diagnosis(findings, correctness)
+    reading: dict[str, Any] = {"columns": columns, "answer_extractor": answer_extractor, "decimal": decimal}
+    run = open_run(run, correctness_reward=correctness_reward, correct_threshold=correct_threshold, **reading)
+    symptoms = Symptoms(run.record.get("config", {}).get("max_completion_length"))
+    for batch in run.batches("Diagnosing"):
+        symptoms.add(batch)
+    rule = symptoms.correctness
+    sources = {name: Diagnosis(_findings(symptoms.table(source=name)), rule) for name in symptoms.sources}
+    return Diagnosis(_findings(symptoms.table(run.trl_history)), rule, sources, has_rollouts=bool(run.files))
+
+
+def _findings(counts: pd.DataFrame) -> list[Finding]:
+    return [
+        Finding(name, TROUBLES[name].title, is_found, evidence, advice_for(TROUBLES[name]) if is_found else [])
+        for name, (is_found, evidence) in verdicts(counts).items()
+    ]
+
+
+def _lines(finding: Finding, place: str = "") -> list[str]:
+    return [f"{place}{finding.title}. {finding.evidence}", *(f"  {line}" for line in finding.advice)]

@@ -40,6 +40,7 @@ _USUAL_NAMES = {
     "uncertainty": ("uncertainty",),
     "logprob": ("logprob", "mean_logprob"),
     "length": ("length",),
+    "source": (),  # only if it is named, since a column of that name may hold each row's text
 }
 _NUMBERS = ("uncertainty", "logprob", "length", "step", "logged_advantage")
 
@@ -84,14 +85,22 @@ def read_grouped_files(
     if sizes[1]:
         logger.warning("%d group(s) of '%s' have one rollout, such as that of %.60r.", sizes[1], path, lone)
     files = batch_files(folder)
-    run = Run(path, files.values(), {"total_steps": max(files)[0] + 1})
+    run = Run(path, files.values(), _output_dir(logged_files(path)[0]), {"total_steps": max(files)[0] + 1})
     weakref.finalize(run, shutil.rmtree, folder, ignore_errors=True)
     return run
 
 
+def _output_dir(file: Path) -> Path | None:
+    """Of the TRL or ms-swift run that wrote the file."""
+    folder = file.absolute().parent
+    return (folder.parent if folder.name == "completions" else folder) if file.name.startswith("completions") else None
+
+
 def _groups(file: Path, columns: Mapping[str, Any], decimal: str | None) -> list[list[dict[str, Any]]]:
     """A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else prompt."""
-    given = [name for own in columns.values() for name in ([*own] if isinstance(own, Mapping) else as_list(own))]
+    given = [
+        name for names in columns.values() for name in ([*names] if isinstance(names, Mapping) else as_list(names))
+    ]
     table = read_file(file, header_names=[*given, *(name for usual in _USUAL_NAMES.values() for name in usual)])
     groups = defaultdict(list)
     for key, rollout in _rollouts(table, columns, decimal):
@@ -111,7 +120,7 @@ def _write_batches(folder: Path, groups: list[list[dict[str, Any]]], first: int,
         values["answer"] = list(map(answer_as_text, answers))
         values["gold"] = [None if gold is None else gold_as_text(gold) for gold in values["gold"]]
         texts = {name: text_array(values[name]) for name in ("prompt", "completion", "gold", "answer")}
-        notes = {"group_size": size, "scale_rewards": "group", "methods": None}
+        notes = {"group_size": size, "scale_rewards": "group", "methods": None, "metrics": {}}
         notes["answers_are_maths"] = any(isinstance(answer, MathAnswer) for answer in answers)
         write_batch(folder, step, number, values | texts, notes)
 
@@ -158,29 +167,34 @@ def _rollouts(table: Table, columns: Mapping[str, Any], decimal: str | None) -> 
             if table.delimiter is None and cells["completion"][index] is None:  # only a grid cannot hold an empty text
                 raise InputError(f"it has no '{completion}'. For an empty completion, write an empty text")
             numbers = {role: _numbers(role, cells[role][index], len(texts), decimal) for role in _NUMBERS}
-            by_function = {name: _numbers("reward", own[index], len(texts), decimal) for name, own in rewards.items()}
+            by_function = {
+                name: _numbers("reward", column[index], len(texts), decimal) for name, column in rewards.items()
+            }
         except InputError as error:
             raise table.error(index, str(error)) from None
-        shared: dict[str, Any] = {role: cells[role][index] for role in ("prompt", "gold", "group")}
+        shared: dict[str, Any] = {role: cells[role][index] for role in ("prompt", "gold", "group", "source")}
         is_batch = _is_per_rollout(shared["prompt"], len(texts)) or _is_per_rollout(shared["group"], len(texts))
         is_whole = isinstance(next(iter(rewards.values()))[index], list)
         for i, (text, _) in enumerate(texts):
             scores = [weights[name] * values[i] for name, values in by_function.items()]
-            own = {
+            labels = {
                 role: cell[i] if is_batch and _is_per_rollout(cell, len(texts)) else cell
                 for role, cell in shared.items()
             }
             prompt, step = (
-                prompt_as_text(request_as_chat(own["prompt"])),
+                prompt_as_text(request_as_chat(labels["prompt"])),
                 0 if math.isnan(numbers["step"][i]) else int(numbers["step"][i]),
             )
             by_prompt = (index if is_whole or not prompt else None, " ".join(prompt.split()))
-            group = by_prompt if own["group"] is None else repr(own["group"])
+            group = by_prompt if labels["group"] is None else repr(labels["group"])
             reward = (
                 math.nan if all(map(math.isnan, scores)) else sum(score for score in scores if not math.isnan(score))
             )
-            gold = with_decimal_point(own["gold"], decimal) if isinstance(own["gold"], str) else own["gold"]
+            gold = with_decimal_point(labels["gold"], decimal) if isinstance(labels["gold"], str) else labels["gold"]
             rollout = {"step": step, "prompt": prompt, "completion": text, "gold": gold, "reward": reward}
+            rollout |= (
+                {"source": None if labels["source"] is None else str(labels["source"])} if names["source"] else {}
+            )
             rollout |= {REWARD_PREFIX + name: values[i] for name, values in by_function.items()}
             yield (step, group), rollout | {role: numbers[role][i] for role in _NUMBERS if role != "step"}
 
@@ -195,8 +209,8 @@ def _advantages_agree(groups: Iterable[list[dict[str, Any]]]) -> bool:
         pairs = np.array([(rollout["reward"], rollout["logged_advantage"]) for rollout in group])
         rewards, advantages = pairs[~np.isnan(pairs).any(1)].T
         if len(rewards) > 1 and np.ptp(advantages) + np.ptp(rewards) > 1e-2:
-            centred = [own - own.mean() for own in (rewards, advantages)]
-            expected, logged = (own / max(np.abs(own).max(), 1e-9) for own in centred)
+            centred = [values - values.mean() for values in (rewards, advantages)]
+            expected, logged = (values / max(np.abs(values).max(), 1e-9) for values in centred)
             if not np.allclose(expected, logged, atol=1e-2):
                 return False
     return True

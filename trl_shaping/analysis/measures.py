@@ -1,50 +1,71 @@
 """A run's curves and tables. Each reads only the few columns of numbers that it needs."""
 
-import re
+from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
-from numpy.typing import NDArray
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, require_known
 from ..evaluation.metrics.pass_at_k import pass_chances
-from ..methods.scores import Correctness
-from ..runs.rollout_log import FOLDER, REWARD_PREFIX, StoredBatch
-from .runs import PathLike, Run, open_run
+from ..runs.rollout_log import FOLDER
+from ..symptoms.correctness import correctness_of
+from .opening import open_run
+from .runs import PathLike, Run
 
-_NAMED_LIKE_CORRECTNESS = re.compile(r"(?!vane_)(.*_)?(correctness|accuracy)(_.*)?")
 _PARTIAL = -0.5  # `set_correctness_reward` for a strict subset of the gold
 _FROM_NOTES = {"shaping/k_eff": "k_eff", "shaping/coverage": "coverage", "ears/alpha": "alpha"}
 _FROM_TRL = {
+    "reward": "reward",
+    "completions/mean_length": "length",
     "entropy": "entropy",
     "eval_rewards/exact_set_reward/mean": "test_exact_match",
     "eval_reward": "test_reward",
 }
 
 
-def curves(run: PathLike | Run) -> pd.DataFrame:
+def curves(run: PathLike | Run, source: str | None = None) -> pd.DataFrame:
     """Means by step of reward, accuracy, uncertainty, length, k_eff, coverage and alpha, as far as the run has them.
 
-    TRL's entropy, and the reward and exact match in evaluation, are added if the run's folder has them in
+    TRL's entropy, the reward and exact match in evaluation, and whatever the rollouts lack are added if the run has a
     `trainer_state.json`.
 
     Args:
-        run: The `output_dir` of a run with `log_rollouts`.
+        run: A run's `output_dir`, or anything else that `diagnose` reads.
+        source: Average only the rollouts of this source.
     """
-    run, sums, counts = open_run(run), [], []
+    tables = curves_by_source(open_run(run))
+    if source is not None:
+        require_known("source", source, list(filter(None, tables)))
+    return tables[source]
+
+
+def curves_by_source(run: Run) -> dict[str | None, pd.DataFrame]:
+    """None stands for the whole run."""
+    sums, counts = defaultdict(list), defaultdict(list)
     for batch in run.batches("Averaging"):
         values = {name: batch.grouped(name) for name in ("reward", "uncertainty", "length")}
         values["accuracy"] = correctness_of(batch)[1]
+        parts = {
+            source: {name: values[name][groups] for name in values} for source, groups in batch.by_source().items()
+        }
         values |= {name: np.array(batch.notes["metrics"].get(key), float) for key, name in _FROM_NOTES.items()}
-        sums.append({"step": batch.step} | {name: np.nansum(own, dtype=float) for name, own in values.items()})
-        counts.append({"step": batch.step} | {name: np.sum(~np.isnan(own)) for name, own in values.items()})
-    means = pd.DataFrame(sums).groupby("step").sum() / pd.DataFrame(counts).groupby("step").sum()
-    table = pd.concat([means, _trl_log(run).groupby("step").mean()], axis=1).sort_index().dropna(axis=1, how="all")
-    return table.set_axis(table.index.astype(int))
+        for source, part in [(None, values), *parts.items()]:
+            sums[source].append({"step": batch.step} | {name: np.nansum(part[name], dtype=float) for name in part})
+            counts[source].append({"step": batch.step} | {name: np.sum(~np.isnan(part[name])) for name in part})
+    tables = {
+        source: (_by_step(sums[source]).sum() / _by_step(counts[source]).sum()).dropna(axis=1, how="all")
+        for source in [None, *sorted(filter(None, sums))]
+    }
+    from_trl = _trl_log(run).groupby("step").mean().drop(columns=list(tables[None]), errors="ignore")
+    whole = pd.concat([tables[None], from_trl], axis=1).sort_index().dropna(axis=1, how="all")
+    return tables | {None: whole.set_axis(whole.index.astype(int))}
+
+
+def _by_step(rows: list[dict[str, Any]]) -> Any:
+    return pd.DataFrame(rows or {"step": []}).groupby("step")
 
 
 def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame:
@@ -72,7 +93,7 @@ def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame
     ordered = np.concatenate(kinds)[np.concatenate(uncertainties).argsort(kind="stable")]
     fifths = np.split(ordered, [-(-count * fifth // 5) for fifth in range(1, 5)])
     labels = pd.Index([f"{20 * i}% to {20 * i + 20}%" for i in range(5)], name="uncertainty")
-    table = pd.DataFrame([np.bincount(own, minlength=3) / len(own) for own in fifths], labels, names)
+    table = pd.DataFrame([np.bincount(fifth, minlength=3) / len(fifth) for fifth in fifths], labels, names)
     table.attrs["steps"] = (covered[0], covered[-1])
     return table.assign(rollouts=list(map(len, fifths)))[::-1]
 
@@ -103,34 +124,19 @@ def last_groups(run: Run, share: float) -> pd.DataFrame:
         np.stack(np.broadcast_arrays(batch.step, batch.group_size, correctness_of(batch)[1].sum(1)), axis=1)
         for batch in run.batches("Counting")
     ]
-    groups = np.concatenate(parts)
+    groups = np.concatenate([np.empty((0, 3)), *parts])
     return pd.DataFrame(groups[int(len(groups) * (1 - share)) :], columns=["step", "rollouts", "right"]).dropna()
 
 
 def training_means(runs: Iterable[tuple[str, PathLike]]) -> pd.DataFrame:
     """A row for each named run that has a rollout log, with its means over the logged steps."""
     logged = [(name, curves(run).mean()) for name, run in runs if (Path(run) / FOLDER).is_dir()]
-    means = pd.DataFrame([own for _, own in logged], index=[name for name, _ in logged])
+    means = pd.DataFrame([row for _, row in logged], index=[name for name, _ in logged])
     return means.reindex(columns=["k_eff", "coverage", "uncertainty", "length"])
-
-
-def correctness_rule(batch: StoredBatch) -> Correctness | None:
-    """A batch's own rule, or a guess where it names none: in a log of version 1, or if the rule was ambiguous."""
-    if batch.notes.get("correctness"):
-        return Correctness(**batch.notes["correctness"])
-    return next(map(Correctness, filter(_NAMED_LIKE_CORRECTNESS.fullmatch, batch.reward_names)), None)
-
-
-def correctness_of(batch: StoredBatch) -> tuple[NDArray[Any], NDArray[Any]]:
-    """By group: each rollout's score from the correctness reward, and 1 if that reaches the threshold. Or else NaN."""
-    if (rule := correctness_rule(batch)) is None:
-        return batch.unknown(), batch.unknown()
-    scores = batch.grouped(REWARD_PREFIX + rule.reward)
-    return scores, rule.of({rule.reward: torch.tensor(scores)}).numpy()
 
 
 def _trl_log(run: Run) -> pd.DataFrame:
     # TRL logs a step once it is taken, and the rollout log counts the steps before it.
-    logs = [log | {"step": log["step"] - ("entropy" in log)} for log in run.trl_history]
+    logs = [log | {"step": log["step"] - ("reward" in log or "entropy" in log)} for log in run.trl_history]
     table = pd.DataFrame(logs).reindex(columns=["step", *_FROM_TRL]).rename(columns=_FROM_TRL)
     return table.dropna(thresh=2).astype(float)

@@ -11,7 +11,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from .measures import curves, pass_at_k
-from .runs import Runs, open_runs
+from .opening import Runs, open_runs
 
 CURVE_TITLES = {
     "reward": "Reward before shaping",
@@ -72,8 +72,8 @@ def plot_pass_at_k(runs: Runs, last_share: float = 0.2) -> Figure:
     return figure
 
 
-def averaged(line: pd.Series, points: int) -> pd.DataFrame:
-    return line.reset_index().groupby(np.arange(len(line)) * points // len(line)).mean()
+def averaged(line: pd.Series | pd.DataFrame, points: int) -> pd.DataFrame:
+    return line.reset_index().groupby(np.arange(len(line)) * points // max(len(line), 1)).mean()
 
 
 def _style(number: int) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +12,22 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, require_known
 from .._utils.names import as_list
-from ..answers.identity import AnswerExtractor, answer_reader
+from ..answers.identity import AnswerExtractor
 from ..embeddings import Embedder
 from ..functional import has_signal, inverted_groups
 from ..methods import EARS, VANE, Groups
 from ..methods.metrics import SIGN_FLIPS, answer_spread, changes_in
 from ..methods.pipeline import shape
 from ..methods.registry import MethodEntry, build_method, describe, rebuild
+from ..methods.sources import sources_of
 from ..methods.stack import MethodStack, needs_of
 from ..methods.turns import as_lists
 from ..runs.rollout_log import StoredBatch
-from .grouped_file import logged_files, read_grouped_files
+from .opening import open_run
 from .replay_result import TURN_VALUES, Replay, ReplayedRollouts
-from .runs import PathLike, Run, log_files, open_run
+from .runs import PathLike, Run
 from .signals import MissingSignalError, SignalSettings, StoredSignals
 
 OWN = "own"
@@ -42,7 +42,7 @@ def replay(
     embedding_model: str | Embedder | None = None,
     columns: Mapping[str, Any] | None = None,
     answer_extractor: str | AnswerExtractor = "auto",
-    correctness_reward: str | None = None,
+    correctness_reward: str | Sequence[str] | None = None,
     correct_threshold: float | None = None,
     decimal: str | None = None,
 ) -> Replay:
@@ -56,8 +56,8 @@ def replay(
             default GRPO, the run's own, EARS and VANE, each if the source has what it needs.
         embedding_model: Embed the completions with this, in place of any embeddings in the log.
         columns: For a file: its names for "completion", "reward", "prompt", "gold", "group", "step", "uncertainty",
-            "logprob" or "length", where they are unusual. "reward" may be a list of columns to add, or a mapping of
-            them to weights.
+            "logprob", "length" or "source", where they are unusual. "reward" may be a list of columns to add, or a
+            mapping of them to weights.
         answer_extractor: For a file: how to tell answers apart, as in the trainers.
         correctness_reward: The name of the reward that says which rollouts are correct, if not the run's own. In a
             file, a reward's name is that of its column.
@@ -67,23 +67,19 @@ def replay(
     Examples:
         >>> print(replay("runs/grpo", {"gentle": EARS(alpha=0.25), "both": [VANE(), EARS()]}))
     """
-    path = Path(source).expanduser()
-    is_ours = log_files(path) or not logged_files(path)
-    if is_ours and (columns or decimal or answer_extractor != "auto"):
-        raise InputError(
-            f"columns, decimal and answer_extractor are for a file or another trainer's log, and '{source}' is neither."
-        )
-    read_answer = answer_reader(answer_extractor)
-    run = open_run(path) if is_ours else read_grouped_files(path, columns or {}, read_answer, decimal)
+    run = open_run(source, needs_rollouts=True, columns=columns, answer_extractor=answer_extractor, decimal=decimal)
     run.hold_if_under(_SMALL_LOG)
-    own: dict[str, Methods] = {OWN: OWN} if is_ours else {}
-    choices = methods or {"grpo": [], **own, "ears": EARS(), "vane": VANE()}
+    logged: dict[str, Methods] = {OWN: OWN} if "advantage" in run.batch(0).names else {}
+    choices = methods or {"grpo": [], **logged, "ears": EARS(), "vane": VANE()}
     rows = [_Row(label, choice, run.batch(0)) for label, choice in choices.items()]
+    for method in (method for row in rows for method in row.stack.methods):
+        for name in sorted(sources_of(method) or ()):
+            require_known("source", name, run.sources)
     # One way to tell answers apart serves all rows, so that their K_eff can be compared.
     by_value = any("answers" in needs_of(method) for row in rows for method in row.stack.methods)
     rule = {"reward": correctness_reward, "threshold": correct_threshold}
     settings = SignalSettings(
-        path, embedding_model, by_value, {key: own for key, own in rule.items() if own is not None}
+        run.source, embedding_model, by_value, {key: value for key, value in rule.items() if value is not None}
     )
     for together in _without_shared_state(rows):
         groups, rollouts = _one_pass(run, together, settings, may_leave_out=not methods)

@@ -17,7 +17,7 @@ from ..answers.identity import MathAnswer, answer_ids_and_keys
 from ..embeddings import DEFAULT_EMBEDDING_MODEL, POLICY, Embedder, as_embedder
 from ..methods import Groups, Turn
 from ..methods.gathering import prompt_key
-from ..methods.scores import DEFAULT_THRESHOLD, Scoring, find_correctness
+from ..methods.scores import DEFAULT_THRESHOLD, Scoring, find_correctness, roles_in_log
 from ..methods.stack import MethodStack
 from ..methods.turns import turn_fields
 from ..runs.rollout_log import REWARD_PREFIX, StoredBatch
@@ -57,7 +57,8 @@ class StoredSignals:
         notes, size, every = self._notes, self._batch.group_size, range(self._count)
         scores = self._scores(is_correct_needed="correct" in stack.needs)
         rewards = scores["rewards"]
-        needs, wanted = stack.needs_at(self._batch.step, notes["total_steps"]), stack.groups_to_shape(rewards)
+        sources = list(self._batch.grouped("source")[: self._count, 0]) if "source" in self._batch.names else None
+        needs, wanted = stack.needs_at(self._batch.step, notes["total_steps"]), stack.groups_to_shape(rewards, sources)
         shaped = list(compress(every, wanted.tolist()))
         answers = torch.zeros(len(rewards), 2, size, dtype=torch.long)
         if shaped:
@@ -84,6 +85,7 @@ class StoredSignals:
             prompt_keys=list(map(self._prompt_key, every)) if "prompts" in needs else None,
             rows=list(map(self._data_row, every)) if "prompts" in needs else None,
             **(self._turns(rewards) if "turns" in needs else {}),
+            sources=sources,
             step=self._batch.step,
             total_steps=notes["total_steps"],
         )
@@ -108,14 +110,20 @@ class StoredSignals:
         notes = self._notes
         weights = notes.get("weights") or dict.fromkeys(self._batch.reward_names, 1.0)
         rule = {**(notes.get("correctness") or {}), **self._settings.correctness}
-        correctness = find_correctness(weights, rule.get("reward"), rule.get("threshold", DEFAULT_THRESHOLD))
+        named = None if rule.get("is_exclusive") and "reward" not in self._settings.correctness else rule.get("reward")
+        roles = roles_in_log(notes, weights)
+        correctness = find_correctness(weights, roles, named, rule.get("threshold", DEFAULT_THRESHOLD))
+        if correctness and correctness.is_exclusive and not rule.get("is_exclusive"):  # the run did not take them so
+            correctness = correctness if not correctness.is_ambiguous(self._by_function(weights)).any() else None
         scoring = Scoring(weights, notes["scale_rewards"], notes.get("normalizes", False), correctness)
         if is_correct_needed and scoring.correctness is None:
             remedy = f"Give as correctness_reward one of: {', '.join(scoring.weights)}"
             raise self._lacks("one reward that says which rollouts are correct", remedy)
-        by_function = {name: self._table(REWARD_PREFIX + name) for name in weights}
         # A source that does not name its weights still has the sum that they gave.
-        return scoring.group_fields(by_function, self._table("reward"))
+        return scoring.group_fields(self._by_function(weights), self._table("reward"))
+
+    def _by_function(self, names: Collection[str]) -> dict[str, Tensor]:
+        return {name: self._table(REWARD_PREFIX + name) for name in names}
 
     def _needed(self, signal: str, needs: Collection[str], rewards: Tensor) -> Tensor | None:
         if signal not in needs:

@@ -3,13 +3,12 @@
 import argparse
 from collections.abc import Sequence
 
+from .log_flags import ANY_LOG, parse_with_log_flags
+
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
-    add = parser.add_argument
-    add("run", metavar="RUN", help="The output_dir of a run that logged its rollouts.")
-    add("--correctness_reward", help="The reward that says which rollouts are correct, if not the run's own.")
-    add("--correct_threshold", type=float, help="A rollout is correct if that reward is at least this.")
-    options = parser.parse_args(arguments)
+    parser.add_argument("run", metavar="RUN", help=ANY_LOG)
+    options = parse_with_log_flags(parser, arguments)
     from ..analysis import diagnose
 
     print(diagnose(**vars(options)))

@@ -67,7 +67,7 @@ def compare(
         default = sources.attrs.get("baseline", "grpo")
     else:
         evaluated = _of_folders(sources)
-        is_named = any("grpo" in _names(label) for one in evaluated for label in one.labels)
+        is_named = any("grpo" in label_names(label) for one in evaluated for label in one.labels)
         default = "grpo" if is_named else evaluated[0].labels[-1]
     if not is_config and (only or set or keys):
         logger.warning("only, set, seeds and output_dir apply to a sweep's config, so they are not used here.")
@@ -124,14 +124,16 @@ def _of_folders(sources: Any) -> list[Evaluated]:
     ] or [Evaluated((str(folder),), 0, folder) for folder in folders]
 
 
-def _names(label: str) -> set[str]:
+def label_names(label: str) -> set[str]:
     """What a label may be called: `method=grpo` and `runs/grpo/eval` both answer to `grpo`."""
     return {label, label.rpartition("=")[2], *Path(label).parts}
 
 
 def _baseline_label(evaluated: Sequence[Evaluated], name: str, is_required: bool) -> str:
     labels = sorted({label for one in evaluated for label in one.labels})
-    found = [label for label in labels if Path(label) == Path(name)] or [own for own in labels if name in _names(own)]
+    found = [label for label in labels if Path(label) == Path(name)] or [
+        label for label in labels if name in label_names(label)
+    ]
     if len(found) > 1:
         raise InputError(f"The baseline '{name}' could be {' or '.join(found)}. Name one of them.")
     if is_required and not found:
@@ -148,23 +150,28 @@ def _shown(columns: Sequence[Column], metrics: Sequence[str]) -> list[Column]:
         return [column for column in columns if column[1] in metrics]
     shown = []
     for task in dict.fromkeys(task for task, _ in columns):
-        own = [metric for name, metric in columns if name == task]
-        highest = [metric for metric in own if metric.startswith("pass@")][-1:]
+        of_task = [metric for name, metric in columns if name == task]
+        highest = [metric for metric in of_task if metric.startswith("pass@")][-1:]
         shown += [
-            (task, metric) for metric in dict.fromkeys([own[0], *(m for m in own if m in ("f1", "reward")), *highest])
+            (task, metric)
+            for metric in dict.fromkeys([of_task[0], *(m for m in of_task if m in ("f1", "reward")), *highest])
         ]
     return shown
 
 
+def baseline_of(labels: Labels, settings: Iterable[Labels], baseline: str) -> Labels | None:
+    """The setting with the baseline's label that shares the other labels, such as the model."""
+    matches = [other for other in settings if baseline in other and set(other) - {baseline} <= set(labels)]
+    return max((other for other in matches if other != labels), key=len, default=None)
+
+
 def _summaries(scores: Mapping[Labels, Mapping[int, Values]], baseline: str) -> dict[str, Summary]:
-    """Each setting against the one with the baseline's label that shares its other labels, such as the model."""
     shared = set.intersection(*map(set, scores)) if len(scores) > 1 else set()
     summaries = {}
-    for labels, own in scores.items():
-        matches = [other for other in scores if baseline in other and set(other) - {baseline} <= set(labels)]
-        against = max((other for other in matches if other != labels), key=len, default=None)
+    for labels, by_seed in scores.items():
+        against = baseline_of(labels, scores, baseline)
         name = " ".join(label for label in labels if label not in shared) or " ".join(labels)
-        summaries[name] = summarise(own, None if against is None else scores[against])
+        summaries[name] = summarise(by_seed, None if against is None else scores[against])
     return summaries
 
 

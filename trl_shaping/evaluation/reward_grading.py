@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from .._utils.errors import InputError, require_known
 from .._utils.names import named_parameters, split_entry
+from ..rewards.attributes import SOURCES, attribute_of
 from ..rewards.from_config import build_reward, built_in_rewards, check_data
 from ..rewards.wrapping import checked_scores
 from .grading import GRADERS, Graded
@@ -26,6 +27,8 @@ class RewardGrader:
         if isinstance(name := split_entry("grader", entry)[0], str) and "." not in name:
             require_known("grader", name, [*GRADERS, *built_in_rewards()])
         reward = build_reward(entry)
+        if attribute_of(reward.function, SOURCES):
+            raise InputError(f"The grader '{reward.name}' cannot have sources. Evaluate each source as a task.")
         self.name, self._function, self._threshold = reward.name, reward.function, threshold
 
     def check(self, rows: Dataset) -> None:
@@ -40,10 +43,10 @@ class RewardGrader:
             part = slice(start, start + _QUESTIONS_A_CALL)
             pairs = zip(questions[part], texts[part], strict=True)
             rows, flat = zip(
-                *((q.rows[i % len(q.rows)], t) for q, own in pairs for i, t in enumerate(own)), strict=True
+                *((q.rows[i % len(q.rows)], t) for q, samples in pairs for i, t in enumerate(samples)), strict=True
             )
             verdicts = (Graded(None, None if r is None else r >= self._threshold, r) for r in self._rewards(rows, flat))
-            graded += [[next(verdicts) for _ in own] for own in texts[part]]
+            graded += [[next(verdicts) for _ in samples] for samples in texts[part]]
         if all(one.reward is None for row in graded for one in row):
             raise InputError(f"The grader '{self.name}' returned None for every completion of {task}.")
         return graded

@@ -6,13 +6,13 @@ from trl import ModelConfig
 
 from .._utils.errors import InputError
 from .._utils.settings import Config
-from ..tasks.splits import DataArguments
+from ..tasks.splits import MixedDataArguments
 from ..trainers.async_config import AsyncShapedGRPOConfig
 from ..trainers.async_shaped import AsyncShapedGRPOTrainer
 from .running import FolderArguments, record_settings, train_and_save, trainer_arguments, training_settings
 from .training import ShapingArguments, shaping_inputs
 
-SETTINGS = (ShapingArguments, DataArguments, FolderArguments, ModelConfig, AsyncShapedGRPOConfig)
+SETTINGS = (ShapingArguments, MixedDataArguments, FolderArguments, ModelConfig, AsyncShapedGRPOConfig)
 
 
 def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:

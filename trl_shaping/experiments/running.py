@@ -1,21 +1,18 @@
 """The steps that all training jobs share: read the settings, guard the folder, train and save."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
 from transformers import AutoConfig, Trainer, TrainingArguments
-from transformers.integrations import get_reporting_integration_callbacks
 from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from .._utils.errors import InputError, require_positive
 from .._utils.files import holds, require_writable
 from .._utils.ranks import gather
-from .._utils.secrets import hidden_from_readers
 from .._utils.settings import Config, build_settings, read_settings, setting
 from .._utils.yaml_text import inline_yaml
 from ..runs.checkpoints import STATE_FILE, checkpoints, has_whole_state, is_replaced, mark_replaced
@@ -105,20 +102,11 @@ def trainer_arguments(model: ModelConfig, args: Any) -> dict[str, Any]:
 
 
 def record_settings(trainer: Any, *settings: Any) -> None:
-    """Adds the job's own settings to `run.json`, and keeps secrets from the trackers."""
+    """Adds the job's settings to `run.json`."""
     given = {key: value for part in settings for key, value in vars(part).items()}
     trainer._record.job_settings = {
         key: list(map(inline_yaml, value)) if isinstance(value, list) else value for key, value in given.items()
     }
-    trackers = tuple(get_reporting_integration_callbacks(trainer.args.report_to))
-    for callback in trainer.callback_handler.callbacks:
-        if isinstance(callback, trackers):
-            callback.on_train_begin = partial(_without_secrets, callback.on_train_begin)
-
-
-def _without_secrets(store_settings: Callable[..., Any], args: Any, *given: Any, **named: Any) -> Any:
-    with hidden_from_readers(args):
-        return store_settings(args, *given, **named)
 
 
 def train_and_save(trainer: Trained) -> Trained:
@@ -142,8 +130,8 @@ def _continues(run: Path, choice: str | bool | None) -> bool:
     """Whether the choice of checkpoint carries on the run in this folder."""
     if isinstance(choice, str):
         return Path(choice).resolve().parent == run.resolve()
-    own = [folder for folder in checkpoints(run).values() if not is_replaced(folder)]
-    return bool(choice) and (len(own) > 1 or any(map(has_whole_state, own)))
+    current = [folder for folder in checkpoints(run).values() if not is_replaced(folder)]
+    return bool(choice) and (len(current) > 1 or any(map(has_whole_state, current)))
 
 
 def _checkpoint(args: TrainingArguments) -> str | bool | None:

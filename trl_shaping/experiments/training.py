@@ -11,8 +11,9 @@ from ..methods.registry import configured_method
 from ..methods.stack import MethodStack
 from ..rewards.from_config import build_reward, check_data, entry_weights
 from ..sampling.checkpoints import lacks_chat_template
-from ..tasks.splits import DataArguments, load_splits
+from ..tasks.splits import MixedDataArguments, load_mixture, load_splits
 from ..trainers import ShapedGRPOTrainer
+from ..trainers.checks import check_sources
 from ..trainers.configs import AllMethodsConfig
 from .running import (
     BatchArguments,
@@ -35,7 +36,7 @@ class ShapingArguments:
     )
 
 
-SETTINGS = (ShapingArguments, DataArguments, BatchArguments, FolderArguments, ModelConfig, AllMethodsConfig)
+SETTINGS = (ShapingArguments, MixedDataArguments, BatchArguments, FolderArguments, ModelConfig, AllMethodsConfig)
 
 
 def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
@@ -64,7 +65,9 @@ def build_trainer(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
     return trainer
 
 
-def shaping_inputs(shaping: ShapingArguments, data: DataArguments, model: ModelConfig, args: Any) -> dict[str, Any]:
+def shaping_inputs(
+    shaping: ShapingArguments, data: MixedDataArguments, model: ModelConfig, args: Any
+) -> dict[str, Any]:
     """A trainer's methods, rewards and data, checked against each other. The rewards' weights go into `args`."""
     methods = [configured_method(entry, args) for entry in shaping.method]
     rewards = [build_reward(entry) for entry in shaping.reward_funcs]
@@ -78,9 +81,15 @@ def shaping_inputs(shaping: ShapingArguments, data: DataArguments, model: ModelC
         raise InputError(f"There are {len(rewards)} reward_funcs but {len(args.reward_weights)} reward_weights.")
 
     as_strings = lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
-    rows, test = load_splits(data, args.eval_strategy != "no" or args.eval_on_start, as_strings)
+    evaluates = args.eval_strategy != "no" or args.eval_on_start
+    if data.datasets:
+        args.source_column = args.source_column or "source"
+        rows, test = load_mixture(data, args.source_column, evaluates, as_strings)
+    else:
+        rows, test = load_splits(data, evaluates, as_strings)
+    functions = [reward.function for reward in rewards]
+    check_sources(args, methods, functions, rows)  # before the model loads
     for reward in rewards:
         for split in filter(None, (rows, test)):
-            check_data(reward.function, reward.name, split)
-    functions = [reward.function for reward in rewards]
+            check_data(reward.function, reward.name, split, args.source_column)
     return {"reward_funcs": functions, "methods": methods, "train_dataset": rows, "eval_dataset": test}

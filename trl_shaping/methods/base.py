@@ -41,7 +41,7 @@ class Setup:
         """Refuse "normalize_then_sum" for this method. `reason` completes "because"."""
         if self.normalizes_rewards:
             raise InputError(
-                f'multi_objective_aggregation="normalize_then_sum" has no meaning with {type(method).__name__}, '
+                f'multi_objective_aggregation="normalize_then_sum" has no meaning with {method.__class__.__name__}, '
                 f'because {reason}. Use "sum_then_normalize".'
             )
 

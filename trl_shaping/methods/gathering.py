@@ -40,6 +40,7 @@ class LocalRollouts:
     uncertainty: Sequence[float] | None = None
     logprobs: Sequence[float] | None = None
     fingerprints: Sequence[int] | None = None
+    sources: Sequence[str] | None = None
     turns: Sequence[Sequence[Turn]] = ()
     turn_scores: Sequence[Mapping[str, Sequence[float]]] = ()
 

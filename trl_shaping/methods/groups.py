@@ -63,6 +63,7 @@ class Groups:
         turns: `turns[group][rollout]` is a list of `Turn`.
         turn_mask: [groups, group_size, most turns]: true for the turns that there are.
         turn_rewards: Shaped like `turn_mask`. They are weighted, and add up to the rewards before any shaping.
+        sources: For each group, the value in its row's `source_column`, if the run has one.
         step: Optimiser steps taken so far.
         total_steps: Optimiser steps in the whole run.
         scale_rewards: TRL's setting of that name.
@@ -88,6 +89,7 @@ class Groups:
     turns: Sequence[Sequence[Sequence[Turn]]] | None = None
     turn_mask: Tensor | None = None
     turn_rewards: Tensor | None = None
+    sources: Sequence[str] | None = None
     step: int = 0
     total_steps: int = 1
     scale_rewards: str = "group"
@@ -151,7 +153,7 @@ def chosen_groups(batches: Sequence[Groups], numbers: Sequence[int]) -> Groups:
             return torch.cat([pad(part, (0, width - part.size(-1))) for part in parts])[list(numbers)]
         if isinstance(first, Mapping):
             return {name: chosen([part[name] for part in parts]) for name in first}
-        if isinstance(first, list):
+        if isinstance(first, list | tuple):
             joined = [item for part in parts for item in part]
             return [joined[number] for number in numbers]
         return first

@@ -7,26 +7,28 @@ import torch
 from torch import Tensor
 
 from .base import ShapingMethod, Tokens
-from .groups import Groups
+from .groups import Groups, chosen_groups
+from .sources import in_sources
 
 HOOKS = (
     *("shape_rewards", "rollouts_to_keep", "compute_advantages"),
     *("shape_advantages", "turn_advantages", "token_advantages"),
 )
+IS_FOR_TOKEN_METHOD = "in_sources"  # a key of `Tokens.rollout`, if the per-token method has sources
 Signals = TypeVar("Signals", Groups, Tokens)
 
 
 def overrides(method: ShapingMethod, hook: str) -> bool:
-    return hook in vars(method) or getattr(type(method), hook) is not getattr(ShapingMethod, hook)
+    return hook in vars(method) or getattr(method.__class__, hook) is not getattr(ShapingMethod, hook)
 
 
 def name_of(owner: object) -> str:
-    return type(owner).__name__
+    return owner.__class__.__name__
 
 
 def run_hook(owner: object, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
     """A hook that returns rewards or advantages. An unscored rollout keeps its NaN reward and gets advantage 0."""
-    result = _call(owner, hook, groups, so_far, groups.rewards.shape).to(groups.rewards)
+    result = _on_its_sources(owner, hook, groups, so_far, so_far[0] if so_far else groups.rewards).to(groups.rewards)
     unscored = groups.rewards.isnan()
     if not (result.isfinite() | unscored).all():
         raise ValueError(
@@ -37,7 +39,7 @@ def run_hook(owner: object, hook: str, groups: Groups, *so_far: Tensor) -> Tenso
 
 
 def run_turn_hook(method: ShapingMethod, groups: Groups, advantages: Tensor) -> Tensor:
-    result = _call(method, "turn_advantages", groups, (advantages,), advantages.shape).to(advantages)
+    result = _on_its_sources(method, "turn_advantages", groups, (advantages,), advantages).to(advantages)
     result = result.where(groups.require("turn_mask") & ~groups.rewards.isnan()[..., None], 0)
     if not result.isfinite().all():
         raise ValueError(f"{name_of(method)}.turn_advantages returned NaN or infinity for a turn of a scored rollout.")
@@ -46,17 +48,43 @@ def run_turn_hook(method: ShapingMethod, groups: Groups, advantages: Tensor) -> 
 
 def run_mask_hook(method: ShapingMethod, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
     """A hook that returns booleans: shaped like the verdict so far if there is one, and otherwise like the rewards."""
-    result = _call(method, hook, groups, so_far, (so_far[0] if so_far else groups.rewards).shape)
+    result = _on_its_sources(
+        method, hook, groups, so_far, so_far[0] if so_far else torch.ones_like(groups.rewards).bool()
+    )
     if result.dtype != torch.bool:
         raise ValueError(f"{name_of(method)}.{hook} must return booleans, but returned {result.dtype}.")
     return result.cpu()
 
 
 def run_token_hook(method: ShapingMethod, tokens: Tokens) -> Tensor:
-    result = _call(method, "token_advantages", tokens, (), tokens.mask.shape).where(tokens.mask, 0)
+    if IS_FOR_TOKEN_METHOD in tokens.rollout:
+        rows, result = tokens.rollout[IS_FOR_TOKEN_METHOD][:, 0].bool(), tokens.advantages.clone()
+        parts: dict[str, Any] = {name: part[rows] for name, part in vars(tokens).items() if torch.is_tensor(part)}
+        chosen = replace(tokens, **parts, rollout={name: values[rows] for name, values in tokens.rollout.items()})
+        if rows.any():
+            result[rows] = _call(method, "token_advantages", chosen, (), chosen.mask.shape).to(result)
+    else:
+        result = _call(method, "token_advantages", tokens, (), tokens.mask.shape)
+    result = result.where(tokens.mask, 0)
     if not result.isfinite().all():
         raise ValueError(f"{name_of(method)}.token_advantages returned NaN or infinity.")
     return result
+
+
+def _on_its_sources(owner: object, hook: str, groups: Groups, so_far: tuple[Tensor, ...], elsewhere: Tensor) -> Tensor:
+    """The hook's result for the groups that its owner sees, and `elsewhere` for the others."""
+    if (seen := in_sources(owner, groups.sources)) is None:
+        return _call(owner, hook, groups, so_far, elsewhere.shape)
+    if not seen.any():
+        return elsewhere
+    columns = {name: values[seen] for name, values in groups.columns.items()}
+    chosen = replace(chosen_groups([groups], seen.nonzero()[:, 0].tolist()), metrics=groups.metrics, columns=columns)
+    result = _call(owner, hook, chosen, tuple(values[seen] for values in so_far), elsewhere[seen].shape).cpu()
+    for name, values in columns.items():
+        before = groups.columns.get(name, torch.full_like(groups.rewards, torch.nan))
+        groups.columns[name] = before.float().index_put((seen,), values.float().cpu())
+    dtype = torch.promote_types(result.dtype, elsewhere.dtype)
+    return elsewhere.to(dtype).index_put((seen,), result.to(dtype))
 
 
 def _call(owner: object, hook: str, signals: Signals, so_far: tuple[Tensor, ...], shape: torch.Size) -> Tensor:

@@ -27,9 +27,12 @@ class LiveTokens(ShapingMethod):
                 'LiveTokens changes the denominator of loss_type "dapo" with beta 0, and has no meaning with '
                 f'loss_type "{setup.loss_type}" and beta {setup.beta}.'
             )
-        place = next((i for i, method in enumerate(setup.methods) if method is self), len(setup.methods))
+        place = next(
+            (i for i, method in enumerate(setup.methods) if getattr(method, "__wrapped__", method) is self),
+            len(setup.methods),
+        )
         for i, method in enumerate(setup.methods):
-            kind = type(method)
+            kind = method.__class__
             if overrides(method, "token_advantages") or overrides(method, "turn_advantages"):
                 raise InputError(
                     f"LiveTokens has no meaning with {kind.__name__}, which changes the advantages after it, per token "

@@ -13,6 +13,7 @@ from .gathering import LocalRollouts, gather_groups
 from .groups import Groups
 from .metrics import answer_spread, log_changes, log_reward_shaping
 from .scores import Scoring
+from .sources import log_sources
 from .stack import MethodStack, Shaped
 from .turns import turn_fields, weighted_turn_rewards
 
@@ -37,8 +38,9 @@ def scored_groups(
         fields: The other fields of `Groups`.
     """
     by_function = scoring.by_function(per_function, group_size)
-    fields |= scoring.group_fields(by_function, scoring.total(by_function))
-    wanted = from_first_rank(stack.groups_to_shape(fields["rewards"])) | wants_all
+    fields |= scoring.group_fields(by_function, total := scoring.total(by_function))
+    fields["sources"] = None if local.sources is None else gather(list(local.sources))[::group_size]
+    wanted = from_first_rank(stack.groups_to_shape(fields["rewards"], fields["sources"])) | wants_all
     if "turns" in needs:
         totals = per_function[rank() * len(local.turns) :].tolist()
         rewards = [
@@ -49,6 +51,7 @@ def scored_groups(
     groups = gather_groups(
         local=local, needs=needs, wanted=wanted, read_answer=read_answer, by_value=wants_all, **fields
     )
+    log_sources(groups, total)
     return groups, wanted
 
 

@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any
+from typing import Any, cast
 
 from .._utils.errors import InputError
-from .._utils.names import call_with, resolve, split_entry
+from .._utils.names import call_with, resolve, split_entry, takes_sources
 from .._utils.secrets import without_secrets
 from .base import ShapingMethod
 from .baselines import ClipCov, EntAdv, KLCov
@@ -24,6 +24,7 @@ from .ngrpo import NGRPO
 from .pass_at_k import PassAtK
 from .pods import PODS
 from .repeat_penalty import RepeatPenalty
+from .sources import ForSources, sources_of
 from .unlikeliness import Unlikeliness
 from .vane import VANE
 from .weighted_reinforce import WeightedReinforce
@@ -62,7 +63,7 @@ def build_method(entry: MethodEntry) -> ShapingMethod:
     """A method from its name, or from a mapping of its `name` and its settings.
 
     A name is a built-in one, or the dotted path of a `ShapingMethod`, of its class or of a function that makes it.
-    A method that is already built comes back as it is.
+    A method that is already built comes back as it is. A mapping may limit the method to some `sources`.
 
     Args:
         entry: The name, the mapping or the method.
@@ -78,6 +79,7 @@ def configured_method(entry: MethodEntry, config: object) -> ShapingMethod:
     """`build_method`, with the config's keys such as `ears_alpha` for the settings that the entry does not give."""
     name, given = split_entry("method", entry)
     target = resolve("method", name, BY_NAME)
+    sources = None if takes_sources(target) else given.pop("sources", None)
     label = _name_of(target) if target in BY_NAME.values() else getattr(name, "__name__", name)
     settings = {str(key).removeprefix(f"{label}_"): value for key, value in given.items()}
     for key, value in config_settings(target, config).items():
@@ -89,7 +91,7 @@ def configured_method(entry: MethodEntry, config: object) -> ShapingMethod:
         raise InputError(f"The method '{label}' is already built, so it takes no settings.")
     if not isinstance(target, ShapingMethod):
         raise InputError(f"The method '{label}' is not a ShapingMethod.")
-    return target
+    return target if sources is None else cast(ShapingMethod, ForSources(target, sources))
 
 
 def config_settings(kind: Any, config: object) -> dict[str, Any]:
@@ -106,7 +108,8 @@ def describe(method: ShapingMethod) -> dict[str, Any]:
         {own.name: getattr(method, own.name) for own in fields(method)} if is_dataclass(method) else {}
     )
     plain = {k: v if isinstance(v, str | int | float | None) else f"<{type(v).__name__}>" for k, v in settings.items()}
-    return dict(without_secrets(plain), name=_name_of(type(method)))
+    limit = {"sources": sorted(sources)} if (sources := sources_of(method)) else {}
+    return dict(without_secrets(plain), **limit, name=_name_of(method.__class__))
 
 
 def rebuild(descriptions: Sequence[Mapping[str, Any]]) -> list[ShapingMethod] | None:

@@ -4,6 +4,7 @@ import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from itertools import combinations
 from typing import Any
 
 import torch
@@ -18,6 +19,7 @@ from .groups import SIGNALS, TEACHER, Groups
 from .grpo import GRPO
 from .hooks import HOOKS, name_of, overrides, run_hook, run_mask_hook, run_token_hook, run_turn_hook
 from .metrics import plain_advantages
+from .sources import in_sources, overlap, sources_of
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Shaped:
 
 
 class MethodStack:
-    """Methods in order. At most one each computes the advantages of rollouts and of tokens."""
+    """Methods in order. At most one computes a group's advantages, and at most one those of tokens."""
 
     def __init__(self, methods: Sequence[ShapingMethod]) -> None:
         for method in methods:
@@ -42,8 +44,11 @@ class MethodStack:
         self.methods = [method for method in methods if _acts(method)]
         self.needs = frozenset(signal for method in self.methods for signal in needs_of(method))
         self.reward_shapers = self.defining("shape_rewards")
-        self._advantage_method = self._only("compute_advantages", "advantages")
-        self.token_method = self._only("token_advantages", "per-token advantages")
+        self._advantage_methods = self.defining("compute_advantages")
+        for one, other in combinations(self._advantage_methods, 2):
+            if overlap(sources_of(one), sources_of(other)):
+                raise InputError(f"{name_of(one)} and {name_of(other)} each compute advantages. Keep one.")
+        self.token_method = self._only_token_method()
         self.turn_methods = self.defining("turn_advantages")
         self.teacher = self._shared_setting(TEACHER, "teacher")
         self.top_k: int | None = self._shared_setting("uncertainty", "top_k")
@@ -70,12 +75,15 @@ class MethodStack:
         acting = [method for method in self.methods if not method._needs_nothing_at(step, total_steps)]
         return frozenset(signal for method in acting for signal in needs_of(method))
 
-    def groups_to_shape(self, rewards: Tensor) -> Tensor:
+    def groups_to_shape(self, rewards: Tensor, sources: Sequence[str] | None = None) -> Tensor:
         """Groups with unequal rewards, plus any that a method asks for, because an earlier method may break a tie."""
         wanted = has_signal(rewards)
         for method in self.methods:
             if overrides(method, "shape_rewards") or needs_of(method) & {"answers", "embeddings"}:
-                wanted = wanted | method.groups_to_shape(rewards.clone())
+                seen = in_sources(method, sources)
+                seen = torch.ones_like(wanted) if seen is None else seen
+                if seen.any():
+                    wanted[seen] |= method.groups_to_shape(rewards[seen])
         return wanted
 
     def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
@@ -111,9 +119,11 @@ class MethodStack:
         return groups.rewards
 
     def compute_advantages(self, groups: Groups) -> Tensor:
-        if self._advantage_method is None:
-            return plain_advantages(groups)
-        return run_hook(self._advantage_method, "compute_advantages", groups)
+        advantages = plain_advantages(groups)
+        for method in self._advantage_methods:
+            computed, seen = run_hook(method, "compute_advantages", groups), in_sources(method, groups.sources)
+            advantages = computed if seen is None else computed.where(seen[:, None], advantages)
+        return advantages
 
     def shape_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
         for method in self.defining("shape_advantages"):
@@ -153,10 +163,10 @@ class MethodStack:
         finally:
             self.load_state_dict(before)
 
-    def _only(self, hook: str, result: str) -> ShapingMethod | None:
-        owners = self.defining(hook)
+    def _only_token_method(self) -> ShapingMethod | None:
+        owners = self.defining("token_advantages")
         if len(owners) > 1:
-            raise InputError(f"{' and '.join(map(name_of, owners))} each compute {result}. Keep one.")
+            raise InputError(f"{' and '.join(map(name_of, owners))} each compute per-token advantages. Keep one.")
         return owners[0] if owners else None
 
     def _shared_setting(self, signal: str, attribute: str) -> Any:
@@ -169,6 +179,7 @@ class MethodStack:
         in_order = [*self.reward_shapers, *self.defining("rollouts_to_keep"), *self.defining("compute_advantages")]
         for place, method in enumerate(in_order):
             earlier = [other for other in in_order[:place] if other is not method]
+            earlier = [other for other in earlier if overlap(sources_of(other), sources_of(method))]
             if earlier and not method.reads_rewards:
                 raise InputError(
                     f"{name_of(earlier[0])} has no meaning before {name_of(method)}: it works on the rewards, and "
@@ -211,6 +222,8 @@ def _check_definition(method: ShapingMethod) -> None:
         )
     if overrides(method, "state_dict") != overrides(method, "load_state_dict"):
         raise InputError(f"{name} must define both state_dict and load_state_dict, or its state is lost on a resume.")
+    if sources_of(method) and (overrides(method, "trl_settings") or not method.clips_ratio):
+        raise InputError(f"{name} changes the loss for all rollouts, so it cannot have sources.")
     if TEACHER in needs_of(method) and getattr(method, "teacher", None) is None:
         raise InputError(f"{name} needs a teacher: a model, its name, or the URL of a vLLM server.")
     for signal in needs_of(method):

@@ -1,15 +1,19 @@
 """Reward functions with TRL's signature, for string and chat completions."""
 
+from .grouped import group_reward
 from .inputs import completion_texts
+from .judge import JudgeReward
 from .process import GatedProcessReward
 from .vane import VANEReward, vane_math_reward, vane_set_reward
 from .verifiable import exact_set_reward, math_correctness_reward, set_correctness_reward, think_answer_format_reward
 
 __all__ = [
     "GatedProcessReward",
+    "JudgeReward",
     "VANEReward",
     "completion_texts",
     "exact_set_reward",
+    "group_reward",
     "math_correctness_reward",
     "set_correctness_reward",
     "think_answer_format_reward",

@@ -9,15 +9,17 @@ from functools import partial
 from typing import Any
 
 from .._utils.errors import InputError, require_column, require_known
-from .._utils.names import call_with, named_parameters, resolve, split_entry
+from .._utils.names import as_list, call_with, named_parameters, resolve, split_entry, takes_sources
 from ..answers.choices import gold_choices
 from ..answers.golds import GOLD_COLUMNS
 from ..answers.math_extraction import gold_math_answer
+from ..methods.sources import source_names
+from .attributes import SOURCES, answer_kind, attribute_of
 from .inputs import TRAINER_ARGUMENTS, find_golds
+from .judge import JudgeReward
 from .process import GatedProcessReward
 from .vane import VANEReward, vane_math_reward, vane_set_reward
 from .verifiable import (
-    answer_kind,
     exact_set_reward,
     math_correctness_reward,
     set_correctness_reward,
@@ -45,6 +47,7 @@ def build_reward(entry: object) -> ConfiguredReward:
     name = name if isinstance(name, str) else reward_name(name)
     if not callable(target):
         raise InputError(f"The reward '{name}' is not callable.")
+    sources = None if takes_sources(target) else arguments.pop("sources", None)
     if target is VANEReward and "base_reward" in arguments:
         arguments |= _base_rewards(arguments["base_reward"])
     if target is GatedProcessReward and "gate" in arguments:
@@ -54,14 +57,37 @@ def build_reward(entry: object) -> ConfiguredReward:
     is_factory = _is_factory(target)
     for argument in difflib.get_close_matches("weight", map(str, arguments), cutoff=0.8) if is_factory else arguments:
         require_known(f"{name} argument", argument, {"weight", *named_parameters(target)} - TRAINER_ARGUMENTS)
-    if is_factory:
-        return ConfiguredReward(call_with(name, target, arguments), name, weight)
-    return ConfiguredReward(partial(target, **arguments) if arguments else target, name, weight)
+    function = (
+        call_with(name, target, arguments) if is_factory else partial(target, **arguments) if arguments else target
+    )
+    if sources is not None:
+        if isinstance(function, VANEReward):
+            raise InputError("A VANEReward cannot have sources. Give them to the method vane instead.")
+        function = partial(function)  # the function itself may serve another entry too
+        setattr(function, SOURCES, source_names(sources))
+    return ConfiguredReward(function, name, weight)
 
 
-def check_data(reward: Callable[..., Any], name: str, dataset: Any) -> None:
+def reward_functions(entries: Any) -> Any:
+    """A trainer's `reward_funcs`, with each mapping built. A string stays, since to TRL it names a reward model."""
+    if not isinstance(entries, list | Mapping):
+        return entries
+    built = [build_reward(entry) if isinstance(entry, Mapping) else entry for entry in as_list(entries)]
+    if any(isinstance(reward, ConfiguredReward) and reward.weight is not None for reward in built):
+        raise InputError("In a trainer, the weights of reward_funcs go in the config's reward_weights.")
+    return [reward.function if isinstance(reward, ConfiguredReward) else reward for reward in built]
+
+
+def check_data(reward: Callable[..., Any], name: str, dataset: Any, source_column: str | None = None) -> None:
     """Refuse a data set that lacks a column that the reward needs, or has a gold that it cannot read."""
-    for base in getattr(reward, "base_rewards", ()):
+    if sources := attribute_of(reward, SOURCES):
+        if source_column is None:
+            raise InputError(f"{name} has sources, but no source_column says which source a row has.")
+        require_column([source_column], dataset.column_names, "source_column")
+        dataset = dataset.select(
+            [row for row, source in enumerate(dataset[source_column][:]) if str(source) in sources]
+        )
+    for base in attribute_of(reward, "base_rewards") or ():
         check_data(base, name, dataset)
     columns: Collection[str] = dataset.column_names
     for parameter in named_parameters(reward).values():
@@ -69,7 +95,7 @@ def check_data(reward: Callable[..., Any], name: str, dataset: Any) -> None:
             require_column([parameter.name], columns, name)
     readers: Mapping[str, Callable[[object], object]] = {"choices": gold_choices, "math": gold_math_answer}
     read_gold = readers.get(answer_kind([reward]))
-    if read_gold is None or hasattr(reward, "base_rewards"):
+    if read_gold is None or attribute_of(reward, "base_rewards") is not None:
         return
     require_column(GOLD_COLUMNS, columns, name)
     gold_columns = {column: dataset[column][:] for column in GOLD_COLUMNS if column in columns}
@@ -78,7 +104,9 @@ def check_data(reward: Callable[..., Any], name: str, dataset: Any) -> None:
             if gold is not None:
                 read_gold(gold)
         except InputError as error:
-            raise InputError(f"{name} cannot grade row {row} of the data. {error}") from error
+            raise InputError(
+                f"{name} cannot grade row {row} of {'its sources' if sources else 'the data'}. {error}"
+            ) from error
 
 
 def built_in_rewards() -> dict[str, Any]:
@@ -87,13 +115,15 @@ def built_in_rewards() -> dict[str, Any]:
     ours = (set_correctness_reward, exact_set_reward, think_answer_format_reward, math_correctness_reward)
     return (
         {name: getattr(trl.rewards, name) for name in trl.rewards.__all__ if not name.endswith("_rewards")}
-        | {reward.__name__: reward for reward in (*ours, GatedProcessReward, VANEReward)}
+        | {reward.__name__: reward for reward in (*ours, GatedProcessReward, JudgeReward, VANEReward)}
         | {"vane_math_reward": vane_math_reward, "vane_set_reward": vane_set_reward}
     )
 
 
 def _base_rewards(entries: object) -> dict[str, Any]:
     rewards = [build_reward(entry) for entry in (entries if isinstance(entries, list) else [entries])]
+    if any(attribute_of(reward.function, SOURCES) for reward in rewards):
+        raise InputError("The base rewards of a VANEReward cannot have sources. Use the method vane instead.")
     weights = entry_weights(rewards)
     return {"base_reward": [reward.function for reward in rewards]} | ({"reward_weights": weights} if weights else {})
 

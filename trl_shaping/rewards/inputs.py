@@ -18,12 +18,15 @@ class ExactText(NamedTuple):
 
     Attributes:
         turn_scores: Where a reward function's list for the rollout's turns is left, since TRL takes only its sum.
+        group_scores: What each group reward gave this rollout, by its logged name. The trainer has called it already.
     """
 
     text: str
     completion: Text
     turn_count: int = 1
     turn_scores: dict[str, list[float]] | None = None
+    group_scores: dict[str, float | None] | None = None
+    source: str | None = None
 
 
 def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text], **kwargs: Any) -> list[str]:

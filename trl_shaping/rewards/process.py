@@ -38,6 +38,8 @@ class GatedProcessReward:
         trust_remote_code: Allow a model that brings its own code.
     """
 
+    reward_role = "process"
+
     def __init__(
         self,
         model_name_or_path: str | os.PathLike[str],

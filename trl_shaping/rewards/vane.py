@@ -19,8 +19,9 @@ from ..methods.gathering import LocalRollouts, gather_groups, local_rows
 from ..methods.metrics import log_changes, log_reward_shaping
 from ..methods.scores import weighted_rewards
 from ..methods.stack import MethodStack
+from .attributes import answer_kind
 from .inputs import completion_texts, find_golds
-from .verifiable import answer_kind, math_correctness_reward, set_correctness_reward, think_answer_format_reward
+from .verifiable import math_correctness_reward, set_correctness_reward, think_answer_format_reward
 from .wrapping import RewardFunc, calling_trainer, is_plain_function, reward_name, scores_of
 
 EMBEDDING_MODEL_VARIABLE = "TRL_SHAPING_EMBEDDING_MODEL"
@@ -40,6 +41,8 @@ class VANEReward:
         **settings: The fields of `trl_shaping.methods.VANE`. The default `embedding_model` can also be changed with
             the environment variable TRL_SHAPING_EMBEDDING_MODEL.
     """
+
+    reward_role = "shaped"
 
     def __init__(
         self,

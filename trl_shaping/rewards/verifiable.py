@@ -3,8 +3,7 @@
 An unreadable answer is wrong, never None: TRL would count None as 0, which beats -1. Only a row with no gold gets None.
 """
 
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._utils.errors import InputError
@@ -14,9 +13,11 @@ from ..answers.math_verdicts import grade_maths
 from ..answers.tags import is_think_answer_format
 from ..answers.transcript import Text
 from ..tasks.prompts import question_of
+from .attributes import described
 from .inputs import completion_texts, require_golds
 
 
+@described(reward_role="correctness", answer_kind="choices")
 def set_correctness_reward(
     prompts: Sequence[Text] | None = None,
     completions: Sequence[Text] = (),
@@ -49,6 +50,7 @@ def set_correctness_reward(
     return [None if gold is None else _set_score(text, read_golds[repr(gold)], *row) for text, gold, *row in rows]
 
 
+@described(reward_role="correctness", answer_kind="choices")
 def exact_set_reward(
     prompts: Sequence[Text] | None = None,
     completions: Sequence[Text] = (),
@@ -81,6 +83,7 @@ def think_answer_format_reward(
     return [1.0 if is_think_answer_format(text) else -1.0 for text in completion_texts(prompts, completions, **kwargs)]
 
 
+@described(reward_role="correctness", answer_kind="math")
 def math_correctness_reward(
     prompts: Sequence[Text] | None = None,
     completions: Sequence[Text] = (),
@@ -112,20 +115,6 @@ def math_correctness_reward(
         # TRL averages over ranks, so this makes it the batch's total.
         log_metric("math/grader_failures", world_size() * list(verdicts.values()).count(None))
     return [float(bool(verdicts[i])) if i in verdicts else None for i in range(len(texts))]
-
-
-def answer_kind(reward_funcs: Iterable[Any]) -> str:
-    """How these rewards read answers: "choices", "math", or "auto" if they do both or neither."""
-    kinds = {_answer_kind(reward) for reward in reward_funcs} - {"auto"}
-    return kinds.pop() if len(kinds) == 1 else "auto"
-
-
-def _answer_kind(reward: Any) -> str:
-    if isinstance(reward, partial):
-        return _answer_kind(reward.func)
-    if reward is set_correctness_reward or reward is exact_set_reward:
-        return "choices"
-    return "math" if reward is math_correctness_reward else answer_kind(getattr(reward, "base_rewards", ()))
 
 
 def _set_score(text: str, gold: frozenset[str], letters: Any, prompt: Any) -> float:

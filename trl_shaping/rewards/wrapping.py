@@ -4,6 +4,7 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from functools import partial
+from itertools import compress
 from typing import Any, Self
 
 import torch
@@ -11,6 +12,7 @@ import wrapt
 
 from .._utils.errors import InputError
 from ..answers.transcript import Text
+from .attributes import SOURCES, attribute_of
 from .inputs import EXACT_TEXT
 
 RewardFunc = Callable[..., Sequence[float | None]]
@@ -26,6 +28,9 @@ class TurnScores(float):
         total = super().__new__(cls, sum(turns))
         total.turns = turns
         return total
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return TurnScores, (self.turns,)
 
 
 def reward_name(reward: Any) -> str:
@@ -58,7 +63,8 @@ def checked_scores(name: str, result: Any, count: int) -> list[float | None]:
     ):
         raise InputError(f"{wanted}, but returned {result!r:.100}.")
     scores: list[float | None] = []
-    for score in result:
+    for given in result:
+        score: Any = given.turns if isinstance(given, TurnScores) else given
         is_list = isinstance(score, list | tuple) or (getattr(score, "ndim", 0) == 1 and len(score) != 1)
         if not all(map(_is_score, score if is_list else [score])):
             raise InputError(f"{wanted}, or a list of numbers for its turns, but its list holds {score!r:.100}.")
@@ -74,7 +80,7 @@ def _is_score(score: Any) -> bool:
 
 
 def with_checked_scores(reward: Any, name: str) -> Any:
-    """A stand-in for the reward that checks what it returns. TRL's own error would not name the function."""
+    """A stand-in for the reward that keeps it to its sources and checks what it returns, naming it in an error."""
     if isinstance(reward, torch.nn.Module):
         return reward
     return (_Checked if is_plain_function(reward) else _CheckedAsync)(reward, name)
@@ -88,7 +94,26 @@ class _Checked(wrapt.ObjectProxy):
         self._self_name = name
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._checked(self.__wrapped__(*args, **kwargs), kwargs)
+        rollouts = kwargs.get(EXACT_TEXT) or ()
+        if rollouts and self._self_name in (rollouts[0].group_scores or ()):
+            return self._checked([rollout.group_scores[self._self_name] for rollout in rollouts], kwargs)
+        rows, chosen = self._of_its_sources(kwargs)
+        return self._spread(self.__wrapped__(*args, **chosen) if rows is None or any(rows) else [], rows, chosen)
+
+    def _of_its_sources(self, kwargs: dict[str, Any]) -> tuple[list[bool] | None, dict[str, Any]]:
+        """Which rollouts the reward sees, or None for all, and its arguments for them."""
+        sources = attribute_of(self.__wrapped__, SOURCES)
+        if sources is None or EXACT_TEXT not in kwargs:
+            return None, kwargs
+        rows = [rollout.source in sources for rollout in kwargs[EXACT_TEXT]]
+        is_column = {name: isinstance(value, list) and len(value) == len(rows) for name, value in kwargs.items()}
+        return rows, {name: list(compress(value, rows)) if is_column[name] else value for name, value in kwargs.items()}
+
+    def _spread(self, result: Any, rows: list[bool] | None, chosen: Mapping[str, Any]) -> Any:
+        if rows is None:
+            return self._checked(result, chosen)
+        scores = iter(self._checked(result, chosen))
+        return [next(scores) if is_seen else None for is_seen in rows]
 
     def _checked(self, result: Any, kwargs: Mapping[str, Any]) -> Any:
         if "completions" not in kwargs:
@@ -110,7 +135,8 @@ class _Checked(wrapt.ObjectProxy):
 
 class _CheckedAsync(_Checked):
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._checked(await self.__wrapped__(*args, **kwargs), kwargs)
+        rows, chosen = self._of_its_sources(kwargs)
+        return self._spread(await self.__wrapped__(*args, **chosen) if rows is None or any(rows) else [], rows, chosen)
 
 
 def calling_trainer(kwargs: Mapping[str, Any]) -> Any:

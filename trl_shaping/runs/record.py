@@ -2,6 +2,7 @@
 
 import json
 import platform
+from collections.abc import Iterable
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
@@ -14,6 +15,7 @@ from .._utils.files import write_whole_text
 from .._utils.plain import as_plain
 from .._utils.ranks import world_size
 from .._utils.secrets import without_secrets
+from .trackers import Trackers
 
 RUN_FILE = "run.json"
 FORMAT_VERSION = 1
@@ -23,15 +25,16 @@ _PACKAGES = (
 
 
 class RunRecord(TrainerCallback):
-    """Writes the file when training begins.
+    """Writes the file when training begins, and tells the trackers among `callbacks` of the methods.
 
     Attributes:
         details: What the trainer says of itself, such as its methods.
         job_settings: The settings of the job that are not among the trainer's arguments, such as the data set.
     """
 
-    def __init__(self, trainer_name: str) -> None:
+    def __init__(self, trainer_name: str, callbacks: Iterable[Any]) -> None:
         self._trainer_name = trainer_name
+        self._trackers = Trackers(callbacks, lambda: self.details)
         self.resumed_from: Path | None = None
         self.details: dict[str, Any] = {}
         self.job_settings: dict[str, Any] = {}
@@ -52,6 +55,7 @@ class RunRecord(TrainerCallback):
             "resumed_from": self.resumed_from,
             **self.details,
             "config": as_plain(self.job_settings | args.to_dict()),
+            "trackers": self._trackers.places(),
             "versions": package_versions(),
             "earlier_starts": earlier,
         }

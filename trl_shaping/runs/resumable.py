@@ -15,7 +15,7 @@ from .record import RunRecord
 class ResumableTrainer(Trainer):
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._record = RunRecord(type(self).__name__)
+        self._record = RunRecord(type(self).__name__, self.callback_handler.callbacks)
         self.add_callback(self._record)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:

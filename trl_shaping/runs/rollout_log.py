@@ -33,7 +33,7 @@ def batch_files(folder: Path) -> dict[tuple[int, int], Path]:
 def rewind(folder: Path, step: int) -> None:
     """A resumed run makes the batches from `step` on again. A new run moves an earlier run's log aside."""
     remove_unfinished(folder)
-    later = [path for (own_step, _), path in batch_files(folder).items() if own_step >= step]
+    later = [path for (logged_at, _), path in batch_files(folder).items() if logged_at >= step]
     if later and step == 0:
         folder.rename(next(aside for n in count(1) if not (aside := folder.with_name(f"{folder.name}.{n}")).exists()))
         return
@@ -62,10 +62,11 @@ def transcript_array(episodes: Sequence[Sequence[tuple[str, str, int]]]) -> pa.A
     return pa.ListArray.from_arrays([0, *accumulate(map(len, episodes))], turns)
 
 
-def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], notes: Mapping[str, Any]) -> None:
+def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], notes: Mapping[str, Any]) -> Path:
     metadata = {_NOTES_KEY: json.dumps({"format_version": FORMAT_VERSION, **notes})}
-    with written_whole(folder / f"step-{step:07d}-{number:03d}.parquet") as file:
+    with written_whole(path := folder / f"step-{step:07d}-{number:03d}.parquet") as file:
         pq.write_table(pa.table(dict(columns), metadata=metadata), file, compression="zstd")
+    return path
 
 
 class StoredBatch:
@@ -100,6 +101,11 @@ class StoredBatch:
     def grouped(self, name: str) -> NDArray[Any]:
         """A column shaped [groups, group_size], with NaN for a number that is null or that the batch lacks."""
         return self.column(name).to_numpy().reshape(-1, self.group_size) if name in self.names else self.unknown()
+
+    def by_source(self) -> dict[str, NDArray[Any]]:
+        """For each source, which groups are its. Empty if the log has no sources."""
+        sources = self.grouped("source")[:, 0] if "source" in self.names else np.empty(0)
+        return {str(source): sources == source for source in set(sources) - {None}}
 
     def unknown(self) -> NDArray[Any]:
         return np.full((self.group_count, self.group_size), np.nan, np.float32)

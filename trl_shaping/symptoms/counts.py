@@ -1,8 +1,7 @@
-"""What `diagnose` counts in a rollout log. It holds one batch at a time, and reads no prompt or completion."""
+"""What is counted in a rollout log. It holds one batch at a time, and reads no prompt or completion."""
 
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -10,55 +9,102 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from .._utils.errors import InputError, require_known
+from .._utils.errors import InputError
 from ..answers.choices import gold_choices
 from ..answers.math_grader import spelling_class
-from ..methods.scores import Correctness
-from ..runs.rollout_log import REWARD_PREFIX
-from .measures import correctness_rule
-from .runs import Run
+from ..methods.scores import PROCESS, Correctness, no_reward, roles_in_log
+from ..runs.rollout_log import REWARD_PREFIX, StoredBatch
+from .correctness import correctness_of, correctness_rule
+from .history import history_counts
+from .troubles import SELDOM_GIVEN
 
-_COLUMNS = ("answer", "gold", "reward", "length")
 _UNSOUND_BELOW = 0.25  # how far under the best process reward, as a share of it
 Rows = Mapping[str, NDArray[Any]]  # columns, shaped [groups, group_size]
 
 
-def count_symptoms(run: Run, given: Mapping[str, Any]) -> tuple[pd.DataFrame, Correctness | None]:
-    """A row of counts for each batch, and the rule by which a rollout was right.
+class Symptoms:
+    """Counts for each source of each batch. A count that the log gives no means to take is 0 or has no column.
 
-    A count that the log gives no means to take is 0 or has no column.
-    `given` has any fields of `Correctness` that take the place of the run's own.
+    Attributes:
+        correctness: The rule by which the last batch's rollouts were right.
     """
-    cap, counts, process_scores = run.record.get("config", {}).get("max_completion_length"), [], []
-    for batch in run.batches("Diagnosing"):
-        notes, names = batch.notes, batch.reward_names
-        rows = {name: batch.grouped(name) for name in (*_COLUMNS, *(REWARD_PREFIX + name for name in names))}
-        rule = replace(correctness_rule(batch) or Correctness(""), **given)
-        if "reward" in given:
-            require_known("correctness_reward", rule.reward, names)
-        scores = rows.get(REWARD_PREFIX + rule.reward, batch.unknown())
-        right, wrong = scores >= rule.threshold, scores < rule.threshold  # NaN is neither
-        counts.append(
-            _of_lengths(rows["length"], cap)
-            | _of_groups(rows["reward"], right, wrong)
-            | _of_answers(rows, right, wrong, notes.get("answers_are_maths", False))
-        )
-        process = next((name for name in names if "process" in name and name != rule.reward), None)
-        process_scores.append(rows[REWARD_PREFIX + process][right] if process else np.empty(0))
-    return pd.DataFrame(counts).fillna(0).assign(**_of_process_scores(process_scores)), rule if rule.reward else None
+
+    def __init__(self, max_completion_length: int | None) -> None:
+        self._cap = max_completion_length
+        self._counts: list[dict[str, float]] = []
+        self._places: list[tuple[int, str | None]] = []  # for each of the counts, its batch's number and its source
+        self._process_scores: list[NDArray[Any]] = []
+        self.correctness: Correctness | None = None
+
+    @property
+    def sources(self) -> list[str]:
+        return sorted({source for _, source in self._places if source is not None})
+
+    def add(self, batch: StoredBatch) -> None:
+        notes, names, number = batch.notes, batch.reward_names, len(self._places)
+        self.correctness = rule = correctness_rule(notes, names)
+        columns = {name: batch.grouped(name) for name in ("answer", "gold", "length")}
+        columns |= {REWARD_PREFIX + name: batch.grouped(REWARD_PREFIX + name) for name in names}
+        columns["score"], columns["correct"] = correctness_of(batch)
+        # Another trainer's log has no weights, but its advantages are in the order of the weighted sum.
+        columns["total"] = batch.grouped("logged_advantage" if "logged_advantage" in batch.names else "reward")
+        roles, weights = roles_in_log(notes, names), notes.get("weights") or {}
+        process = [name for name in names if roles.get(name) == PROCESS and name not in (rule.rewards if rule else ())]
+        trained_on = [name for name in names if weights.get(name, 1) and name != no_reward.__name__]
+        parts: dict[Any, Any] = batch.by_source()
+        for source, groups in (parts or {None: slice(None)}).items():
+            rows = {name: values[groups] for name, values in columns.items()}
+            right, wrong = rows["correct"] == 1, rows["correct"] == 0  # NaN is neither
+            self._places.append((number, source))
+            self._counts.append(
+                _of_lengths(rows["length"], self._cap)
+                | _of_rewards(rows, trained_on)
+                | _of_groups(rows, right, wrong)
+                | _of_answers(rows, right, wrong, notes.get("answers_are_maths", False))
+            )
+            self._process_scores.append(rows[REWARD_PREFIX + process[0]][right] if process else np.empty(0))
+
+    def table(self, history: Sequence[Mapping[str, Any]] = (), source: str | None = None) -> pd.DataFrame:
+        """A row for each batch, of one source or of all. Then a row for each of TRL's logs in `history`."""
+        counts = pd.DataFrame(self._counts, dtype=float).fillna(0).assign(**_of_process_scores(self._process_scores))
+        places = pd.DataFrame(self._places, columns=["batch", "source"])
+        for name in (name.removeprefix("due/") for name in list(counts) if name.startswith("due/")):
+            sums = counts[[f"given/{name}", f"due/{name}"]].groupby(places["source"], dropna=False).transform("sum")
+            applies = sums[f"given/{name}"] > SELDOM_GIVEN * sums[f"due/{name}"]
+            counts[f"due/{name}"] *= applies | ~applies.any()  # a reward may be None on the sources that it is not for
+        chosen = counts if source is None else counts[places["source"] == source]
+        by_batch = chosen.groupby(places["batch"]).sum()
+        return pd.concat([by_batch, history_counts(history, list(by_batch))], ignore_index=True).fillna(0)
 
 
 def _of_lengths(lengths: NDArray[Any], cap: int | None) -> dict[str, float]:
+    if np.isnan(means := lengths.mean(1)).any():
+        return {}
     at_cap = {"with_cap": lengths.size, "at_cap": (lengths >= cap).sum()} if cap else {}
-    means = lengths.mean(1)
     return {"sampled": len(means), "length": means.sum(), "length_squared": np.square(means).sum(), **at_cap}
 
 
-def _of_groups(rewards: NDArray[Any], right: NDArray[Any], wrong: NDArray[Any]) -> dict[str, int]:
+def _of_rewards(rows: Rows, names: Sequence[str]) -> dict[str, float]:
+    counts: dict[str, float] = {}
+    for name in names:
+        values = rows[REWARD_PREFIX + name]
+        counts |= {f"due/{name}": values.size, f"given/{name}": np.isfinite(values).sum()}
+        counts[f"varied/{name}"] = _varies(values).sum()
+    return counts
+
+
+def _varies(values: NDArray[Any]) -> NDArray[Any]:
+    """By group. `fmax` and `fmin` pass over NaN."""
+    return np.asarray(np.fmax.reduce(values, 1) > np.fmin.reduce(values, 1))
+
+
+def _of_groups(rows: Rows, right: NDArray[Any], wrong: NDArray[Any]) -> dict[str, float]:
     is_judged = (right | wrong).sum(1) > 1
-    outranked = np.where(wrong, rewards, -np.inf).max(1) > np.where(right, rewards, np.inf).min(1)
+    outranked = np.where(wrong, rows["total"], -np.inf).max(1) > np.where(right, rows["total"], np.inf).min(1)
     return {
+        "judged": (right | wrong).sum(),
         "groups": is_judged.sum(),
+        "graded": _varies(rows["score"]).sum(),
         "all_wrong": (is_judged & ~right.any(1)).sum(),
         "all_right": (is_judged & ~wrong.any(1)).sum(),
         "mixed": (right.any(1) & wrong.any(1)).sum(),
@@ -66,9 +112,9 @@ def _of_groups(rewards: NDArray[Any], right: NDArray[Any], wrong: NDArray[Any]) 
     }
 
 
-def _of_answers(rows: Rows, right: NDArray[Any], wrong: NDArray[Any], are_maths: bool) -> dict[str, int]:
+def _of_answers(rows: Rows, right: NDArray[Any], wrong: NDArray[Any], are_maths: bool) -> dict[str, float]:
     is_read = ~pd.isna(rows["answer"])
-    counts = Counter({"right": right.sum(), "right_and_read": (right & is_read).sum()})
+    counts = Counter({"right": right.sum(), "right_and_read": (right & is_read).sum(), "read": is_read.sum()})
     counts.update(rollouts=is_read.size, unreadable=(~right & ~is_read).sum())
     for texts, golds, is_right, is_wrong, has_answer in zip(
         rows["answer"], rows["gold"], right, wrong, is_read, strict=True
@@ -79,8 +125,8 @@ def _of_answers(rows: Rows, right: NDArray[Any], wrong: NDArray[Any], are_maths:
         counts["unlike_pairs"] += sum(right_copies) ** 2 - sum(copies**2 for copies in right_copies)
         if (is_wrong & has_answer).sum() > 1 and not is_right.any():
             most = max(Counter(answers[is_wrong & has_answer]).values())
-            counts["repeating" if most > is_wrong.sum() / 2 else "scattered"] += 1
-        if not are_maths and len(gold := _options(golds[0])) > 1:
+            counts["repeating"] += most > is_wrong.sum() / 2
+        if not are_maths and isinstance(golds[0], str) and len(gold := _options(golds[0])) > 1:
             counts["with_options"] += len(texts)
             counts["partial"] += sum(frozenset() < _options(text) < gold for text in texts[~is_right])
     return dict(counts)
@@ -88,13 +134,13 @@ def _of_answers(rows: Rows, right: NDArray[Any], wrong: NDArray[Any], are_maths:
 
 def _of_process_scores(batches: list[NDArray[Any]]) -> dict[str, list[int]]:
     """The best is the 99th percentile, so that one stray score does not set the bar."""
-    scores = np.concatenate(batches)
+    scores = np.concatenate([[], *batches])
     if np.isnan(scores).all():
         return {}
     best = np.nanquantile(scores, 0.99)
     return {
-        "with_process": [np.isfinite(own).sum() for own in batches],
-        "unsound": [(own < best - _UNSOUND_BELOW * abs(best)).sum() for own in batches],
+        "with_process": [np.isfinite(values).sum() for values in batches],
+        "unsound": [(values < best - _UNSOUND_BELOW * abs(best)).sum() for values in batches],
     }
 
 

@@ -3,18 +3,21 @@
 import contextlib
 import logging
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets, interleave_datasets
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, require_positive
+from .._utils.names import split_entry
 from .._utils.settings import setting
 from .._utils.yaml_text import inline_mapping
 from .catalogue import TASKS
 from .loading import load_task
 from .rows import MissingSplitError
 from .sources import is_file_name
+from .worked import GENERATED
 
 logger = logging.getLogger(__name__)
 
@@ -33,6 +36,13 @@ class DataArguments(TaskArguments):
     dataset_test_split: str = setting("test", "The split to evaluate on.")
     test_split_size: float = setting(0.05, "The share of prompts to hold out for evaluation if there is no test split.")
     max_eval_samples: int | None = setting(None, "Evaluate on a sample of this many rows.")
+
+
+@dataclass
+class MixedDataArguments(DataArguments):
+    datasets: list[str] = setting(
+        [], "In place of dataset_name: tasks or files to mix, each as '{name: gsm8k, source: maths, weight: 2}'."
+    )
 
 
 def load_split(data: TaskArguments, split: str, as_strings: bool = False) -> Dataset:
@@ -62,6 +72,40 @@ def load_splits(data: DataArguments, evaluates: bool, as_strings: bool) -> tuple
     if data.max_eval_samples is not None and data.max_eval_samples < len(test):
         test = test.shuffle(seed=0).select(range(data.max_eval_samples))
     return train, test
+
+
+def load_mixture(
+    data: MixedDataArguments, column: str, evaluates: bool, as_strings: bool
+) -> tuple[Dataset, Dataset | None]:
+    """Each row is drawn from a source by the weights, until all have been used up. `column` gets the source's name."""
+    if data.dataset_name is not None:
+        raise InputError("Set either dataset_name or datasets.")
+    trains, tests, weights = [], [], []
+    for entry in data.datasets:
+        name, options = split_entry("data set", entry)
+        source = str(options.pop("source", Path(name).stem if is_file_name(name) else name))
+        weights.append(options.pop("weight", 1))
+        require_positive(float, weight=weights[-1])
+        part = replace(
+            data,
+            dataset_name=name,
+            dataset_path=options.pop("path", data.dataset_path if name in TASKS and name not in GENERATED else None),
+            dataset_train_split=options.pop("split", data.dataset_train_split),
+            dataset_options=cast(str, inline_mapping("dataset_options", data.dataset_options) | options),
+        )
+        train, test = (
+            rows and rows.remove_columns(list({column} & {*rows.column_names})).add_column(column, [source] * len(rows))
+            for rows in load_splits(part, evaluates, as_strings)
+        )
+        trains.append(train)
+        tests.append(test)
+    try:
+        shares = [weight / sum(weights) for weight in weights]
+        mixed = interleave_datasets(trains, shares, seed=0, stopping_strategy="all_exhausted")
+        return mixed, concatenate_datasets(tests) if evaluates else None
+    except ValueError as error:
+        hint = "If some prompts are texts and others chats, give those data sets `chat: true`."
+        raise InputError(f"The data sets cannot be mixed: {error} {hint}") from error
 
 
 def load_every_split(task: str, split: str | None, path: str | None, options: dict[str, object]) -> dict[str, Dataset]:

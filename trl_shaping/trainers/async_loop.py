@@ -1,6 +1,7 @@
 """The methods inside the rollout process of TRL's async trainer, on one group at a time."""
 
 import asyncio
+import logging
 import math
 import pickle
 from collections import defaultdict
@@ -21,8 +22,10 @@ from .._utils.patching import replaced
 from ..answers.identity import AnswerReader
 from ..methods import Groups
 from ..methods.pipeline import scored_groups, shape
-from ..methods.scores import Correctness, Scoring
-from ..methods.stack import MethodStack, Shaped
+from ..methods.scores import Scoring
+from ..methods.sources import SourceWatch
+from ..methods.stack import MethodStack, Shaped, needs_of
+from ..rewards.grouped import score_whole_groups
 from ..rewards.inputs import EXACT_TEXT
 from ..rewards.wrapping import with_checked_scores
 from .configs import shaping_setting
@@ -39,14 +42,13 @@ class LoopPlan:
     """What the trainer sends to the rollout process.
 
     Attributes:
-        weights: Of the reward functions. An environment's reward has weight 1.
+        scoring: Without an environment's reward, which has weight 1.
         total_steps: If `counts_prompts`, this and the step count prompts, since TRL does not know the run's steps.
     """
 
     stack: MethodStack
     read_answer: AnswerReader
-    weights: dict[str, float]
-    correctness: Correctness | None
+    scoring: Scoring
     first_step: int = 0
     resumed_from: Path | None = None
     total_steps: int
@@ -68,8 +70,10 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         self._plan: LoopPlan = pickle.loads(pickled_plan)
         self.reward_func_names: list[str] = numbered(self.reward_func_names)
         self.reward_funcs: list[Any] = list(map(with_checked_scores, self.reward_funcs, self.reward_func_names))
-        weights = dict.fromkeys(self.reward_func_names, 1.0) | self._plan.weights
-        self._scoring = Scoring(weights, "group", False, self._plan.correctness)
+        weights = dict.fromkeys(self.reward_func_names, 1.0) | dict(self._plan.scoring.weights)
+        self._scoring = replace(self._plan.scoring, weights=weights)
+        needs = [(method, needs_of(method)) for method in self._plan.stack.methods]
+        self._watch_sources = SourceWatch(needs, logging.getLogger(__name__).warning)
         self._embedder = self._plan.stack.load_embedder(torch.device("cpu"))
         self._first_version, self._first_prompt = self.model_version, kwargs.get("dataset_start_index", 0)
         self._logger = RolloutLogger(self.config, self._plan.stack, self._plan.read_answer, self._plan.stack.top_k)
@@ -87,6 +91,9 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
     async def _score_group(self, group: Any) -> list[Any]:
         """TRL's samples for the group, if any rollout has an advantage, and whether or not the rewards differ."""
         batch = self._batch_of(group)
+        rewards_by_name = dict(zip(self.reward_func_names, self.reward_funcs, strict=False))
+        whole = (rewards_by_name, group.prompts, batch.exact, batch.rows, len(batch.rows))
+        batch.metrics = await asyncio.to_thread(score_whole_groups, *whole)
         per_function = await super()._calculate_rewards(
             replace(group, reward_kwargs={**group.reward_kwargs, EXACT_TEXT: batch.exact})
         )
@@ -123,8 +130,11 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
 
     def _batch_of(self, group: Any) -> GenerationBatch:
         row, step = {name: values[0] for name, values in group.reward_kwargs.items()}, self._step_of(group)
-        for_log = {"turns"} if self._is_logged(step) else set()
-        batch = GenerationBatch(self._plan.stack.needs_at(step, self._plan.total_steps) | for_log)
+        column = shaping_setting(self.config, "source_column")
+        for_log = {
+            signal for signal, is_logged in {"turns": self._is_logged(step), "lengths": column}.items() if is_logged
+        }
+        batch = GenerationBatch(self._plan.stack.needs_at(step, self._plan.total_steps) | for_log, source_column=column)
         batch.rows = [row | {"prompt": prompt} for prompt in group.prompts]
         batch.rollouts = list(map(_as_rollout, group.completions_sequences, group.completions_ids))
         batch.read_rows(batch.rows, group.completions, self.tokenizer, self.eos_token_ids)
@@ -150,6 +160,8 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             step=self._step_of(group),
             total_steps=self._plan.total_steps,
         )
+        groups.metrics.update(batch.metrics)
+        self._watch_sources(groups)
         unshaped = None
         if not stack.methods:
             trl_advantages = super().compute_advantages(replace(group, rewards=groups.rewards[0].double().numpy()))

@@ -16,13 +16,14 @@ from ..methods.hooks import name_of, overrides
 from ..methods.registry import MethodEntry, configured_method, describe
 from ..methods.scores import no_reward
 from ..methods.stack import MethodStack
-from ..rewards.verifiable import answer_kind
+from ..rewards.attributes import answer_kind
+from ..rewards.from_config import reward_functions
 from ..rewards.wrapping import reward_name
 from ..runs.checkpoints import checkpoint_to_resume
 from ..runs.resumable import ResumableTrainer
 from .async_config import AsyncShapedGRPOConfig
 from .async_loop import LoopPlan, ShapedRolloutLoop
-from .checks import check_methods, checked_correctness
+from .checks import check_methods, check_sources, checked_scoring
 from .configs import shaping_setting
 from .contract import ASYNC_ATTRIBUTES, ASYNC_WORKER_ATTRIBUTES, async_trl, require_attributes
 from .resuming import ResumePoint
@@ -64,7 +65,7 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         args = args or AsyncShapedGRPOConfig()
         named = [configured_method(entry, args) for entry in as_list(methods or [])]
         stack = MethodStack(named)
-        functions = as_list(reward_funcs or []) or [no_reward] * stack.makes_own_rewards
+        functions = as_list(reward_functions(reward_funcs) or []) or [no_reward] * stack.makes_own_rewards
         names = numbered(map(reward_name, functions))
         given_weights = getattr(args, "reward_weights", None) or [1.0] * len(names)
         if len(given_weights) != len(names):
@@ -73,18 +74,18 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         _refuse_what_cannot_run(args, named, stack)
         setup = Setup(group_size=args.num_generations, scale_rewards="group", methods=tuple(named))
         check_methods(args, setup, functions)
-        correctness = checked_correctness(args, stack, weights)
+        scoring = checked_scoring(args, stack, dict(zip(names, functions, strict=True)), weights)
         extractor = answer_extractor or shaping_setting(args, "answer_extractor")
         read_answer = answer_reader(answer_kind(functions) if extractor == "auto" else extractor)
 
         super().__init__(model, functions, args, *trl_args, **trl_kwargs)
 
         require_attributes(self, ASYNC_ATTRIBUTES)
+        check_sources(self.args, named, functions, self.train_dataset)
         self._plan = LoopPlan(
             stack=stack,
             read_answer=read_answer,
-            weights=weights,
-            correctness=correctness,
+            scoring=scoring,
             total_steps=self._epoch_stop_groups or self.args.max_steps,
             counts_prompts=self._epoch_stop_groups is not None,
         )

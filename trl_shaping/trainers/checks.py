@@ -2,24 +2,28 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Any
 
 from trl import GRPOConfig
 
-from .._utils.errors import InputError, require_known
+from .._utils.errors import InputError, require_column, require_known
 from ..methods import EARS, VANE, Setup, ShapingMethod
-from ..methods.hooks import overrides
+from ..methods.hooks import name_of, overrides
 from ..methods.registry import config_settings
 from ..methods.scores import (
     DEFAULT_THRESHOLD,
-    Correctness,
+    Scoring,
     find_correctness,
     known_correctness_rewards,
     no_reward,
     unknown_correctness,
 )
+from ..methods.sources import overlap, sources_of
 from ..methods.stack import MethodStack, needs_of
 from ..rewards import VANEReward
+from ..rewards.attributes import SOURCES, attribute_of, roles_of
+from ..rewards.wrapping import reward_name
 from .configs import shaping_setting
 
 # TRL's other losses take one advantage for a whole rollout. A per-token method also assumes the clipped ratio.
@@ -59,7 +63,8 @@ def check_methods(args: Any, setup: Setup, reward_funcs: Sequence[Any]) -> None:
     """The checks that the async trainer makes too."""
     for kind in (EARS, VANE):
         _warn_if_unused(kind, args, setup.methods)
-    if sum(isinstance(part, VANE | VANEReward) for part in (*setup.methods, *reward_funcs)) > 1:
+    vanes = [part for part in (*setup.methods, *reward_funcs) if isinstance(part, VANE | VANEReward)]
+    if any(overlap(sources_of(one), sources_of(other)) for one, other in combinations(vanes, 2)):
         raise InputError("VANE is given twice, as a method or as a VANEReward, and would shape the rewards twice.")
     for method in setup.methods:
         method.check(setup)
@@ -69,7 +74,7 @@ def check_methods(args: Any, setup: Setup, reward_funcs: Sequence[Any]) -> None:
     for method in shapers if setup.scale_rewards == "group" and not setup.normalizes_rewards else ():
         if overrides(method, "shape_rewards") and method.acts_on_level_groups and method.reads_rewards:
             warnings.warn(
-                f"{type(method).__name__} shapes the rewards of groups whose rewards are equal. With "
+                f"{name_of(method)} shapes the rewards of groups whose rewards are equal. With "
                 'scale_rewards="group", dividing by such a group\'s std cancels the size of its term, so the term gets '
                 "advantages of full size even where every answer is wrong. length_penalty lost 40 to 51 points of "
                 'accuracy that way in our study. Set scale_rewards="none".',
@@ -83,45 +88,76 @@ def has_rotary_positions(model_config: Any) -> bool:
 
 
 def normalizes_rewards(args: GRPOConfig) -> bool:
-    return bool(args.multi_objective_aggregation == "normalize_then_sum")
+    return bool(getattr(args, "multi_objective_aggregation", None) == "normalize_then_sum")
 
 
 def _check_scaling(args: GRPOConfig, stack: MethodStack) -> None:
     setting = "multi_objective_aggregation" if normalizes_rewards(args) else "scale_rewards"
+    for method in filter(sources_of, [*stack.reward_shapers, *stack.defining("rollouts_to_keep")]):
+        if normalizes_rewards(args) or args.scale_rewards == "batch":
+            raise InputError(
+                f'{setting}="{getattr(args, setting)}" divides by the std of the whole batch, so {name_of(method)} '
+                "would also change the advantages outside its sources. Leave it at its default."
+            )
     for method in stack.defining("compute_advantages"):
         if not method.reads_rewards and (normalizes_rewards(args) or args.scale_rewards == "batch"):
             raise InputError(
-                f'{setting}="{getattr(args, setting)}" has no meaning with {type(method).__name__}, whose advantages '
+                f'{setting}="{getattr(args, setting)}" has no meaning with {name_of(method)}, whose advantages '
                 "do not come from the rewards. Leave it at its default."
             )
 
 
-def checked_correctness(args: GRPOConfig, stack: MethodStack, weights: Mapping[str, float]) -> Correctness | None:
-    """The run's rule for `correct`, or None if it is ambiguous and no method needs it."""
-    correctness = find_correctness(
-        weights, shaping_setting(args, "correctness_reward"), shaping_setting(args, "correct_threshold")
-    )
-    needed_by = [type(method).__name__ for method in stack.methods if "correct" in needs_of(method)]
-    if shaping_setting(args, "dynamic_sampling") and known_correctness_rewards(weights):
+def checked_scoring(args: Any, stack: MethodStack, rewards: Mapping[str, Any], weights: Mapping[str, float]) -> Scoring:
+    """How the run's rewards, by their logged names, are summed and judge correctness."""
+    roles = roles_of(rewards.values(), rewards)
+    named, threshold = (shaping_setting(args, key) for key in ("correctness_reward", "correct_threshold"))
+    correctness = find_correctness(weights, roles, named, threshold)
+    if correctness and correctness.is_exclusive and _surely_overlap([rewards[name] for name in correctness.rewards]):
+        correctness = None
+    needed_by = [name_of(method) for method in stack.methods if "correct" in needs_of(method)]
+    if shaping_setting(args, "dynamic_sampling") and known_correctness_rewards(weights, roles):
         needed_by.append("dynamic_sampling")
     if needed_by and correctness is None:
         raise unknown_correctness(needed_by[0], list(weights))
-    used = (correctness and correctness.reward, no_reward.__name__)
-    unused = [name for name, weight in weights.items() if weight and name not in used]
-    for method in stack.methods:
-        if unused and not method.reads_rewards:
+    used = (*(correctness.rewards if correctness else ()), no_reward.__name__)
+    for method in (method for method in stack.methods if not method.reads_rewards):
+        unused = [name for name, weight in weights.items() if weight and name not in used]
+        if unused := [name for name in unused if overlap(attribute_of(rewards[name], SOURCES), sources_of(method))]:
             warnings.warn(
-                f"{type(method).__name__} does not read the summed reward, so {', '.join(unused)} is logged but not "
+                f"{name_of(method)} does not read the summed reward, so {', '.join(unused)} is logged but not "
                 "trained on. Give it a weight of 0 if that is meant.",
                 stacklevel=3,
             )
-    return correctness
+    scaling = getattr(args, "scale_rewards", "group")  # the async trainer has no other
+    return Scoring(weights, scaling, normalizes_rewards(args), correctness, roles, next(iter(needed_by), None))
 
 
-def judges_by_correctness(args: GRPOConfig, weights: Mapping[str, float]) -> bool:
+def _surely_overlap(rewards: Sequence[Any]) -> bool:
+    """Our correctness rewards read one gold, so on a shared source they score the same rollouts. Others may not."""
+    ours = [reward for reward in rewards if attribute_of(reward, "answer_kind")]
+    ours = [reward for reward in ours if getattr(reward, "func", reward).__module__.startswith("trl_shaping.")]
+    return any(overlap(*(attribute_of(reward, SOURCES) for reward in pair)) for pair in combinations(ours, 2))
+
+
+def judges_by_correctness(args: GRPOConfig, scoring: Scoring) -> bool:
     """For dynamic sampling. A lone reward of the user's may be graded, and then any difference in it is a signal."""
-    is_chosen = shaping_setting(args, "correctness_reward") or known_correctness_rewards(weights)
-    return bool(is_chosen or (len(weights) == 1 and shaping_setting(args, "correct_threshold") != DEFAULT_THRESHOLD))
+    is_chosen = shaping_setting(args, "correctness_reward") or known_correctness_rewards(scoring.weights, scoring.roles)
+    return bool(scoring.correctness and (is_chosen or scoring.correctness.threshold != DEFAULT_THRESHOLD))
+
+
+def check_sources(args: Any, methods: Sequence[ShapingMethod], reward_funcs: Sequence[Any], dataset: Any) -> None:
+    """A stream's sources cannot be listed, so they are not checked."""
+    column = shaping_setting(args, "source_column")
+    limits = [(name_of(method), sources_of(method)) for method in methods]
+    limits += [(reward_name(reward), attribute_of(reward, SOURCES)) for reward in reward_funcs]
+    if column and getattr(dataset, "column_names", None):
+        require_column([column], dataset.column_names, "source_column")
+    known = sorted(map(str, dataset.unique(column))) if column and hasattr(dataset, "unique") else None
+    for name, sources in limits:
+        if sources and not column:
+            raise InputError(f"{name} has sources, but no source_column says which source a row has.")
+        for source in sorted(sources or ()) if known else ():
+            require_known(f"source of {name}:", source, known or ())
 
 
 def check_model_settings(args: GRPOConfig, stack: MethodStack, model_config: Any, has_aux_loss: bool) -> None:
@@ -134,7 +170,7 @@ def check_model_settings(args: GRPOConfig, stack: MethodStack, model_config: Any
     for method in stack.defining("rollouts_to_keep"):
         for term in (term for term, is_on in per_micro_batch.items() if is_on):
             raise InputError(
-                f"{type(method).__name__} takes rollouts out of the loss, which has no meaning with {term}: that is a "
+                f"{name_of(method)} takes rollouts out of the loss, which has no meaning with {term}: that is a "
                 "mean over each micro-batch, however few of its rollouts are left."
             )
     stores_logps = args.beta != 0 or not _is_on_policy(args)
@@ -154,7 +190,7 @@ def _check_loss(args: GRPOConfig, method: ShapingMethod, kind: str, allowed: Map
     for name, values in allowed.items():
         if getattr(args, name) not in values:
             raise InputError(
-                f"{name}={getattr(args, name)!r} has no meaning with {type(method).__name__}'s {kind} advantages. "
+                f"{name}={getattr(args, name)!r} has no meaning with {name_of(method)}'s {kind} advantages. "
                 f"Use {' or '.join(map(repr, values))}."
             )
 

@@ -21,8 +21,8 @@ class ShapedGRPOConfig(GRPOConfig):
     Args:
         answer_extractor: How to tell answers apart: "choices", "math", "actions", or the dotted path of a
             function from a completion's text to its answer. "auto" follows the rewards, and failing that the gold.
-        correctness_reward: The logged name of the reward that says whether a rollout is correct. By default it is the
-            one correctness reward of trl-shaping or TRL that is in use, or else the only reward.
+        correctness_reward: The logged name of the reward that says whether a rollout is correct, or a list, of which
+            the first with a value judges. By default the correctness rewards in use, or else the only reward.
         correct_threshold: A rollout is correct if that reward is at least this.
         dynamic_sampling: Replace groups that have no signal with groups of new prompts.
         dynamic_sampling_rounds: With dynamic sampling, generate at most this many batches to fill one.
@@ -33,6 +33,8 @@ class ShapedGRPOConfig(GRPOConfig):
         log_rollouts_steps: Log the rollouts once in this many steps.
         log_uncertainty: Log each rollout's uncertainty and log-prob also where no method needs them, so that EARS and
             `Unlikeliness` can be replayed later.
+        source_column: The column that says where a row came from. Rewards and methods may then have `sources`.
+        diagnose_while_training: With `log_rollouts`, log one line when a trouble that `diagnose` knows first shows.
     """
 
     answer_extractor: str = setting(
@@ -40,10 +42,10 @@ class ShapedGRPOConfig(GRPOConfig):
         "How to tell answers apart: 'choices', 'math', 'actions' for an agent's tool calls, or the dotted path of a "
         "function from a completion's text to its answer. 'auto' follows the rewards, and failing that the gold.",
     )
-    correctness_reward: str | None = setting(
+    correctness_reward: list[str] | None = setting(
         None,
-        "The logged name of the reward that says whether a rollout is correct. By default the one correctness reward "
-        "of trl-shaping or TRL that is in use, or else the only reward.",
+        "The logged name of the reward that says whether a rollout is correct, or several, of which the first with a "
+        "value judges. By default the correctness rewards that are in use, or else the only reward.",
     )
     correct_threshold: float = setting(DEFAULT_THRESHOLD, "A rollout is correct if that reward is at least this.")
     dynamic_sampling: bool = setting(False, "Replace groups that have no signal with groups of new prompts.")
@@ -63,11 +65,15 @@ class ShapedGRPOConfig(GRPOConfig):
         False,
         "Log each rollout's uncertainty and log-prob also where no method needs them, for replaying other methods.",
     )
+    source_column: str | None = setting(None, "The column that says where a row came from, for `sources` and metrics.")
+    diagnose_while_training: bool = setting(True, "With log_rollouts, log one line when a trouble first shows.")
 
     def __post_init__(self) -> None:
         require_positive(
             int, log_rollouts_steps=self.log_rollouts_steps, dynamic_sampling_rounds=self.dynamic_sampling_rounds
         )
+        if isinstance(self.correctness_reward, list) and len(self.correctness_reward) == 1:  # as a flag gives it
+            self.correctness_reward = self.correctness_reward[0]  # type: ignore[assignment]
         if not math.isfinite(self.correct_threshold):
             raise InputError(f"correct_threshold must be a finite number, but got {self.correct_threshold}.")
         if self.share_prompts is None:  # so that `skip_zero_advantage=False` alone gives TRL's weights bit for bit

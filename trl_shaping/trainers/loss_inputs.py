@@ -12,7 +12,9 @@ from torch import Tensor
 from .._utils.ranks import gather, rank
 from ..methods import Groups, Tokens
 from ..methods.gathering import local_rows
+from ..methods.hooks import IS_FOR_TOKEN_METHOD
 from ..methods.metrics import plain_advantages
+from ..methods.sources import in_sources
 from ..methods.stack import Shaped
 from ..runs.rollout_log import REWARD_PREFIX
 
@@ -80,10 +82,12 @@ def with_shaping(output: dict[str, Any], shaped: Shaped) -> dict[str, Any]:
     return recount_tokens(output)
 
 
-def with_rollout_values(output: dict[str, Any], groups: Groups) -> dict[str, Any]:
+def with_rollout_values(output: dict[str, Any], groups: Groups, method: object) -> dict[str, Any]:
     """Adds what `Tokens.rollout` holds, so that TRL shuffles and splits it along with the rollouts."""
     signals = {"correct": groups.correct, "uncertainty": groups.uncertainty, "logprob": groups.logprobs}
     signals |= {"length": groups.lengths, "reward": groups.rewards, "plain_advantage": plain_advantages(groups)}
+    if (seen := in_sources(method, groups.sources)) is not None:
+        signals[IS_FOR_TOKEN_METHOD] = seen[:, None].expand_as(groups.rewards)
     known = {name: own for name, own in signals.items() if own is not None}
     values = groups.columns | known | {REWARD_PREFIX + name: own for name, own in groups.rewards_by_function.items()}
     return output | {_ROLLOUT_PREFIX + name: _own_rows(own, output) for name, own in values.items()}

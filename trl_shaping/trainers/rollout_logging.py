@@ -36,6 +36,7 @@ from ..runs.rollout_log import (
     write_batch,
 )
 from .configs import shaping_setting
+from .live_diagnosis import TroubleWatch
 from .rollouts import GenerationBatch, Round, Sampled
 
 _PLACE = ("step", "group")
@@ -66,16 +67,18 @@ class RolloutLogger(TrainerCallback):
         self._read_answer = read_answer
         self._top_k = top_k
         self._written: dict[int, tuple[int, int]] = {}  # for each step, how many files and groups are in the log
+        self._watch: TroubleWatch | None = None
         self.resumed_from: Path | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            self.start(state.global_step)
+            self.start(state.global_step, state.log_history)
 
-    def start(self, step: int) -> None:
+    def start(self, step: int, history: Sequence[dict[str, Any]] = ()) -> None:
         self._written, args, run = {}, self._args, Path(self._args.output_dir)
         is_same_run = self.resumed_from is not None and self.resumed_from.resolve().parent == run.resolve()
         rewind(run / FOLDER, step if is_same_run else 0)
+        self._watch = TroubleWatch(args, history) if shaping_setting(args, "diagnose_while_training") else None
         if args.push_to_hub and shaping_setting(args, "log_rollouts"):
             keep_off_the_hub(run)
 
@@ -103,7 +106,9 @@ class RolloutLogger(TrainerCallback):
         self._written[step] = (number + 1, first_group + len(table) // notes["group_size"])
         place = [[step] * len(table), [first_group + row // notes["group_size"] for row in range(len(table))]]
         columns = dict(zip([*_PLACE, *table.column_names], [*place, *table.columns], strict=True))
-        write_batch(Path(self._args.output_dir) / FOLDER, step, number, columns, notes)
+        file = write_batch(Path(self._args.output_dir) / FOLDER, step, number, columns, notes)
+        if self._watch:
+            self._watch.look_at(file)
 
     def entry(self, sampled: Sampled, shaped: Shaped, scoring: Scoring, is_replayable: bool) -> LogEntry | None:
         """On the first rank, but all must call this. The groups that were trained on come first, in their order."""
@@ -185,6 +190,8 @@ def _sampled_columns(sampled: Round, rows: list[_Row], scoring: Scoring, are_mat
         "logprob": _numbers(torch.tensor(own["logprob"]) if groups.logprobs is None else groups.logprobs),
         "prompt_key": text_array(own["prompt_key"]),
     }
+    if groups.sources is not None:
+        columns["source"] = text_array(source for source in groups.sources for _ in range(size))
     # Replay takes stored ids for exact, but maths answers are compared by value only for a method that needs it.
     if "answers" in sampled.batch.needs or not are_maths:
         columns["answer_id"] = pa.array(groups.require("answer_ids").flatten().numpy(), mask=is_unwanted)

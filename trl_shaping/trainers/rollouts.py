@@ -1,12 +1,13 @@
 """This rank's rollouts, and what the trainer learns of them while TRL generates and scores a batch."""
 
 from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain, groupby, islice
 from typing import Any, Self, TypeVar
 
 from torch import Tensor
 
+from .._utils.errors import require_column
 from .._utils.names import as_list
 from ..answers.golds import GOLD_COLUMNS
 from ..answers.transcript import decode_completions, exact_decoder, joined_turns, with_parsed_parts
@@ -59,6 +60,7 @@ class GenerationBatch:
         entropy_temperature: If set, keep each rollout's mean entropy over the whole vocabulary, for TRL's metric.
         uncertainty, logprobs, embeddings, entropies: As read during generation, or None if it did not give them.
         exact: What the reward functions get. Through it they fill in `turn_scores`.
+        metrics: Those of the group rewards, over all ranks.
         turns, last_observations: Only if `needs` has "turns".
         per_function: [rollouts, reward functions], with NaN where a function returned None.
         wanted: [groups]: true for the groups that are embedded and have their answers compared.
@@ -67,6 +69,7 @@ class GenerationBatch:
     needs: frozenset[str]
     rows: Sequence[Mapping[str, Any]] = ()
     logs_signals: bool = False
+    source_column: str | None = None
     entropy_temperature: float | None = None
     rollouts: Sequence[TokenRollout] = ()
     uncertainty: list[float] | None = None
@@ -75,6 +78,8 @@ class GenerationBatch:
     entropies: list[float] | None = None
     prompts: Sequence[Any] = ()
     texts: Sequence[str] = ()
+    sources: Sequence[str] | None = None
+    metrics: Mapping[str, float] = field(default_factory=dict)
     exact: Sequence[ExactText] = ()
     turns: Sequence[Sequence[Turn]] = ()
     turn_scores: Sequence[dict[str, list[float]]] = ()
@@ -90,7 +95,7 @@ class GenerationBatch:
 
     def local_rollouts(self, **signals: Any) -> LocalRollouts:
         """`signals` are the fields that take a model."""
-        shared = ("prompts", "texts", "golds", "rows", "lengths", "loss_lengths", "turns", "turn_scores")
+        shared = ("prompts", "texts", "golds", "rows", "lengths", "loss_lengths", "sources", "turns", "turn_scores")
         fingerprints = list(map(hash, self.rollouts))
         return LocalRollouts(**{name: getattr(self, name) for name in shared}, fingerprints=fingerprints, **signals)
 
@@ -105,7 +110,11 @@ class GenerationBatch:
         texts = decode_completions(tokenizer, before, written, end_ids)
         self.texts = list(map(with_parsed_parts, map(joined_turns, _split_like(episodes, texts)), completions))
         self.turn_scores = [{} for _ in episodes]
-        self.exact = list(map(ExactText, self.texts, completions, map(len, episodes), self.turn_scores))
+        if self.source_column:
+            require_column([self.source_column], rows[0], "source_column")
+            self.sources = [str(row[self.source_column]) for row in rows]
+        places: list[Any] = [self.turn_scores, [{} for _ in episodes], self.sources or [None] * len(rows)]
+        self.exact = list(map(ExactText, self.texts, completions, map(len, episodes), *places))
         if "turns" in self.needs:
             decode = exact_decoder(tokenizer)
             self.turns = _split_like(episodes, map(Turn, map(decode, before), map(str, texts), map(len, written)))

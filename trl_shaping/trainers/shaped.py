@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar
@@ -24,9 +25,12 @@ from ..methods.hooks import run_hook
 from ..methods.pipeline import scored_groups, shape
 from ..methods.registry import MethodEntry, configured_method, describe
 from ..methods.scores import Scoring, no_reward
-from ..methods.stack import MethodStack, adjusted_settings
+from ..methods.sources import SourceWatch
+from ..methods.stack import MethodStack, adjusted_settings, needs_of
+from ..rewards.attributes import answer_kind
+from ..rewards.from_config import reward_functions
+from ..rewards.grouped import score_whole_groups
 from ..rewards.inputs import EXACT_TEXT
-from ..rewards.verifiable import answer_kind
 from ..rewards.wrapping import with_checked_scores
 from ..runs.checkpoints import checkpoint_to_resume, mark_unfinished
 from ..runs.locks import sole_trainer
@@ -36,9 +40,9 @@ from .checks import (
     check_model_settings,
     check_parallelism,
     check_settings,
-    checked_correctness,
+    check_sources,
+    checked_scoring,
     judges_by_correctness,
-    normalizes_rewards,
 )
 from .configs import shaping_setting
 from .consensus import agree
@@ -83,7 +87,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     Args:
         model: The policy, or its name, as for `GRPOTrainer`.
-        reward_funcs: One or more reward functions, as for `GRPOTrainer`.
+        reward_funcs: One or more reward functions, as for `GRPOTrainer`, or mappings of `name` and `sources`.
         args: A `ShapedGRPOConfig`, or a plain `GRPOConfig`.
         *trl_args: The other arguments of `GRPOTrainer`, from `train_dataset` on.
         methods: `ShapingMethod` objects, or anything else that `build_method` takes. They shape the rewards in order,
@@ -114,6 +118,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         named = [configured_method(entry, args) for entry in (*self._own_methods, *(methods or ()))]
         args = adjusted_settings(named, args)
         self._stack = MethodStack(named)
+        reward_funcs = reward_functions(reward_funcs)
         if not reward_funcs and self._stack.makes_own_rewards:
             reward_funcs = no_reward
         functions = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
@@ -129,11 +134,12 @@ class ShapedGRPOTrainer(GRPOTrainer):
         require_attributes(self, ATTRIBUTES)
         if args is None:
             check_settings(self.args, named, self._stack, functions, self._shapes)
+        check_sources(self.args, named, functions, self.train_dataset)
         if self._shapes:
             check_parallelism(self.accelerator)
         self.reward_func_names: list[str] = numbered(self.reward_func_names)  # TRL merges the logs of equal names
         self.reward_funcs: list[Any] = list(map(with_checked_scores, self.reward_funcs, self.reward_func_names))
-        self._correctness = checked_correctness(self.args, self._stack, self._weights)
+        self._checked_scoring = checked_scoring(self.args, self._stack, self._rewards, self._weights)
         if self._stack.token_method and not self._stack.token_method.clips_ratio:
             self.epsilon_low = self.epsilon_high = math.inf
         self._batch: GenerationBatch | None = None  # only while TRL generates and scores
@@ -145,6 +151,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     def _build_collaborators(self, teacher: Any) -> None:
         self._warn = WarnOnce(logger)
+        self._watch_sources = SourceWatch([(method, needs_of(method)) for method in self.methods], self._warn)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         # A PeftModel generates through its base model, so a hook on the PeftModel would never fire.
         self._causal_lm = model.get_base_model() if is_peft_model(model) else model
@@ -176,7 +183,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             is_sharded=self.is_deepspeed_enabled or self.is_fsdp_enabled,
             warn=self._warn,
         )
-        self._record = RunRecord(type(self).__name__)
+        self._record = RunRecord(type(self).__name__, self.callback_handler.callbacks)
         self._rollout_log = RolloutLogger(self.args, self._stack, self._read_answer, top_k)
         self.add_callback(self._record)
         self.add_callback(self._rollout_log)
@@ -223,7 +230,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             feed=PromptFeed(self.train_dataset, self._get_train_sampler, self.args, start.feed_position(self.args)),
             max_rounds=shaping_setting(self.args, "dynamic_sampling_rounds"),
             stack=self._stack,
-            by_correctness=self._correctness is not None and judges_by_correctness(self.args, self._weights),
+            by_correctness=judges_by_correctness(self.args, self._scoring),
             pad_token_id=self._tokenizer.pad_token_id,
             warn=self._warn,
         )
@@ -285,13 +292,14 @@ class ShapedGRPOTrainer(GRPOTrainer):
                 raise InputError("A teacher reads text only, but the batch has images.")
             size = self.args.per_device_train_batch_size
             output[TEACHER_LOGPS] = self._teacher.logps(output, self._get_per_token_logps_and_entropies, size)
-        return with_rollout_values(output, groups)
+        return with_rollout_values(output, groups, self._stack.token_method)
 
     def _sample_round(self, inputs: Rows, is_logged: bool) -> Round:
         logs_signals = is_logged and shaping_setting(self.args, "log_uncertainty")
         has_turns = bool(self.tools or self.rollout_func or self.environment_factories)
-        needs = self._signals_needed({"uncertainty": logs_signals, "turns": is_logged and has_turns})
-        self._batch = batch = GenerationBatch(needs, list(map(dict, inputs)), logs_signals)
+        column = shaping_setting(self.args, "source_column")
+        needs = self._signals_needed({"uncertainty": logs_signals, "turns": is_logged and has_turns, "lengths": column})
+        self._batch = batch = GenerationBatch(needs, list(map(dict, inputs)), logs_signals, column)
         try:  # TRL calls `_generate` and then `_calculate_rewards`, which fill in the batch
             output: dict[str, Any] = super()._generate_and_score_completions(inputs)
         finally:
@@ -314,6 +322,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if batch is None or not batch.rollouts:
             raise UnsupportedTRLError("it scored a batch without calling _generate")
         batch.read_rows(inputs, completions, self._tokenizer, self.eos_token_ids)
+        batch.metrics = score_whole_groups(self._rewards, prompts, batch.exact, batch.rows, self._group_size)
         inputs = [{**row, EXACT_TEXT: text} for row, text in zip(inputs, batch.exact, strict=True)]
         per_function: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
         batch.per_function = per_function.cpu()
@@ -338,7 +347,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             self._scoring,
             batch.per_function,
             self._signals.completed(batch, self._generation, policy),
-            group_size=self.num_generations if is_training else self.num_generations_eval,
+            group_size=self._group_size,
             needs=batch.needs,
             read_answer=self._read_answer,
             wants_all=self._has_own_hook,
@@ -346,6 +355,8 @@ class ShapedGRPOTrainer(GRPOTrainer):
             total_steps=self._total_steps,
             is_training=is_training,
         )
+        groups.metrics.update(batch.metrics)
+        self._watch_sources(groups)
         return groups
 
     # Updating the policy, one micro-batch at a time
@@ -442,7 +453,16 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     @property
     def _scoring(self) -> Scoring:
-        return Scoring(self._weights, self.scale_rewards, normalizes_rewards(self.args), self._correctness)
+        """With the weights and the scaling as they are now, since a callback may change them."""
+        return replace(self._checked_scoring, weights=self._weights, scale_rewards=self.scale_rewards)
+
+    @property
+    def _rewards(self) -> dict[str, Any]:
+        return dict(zip(self.reward_func_names, self.reward_funcs, strict=True))
+
+    @property
+    def _group_size(self) -> int:
+        return int(self.num_generations if self.model.training else self.num_generations_eval)
 
     @property
     def _total_steps(self) -> int:
@@ -464,7 +484,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             ),
         )
 
-    def _signals_needed(self, is_logged: dict[str, bool]) -> frozenset[str]:
+    def _signals_needed(self, is_logged: dict[str, Any]) -> frozenset[str]:
         for_log = {signal for signal in is_logged if is_logged[signal]}
         if self._has_own_hook:  # a subclass may read a signal at any step
             return self._stack.needs | for_log

@@ -9,12 +9,17 @@ for (const legend of document.querySelectorAll(".legend")) {
   [...legend.children].forEach((item, i) => item.style.setProperty("--line", `3px ${dashOf(i)[1]} ${colourOf(i)}`));
 }
 for (const chart of charts) {
-  const traces = chart.lines.map((line, number) => ({
-    ...line,
-    name: asPlotlyText(runs[number].name),
-    mode: line.x.length < 10 ? "lines+markers" : "lines",
-    line: { color: colourOf(number), dash: dashOf(number)[0] },
-  }));
+  const traces = chart.lines.flatMap(({ x, y, band }, number) => [
+    ...(band ?? []).map((edge, isUpper) => ({
+      ...{ x, y: edge, mode: "lines", line: { width: 0 }, hoverinfo: "skip" },
+      ...(isUpper && { fill: "tonexty", fillcolor: `${colourOf(number)}22` }),
+    })),
+    {
+      ...{ x, y, name: asPlotlyText(settings[number]) },
+      mode: x.length < 10 ? "lines+markers" : "lines",
+      line: { color: colourOf(number), dash: dashOf(number)[0] },
+    },
+  ]);
   const axis = { fixedrange: true, automargin: true, gridcolor: "#e6e9ef", zeroline: false }; // a swipe scrolls the page
   const layout = {
     xaxis: { ...axis, title: { text: chart.axis, standoff: 4 }, hoverformat: ".0f" },

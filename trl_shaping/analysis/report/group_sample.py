@@ -17,27 +17,26 @@ from ...methods import ShapingMethod
 from ...methods.metrics import SIGN_FLIPS, changes_from_plain
 from ...methods.registry import BY_NAME
 from ...runs.rollout_log import REWARD_PREFIX, StoredBatch
-from ..measures import correctness_of
+from ...symptoms.correctness import correctness_of
 from ..runs import Run
 
 _LONGEST_TEXT = 6000
 _STEPS_A_PROMPT = 4  # before any prompt gets more
 _FIRST = ("reward", "uncertainty", "uncertainty_rank", "weight")
-_LAST = ("shaped_reward", "plain_advantage", "advantage")
+_ADVANTAGES = ("advantage", "plain_advantage")
 Group = dict[str, Any]
 
 
 def sampled_groups(runs: Mapping[str, Run], budget: int, as_json: Callable[[Any], str]) -> list[dict[str, Any]]:
     """For each run, the groups whose JSON fits in `budget` bytes."""
     prompts = {name: list(map(_prompt_hashes, run.batches("Listing prompts of"))) for name, run in runs.items()}
-    in_runs = np.unique(
-        np.concatenate([np.unique(np.concatenate(own)) for own in prompts.values()]), return_counts=True
-    )
+    distinct = [np.unique(np.concatenate(batches)) for batches in prompts.values() if batches]
+    in_runs = np.unique(np.concatenate([np.empty(0, np.uint64), *distinct]), return_counts=True)
     return [
         {
             "name": name,
             "total": sum(map(len, prompts[name])),
-            "groups": _best(run, _ranks(prompts[name], *in_runs), budget, as_json),
+            "groups": _best(run, _ranks(prompts[name], *in_runs), budget, as_json) if run.files else [],
         }
         for name, run in runs.items()
     ]
@@ -81,13 +80,15 @@ def _best(run: Run, ranks: list[NDArray[Any]], budget: int, as_json: Callable[[A
 
 
 def _numbers(batch: StoredBatch) -> dict[str, NDArray[Any]]:
-    """The columns of the page's table, in order. Those that a method recorded stand before what it made of them."""
-    floats = [own.name for own in batch.schema if pa.types.is_floating(own.type) and own.name != "correct"]
+    """The columns of the page's table, in order. The advantages lead, so that a wide table cannot hide them."""
+    floats = [column.name for column in batch.schema if pa.types.is_floating(column.type) and column.name != "correct"]
     values = {name: batch.grouped(name) for name in floats}
+    if "advantage" not in values:  # another trainer's log
+        values["advantage"] = values.pop("logged_advantage", batch.unknown())
     if (alpha := batch.notes["metrics"].get("ears/alpha")) is not None:
         values = _ears_columns(batch, alpha) | values
     rewards = [name for name in values if name.startswith(REWARD_PREFIX)]
-    names = [*rewards, *_FIRST, *(name for name in values if name not in _LAST), *_LAST]
+    names = [*_ADVANTAGES, *rewards, *_FIRST, *(name for name in values if name != "shaped_reward"), "shaped_reward"]
     return {"correct": correctness_of(batch)[1]} | {name: values[name] for name in names if name in values}
 
 
@@ -102,24 +103,27 @@ def _ears_columns(batch: StoredBatch, alpha: float) -> dict[str, NDArray[Any]]:
 
 
 def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -> Group:
-    own = {name: column[place] for name, column in values.items() if np.isfinite(column[place]).any()}
+    shown = {name: column[place] for name, column in values.items() if np.isfinite(column[place]).any()}
     trained = batch.of_group("trained", place)
-    reward, plain, advantage = (torch.tensor(values[name][place])[None] for name in ("reward", *_LAST[1:]))
+    names = ("reward", "advantage", "plain_advantage" if "plain_advantage" in values else "advantage")
+    reward, advantage, plain = (torch.tensor(values[name][place])[None] for name in names)
     flips = changes_from_plain(plain, advantage)[SIGN_FLIPS][0] == 1
     in_loss = torch.tensor([[is_trained is not False for is_trained in trained]])
     return {
         **{name: batch.of_group(name, place)[0] for name in ("step", "group")},
-        **{name: _shortened(batch.of_group(name, place)[0]) for name in ("prompt", "gold")},
+        **{name: _shortened(batch.of_group(name, place)[0]) for name in ("prompt", "gold", "source")},
         **{name: list(map(_shortened, batch.of_group(name, place))) for name in ("completion", "answer")},
-        "numbers": [[name, list(map(_number, column))] for name, column in own.items()],
+        "numbers": [[name, list(map(_number, column))] for name, column in shown.items()],
         "alpha": batch.notes["metrics"].get("ears/alpha"),
         "tokenMethod": _token_method(batch.notes),
         **_episodes(batch, place),
         "mixed": bool(has_signal(reward)),
-        "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage)),
+        "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage.nan_to_num())),
         "flipped": flips.nonzero().flatten().tolist() or None,  # the page filters by truth, and [] is true there
         "untrained": (~in_loss[0]).nonzero().flatten().tolist(),
-        "misordered": _wrong_above_right(np.where(in_loss[0], values["correct"][place], np.nan), advantage[0].numpy()),
+        "misordered": _wrong_above_right(
+            np.where(in_loss[0], values["correct"][place], np.nan), advantage[0].nan_to_num().numpy()
+        ),
     }
 
 
@@ -127,7 +131,7 @@ def _token_method(notes: Mapping[str, Any]) -> str | bool | None:
     """Its name, or true for an older log that may have had one."""
     if "token_method" in notes:
         return notes["token_method"] and str(notes["token_method"])
-    kinds = [BY_NAME.get(method["name"]) for method in notes["methods"] or ()]
+    kinds = [BY_NAME.get(method["name"]) for method in notes.get("methods") or ()]
     return any(kind is None or kind.token_advantages is not ShapingMethod.token_advantages for kind in kinds)
 
 

@@ -9,14 +9,14 @@ function add(parent, tag, text = "", className = "") {
   return element;
 }
 
-function heading(column) {
-  return column === "advantage" ? "shaped advantage" : column.replace("rewards/", "").replaceAll("_", " ");
+function heading(column, numbers) {
+  return column === "advantage" && numbers.has("plain_advantage") ? "shaped advantage" : column.replace("rewards/", "").replaceAll("_", " ");
 }
 
 // With the fewest decimals that keep a column's different values apart.
 function formatted(values) {
   const texts = (digits) => values.map((value) => (value === null ? "" : value.toFixed(digits)));
-  const digits = [2, 3, 4, 5, 6, 7].find((own) => new Set(texts(own)).size === new Set(texts(8)).size);
+  const digits = [2, 3, 4, 5, 6, 7].find((count) => new Set(texts(count)).size === new Set(texts(8)).size);
   return texts(digits ?? 8);
 }
 
@@ -27,11 +27,12 @@ function meanAndSpread(values, weights) {
 
 function explanation(group, numbers) {
   const [reward, shaped, plain, advantage] = ["reward", "shaped_reward", "plain_advantage", "advantage"].map((name) => numbers.get(name));
-  const [novelty, weights] = [numbers.get("novelty"), numbers.get("weight")];
+  const weights = numbers.get("weight");
+  if (!plain) return `This is another trainer's log, and it ${advantage ? "gives these" : "holds no"} advantages.`;
   const reasons = [];
   if (group.untrained.length) reasons.push(`${group.untrained.length} of these rollouts were left out of the loss.`);
   if (reward && shaped && !areClose(reward, shaped)) {
-    reasons.push(`Shaping changed the rewards${novelty ? " by each rollout's novelty" : ""}, and the advantages come from the shaped rewards.`);
+    reasons.push("Shaping changed the rewards, and the advantages come from the shaped rewards.");
   }
   if (group.alpha !== null && weights && shaped) {
     const [mean, spread] = meanAndSpread(shaped, weights);
@@ -50,6 +51,23 @@ function explanation(group, numbers) {
   }
   if (plain && advantage && areClose(plain, advantage) && !byTurn && !group.tokenMethod) reasons.push("The advantages are GRPO's.");
   return reasons.join(" ") || "The run's method computed other advantages than GRPO's from these rewards.";
+}
+
+// Each clause is read off this rollout's numbers, since VANE's settings and other methods can each turn a sign.
+function noveltyNote(numbers, rollout) {
+  const [reward, novelty, shaped, advantage] = ["reward", "novelty", "shaped_reward", "advantage"].map((name) => numbers.get(name)?.[rollout] ?? null);
+  if (novelty === null || shaped === null) return "";
+  const signOf = (value) => (Math.abs(value) < 1e-5 ? 0 : Math.sign(value));
+  const scored = numbers.get("reward").filter((value) => value !== null);
+  const mean = sum(scored) / scored.length;
+  const [side, change] = [signOf(reward - mean), signOf(shaped - reward)];
+  const words = [`Its reward of ${reward.toFixed(2)} is ${["below", "at", "above"][side + 1]} the group's mean of ${mean.toFixed(2)}.`];
+  if (change && change === side * signOf(novelty)) {
+    words.push(`There VANE ${side > 0 ? "adds" : "subtracts"} a multiple of the novelty, which is ${novelty > 0 ? "positive" : "negative"} here.`);
+  }
+  words.push(change ? `Shaping ${change > 0 ? "raised" : "lowered"} it to ${shaped.toFixed(2)}.` : "Shaping left it as it was.");
+  words.push(["It was trained against.", "It got no advantage.", "It was reinforced."][signOf(advantage) + 1]);
+  return words.join(" ");
 }
 
 function shownColumns(numbers) {
@@ -83,13 +101,14 @@ function addGroupTable(parent, group) {
   add(parent, "p", explanation(group, numbers), "why");
   const table = add(parent, "table", "", "rollouts");
   const header = add(table, "tr", "", "header");
-  for (const title of ["completion", "answer", ...columns.map(heading)]) add(header, "th", title);
+  for (const title of ["completion", "answer", ...columns.map((name) => heading(name, numbers))]) add(header, "th", title);
   const texts = columns.map((name) => (name === "uncertainty_rank" ? numbers.get(name).map((rank) => rank ?? "") : formatted(numbers.get(name))));
   group.completion.forEach((completion, rollout) => {
     const row = add(table, "tr", "", group.misordered?.includes(rollout) ? "misordered" : "");
     const written = add(row, "td", "", "completion");
     if (group.episodes) addEpisode(written, group.episodes[rollout]);
     else add(written, "div", completion, "text");
+    if (numbers.has("novelty")) add(written, "div", noveltyNote(numbers, rollout), "note");
     const answer = add(row, "td", "", "answer");
     answer.dataset.label = "answer";
     add(answer, "div", group.answer[rollout] ?? "(none)", "text");
@@ -97,7 +116,7 @@ function addGroupTable(parent, group) {
     columns.forEach((name, column) => {
       const cell = add(row, "td", texts[column][rollout]);
       const value = numbers.get(name)[rollout];
-      cell.dataset.label = heading(name);
+      cell.dataset.label = heading(name, numbers);
       if (name.endsWith("advantage") && Math.abs(value) > 1e-6) cell.classList.add(value > 0 ? "above" : "below");
       if (name === "advantage" && group.flipped?.includes(rollout)) cell.classList.add("flipped");
     });

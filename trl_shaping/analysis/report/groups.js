@@ -11,14 +11,14 @@ function addressOf(changes) {
   return `#${new URLSearchParams(entries.filter(([key, value]) => value !== defaults[key] || key === "run"))}`;
 }
 
-function matching() {
+function matching({ filter, from, to } = state) {
   const wanted = withoutSpaces(state.search);
   const contains = (group) => {
-    group.texts ??= [group.prompt, group.gold, ...group.completion, ...(group.episodes ?? []).flat().map((turn) => turn[0])].map((text) => withoutSpaces(text ?? ""));
+    group.texts ??= [group.prompt, group.gold, group.source, ...group.completion, ...(group.episodes ?? []).flat().map((turn) => turn[0])].map((text) => withoutSpaces(text ?? ""));
     return group.texts.some((text) => text.includes(wanted));
   };
-  const isInSteps = (group) => group.step >= Number(state.from) && (state.to === "" || group.step <= Number(state.to));
-  return run.groups.filter((group) => (state.filter === "all" || group[state.filter]) && isInSteps(group) && contains(group));
+  const isInSteps = (group) => group.step >= Number(from) && (to === "" || group.step <= Number(to));
+  return run.groups.filter((group) => (filter === "all" || group[filter]) && isInSteps(group) && contains(group));
 }
 
 function nearest(groups, group) {
@@ -34,7 +34,8 @@ function status() {
   const place = matches.indexOf(current);
   const words = [];
   if (state.group && (!current || idOf(current) !== state.group)) words.push("The page does not hold the group in this address.");
-  if (!current) words.push("No group matches.");
+  if (!run.total) words.push("This run saved no rollouts.");
+  else if (!current) words.push("No group matches.");
   else if (place < 0) words.push(`Step ${current.step}, group ${current.group}, which is not among the ${matches.length} that match.`);
   else words.push(`${place + 1} of ${matches.length}: step ${current.step}, group ${current.group}.`);
   if (run.groups.length < run.total) words.push(`The page holds a sample of ${run.groups.length} of the run's ${run.total} groups.`);
@@ -57,7 +58,7 @@ function addPanel(parent, ofRun) {
 }
 
 function render() {
-  run = runs.find((own) => own.name === state.run) ?? runs[0];
+  run = runs.find(({ name }) => name === state.run) ?? runs[0];
   state.run = run.name;
   if (![...byId("filter").options].some((option) => option.value === state.filter)) state.filter = defaults.filter;
   for (const id of ["run", "filter", "from", "to", "search"]) if (byId(id).value !== state[id]) byId(id).value = state[id];
@@ -68,13 +69,20 @@ function render() {
   byId("position").value = current ? matches.filter((group) => isBefore(group, current)).length : 0;
   ["previous", "next"].forEach((id, side) => (byId(id).disabled = !neighbours()[side]));
   byId("status").textContent = status();
+  const unfiltered = { filter: "all", from: "", to: "" };
+  const hidden = state.search ? matching(unfiltered).length - matches.length : 0;
+  if (hidden) {
+    byId("status").append(` The filter or the steps hide ${hidden} that ${hidden > 1 ? "contain" : "contains"} this text.`);
+    add(byId("status"), "a", "Show them").href = addressOf({ ...unfiltered, group: "" });
+  }
   byId("group").replaceChildren();
   if (!current) return;
   add(byId("status"), "a", "Link to this group").href = addressOf({ group: idOf(current) });
   add(byId("group"), "pre", current.prompt);
   if (current.gold !== null) add(byId("group"), "p", `Gold: ${current.gold}`, "text");
+  if (current.source !== null) add(byId("group"), "p", `Source: ${current.source}`, "text");
   const panels = add(byId("group"), "div", "", "panels");
-  for (const own of state.beside ? runs : [run]) addPanel(panels, own);
+  for (const shown of state.beside ? runs : [run]) addPanel(panels, shown);
 }
 
 function go(changes, control = null) {
@@ -91,7 +99,7 @@ function readAddress() {
   render();
 }
 
-for (const own of runs) add(byId("run"), "option", own.name).value = own.name;
+for (const { name } of runs) add(byId("run"), "option", name).value = name;
 byId("beside").parentElement.hidden = runs.length < 2;
 byId("controls").addEventListener("submit", (event) => event.preventDefault());
 byId("run").addEventListener("input", ({ target }) => {

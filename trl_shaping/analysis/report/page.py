@@ -12,13 +12,17 @@ from plotly.offline import get_plotlyjs
 
 from ..._utils.errors import InputError
 from ..._utils.files import require_writable, write_whole_text
+from ...evaluation.differences import summarise
 from ..diagnosis import CAVEAT, diagnose
-from ..measures import curves, last_groups, pass_at_k_of, uncertainty_quantiles
+from ..measures import curves_by_source, last_groups, pass_at_k_of, uncertainty_quantiles
+from ..opening import Runs, open_runs
 from ..plots import CURVE_TITLES, averaged
-from ..runs import PathLike, Runs, open_runs
+from ..runs import PathLike
 from .group_sample import sampled_groups
 from .scores import final_accuracy, held_out
+from .seeds import Seeds, over_seeds, seeds_together
 from .settings import setting_tables
+from .verdicts import scores_by_setting, told_apart
 
 _GROUP_BYTES = 4_700_000  # for all runs. With Plotly's 4.7 MB, this keeps a page under 10 MB
 _ASSETS = ("page.css", "charts.js", "group_view.js", "groups.js")
@@ -26,12 +30,15 @@ _POINTS = 25
 _LAST_SHARE = 0.2
 
 
-def write_report(runs: Runs, output: PathLike) -> Path:
+def write_report(runs: Runs, output: PathLike, **options: Any) -> Path:
     """Write one offline HTML page with runs' scores, settings, curves and troubles, and a browser of their groups.
 
     Args:
-        runs: The `output_dir` of a run with `log_rollouts`, a list of them, or a mapping of names to them.
+        runs: Anything that `diagnose` reads, a list of such, or a mapping of names to them. A sweep's folder gives
+            all its runs, with the seeds together.
         output: A file that ends in .html.
+        **options: `correctness_reward`, `correct_threshold`, `columns`, `answer_extractor` and `decimal`, as in
+            `diagnose`.
 
     Examples:
         >>> write_report(["runs/grpo", "runs/ears"], "report.html")
@@ -40,51 +47,64 @@ def write_report(runs: Runs, output: PathLike) -> Path:
     if path.is_dir() or path.suffix.lower() not in (".html", ".htm"):
         raise InputError(f"The report's output must be a file that ends in .html, but got '{output}'.")
     require_writable(path.parent)
-    logs = open_runs(runs)
+    logs = open_runs(runs, **options)
+    seeds, evaluations = seeds_together(logs), held_out(logs)
     ends = {name: last_groups(run, _LAST_SHARE) for name, run in logs.items()}
-    passes = {name: pass_at_k_of(groups) for name, groups in ends.items()}
-    pass_table = pd.DataFrame(passes).T.dropna(how="all")
-    charts, smoothing = _charts({name: curves(run) for name, run in logs.items()})
+    scores = scores_by_setting(seeds, evaluations, ends)
+    passes = {setting: over_seeds(pass_at_k_of(ends[name]) for name in seeds[setting].values()) for setting in seeds}
+    pass_table = pd.DataFrame({setting: table["mean"] for setting, table in passes.items()}).T.dropna(how="all")
+    charts, smoothing = _charts({name: curves_by_source(run) for name, run in logs.items()}, seeds)
     if not pass_table.empty:
-        lines = [{"x": own.index.tolist(), "y": own.tolist()} for own in passes.values()]
-        charts.append({"id": "pass_at_k", "title": "Pass@k", "axis": "k", "lines": lines})
+        charts.append({"id": "pass_at_k", "title": "Pass@k", "axis": "k", "lines": list(map(_line, passes.values()))})
+    first_seeds = {name: logs[name] for name in (next(iter(names.values())) for names in seeds.values())}
+    groups = sampled_groups(logs, _GROUP_BYTES // len(logs), _script_json)
     assets = {name: files(__package__).joinpath(name).read_text("utf-8") for name in _ASSETS}
-    template = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True).get_template(
-        "page.html"
-    )
-    page = template.render(
-        names=list(logs),
-        accuracies={name: final_accuracy(groups) for name, groups in ends.items()},
-        held_out=held_out(logs),
-        settings=setting_tables(logs),
+    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    page = templates.get_template("page.html").render(
+        seeds=seeds,
+        has_seeds=len(seeds) < len(logs),
+        verdicts=list(told_apart(seeds, scores)),
+        summaries={measure: {name: summarise(runs) for name, runs in scores[measure].items()} for measure in scores},
+        accuracies={name: final_accuracy(last) for name, last in ends.items()},
+        held_out=evaluations,
+        settings=setting_tables(logs, seeds),
         charts=charts,
         smoothing=smoothing,
         passes=pass_table[[k for k in pass_table if k & (k - 1) == 0]],
         diagnoses={name: diagnose(run) for name, run in logs.items()},
         caveat=CAVEAT,
-        quantiles={name: table for name, run in logs.items() if not (table := uncertainty_quantiles(run)).empty},
+        quantiles={name: table for name, run in first_seeds.items() if len(table := uncertainty_quantiles(run))},
         assets=assets | {"plotly.js": get_plotlyjs()},
-        data=_script_json({"charts": charts, "runs": sampled_groups(logs, _GROUP_BYTES // len(logs), _script_json)}),
+        data=_script_json({"charts": charts, "settings": list(seeds), "runs": groups}),
     )
     write_whole_text(path, page)
     return path
 
 
-def _charts(tables: dict[str, pd.DataFrame]) -> tuple[list[dict[str, Any]], int]:
-    """A chart for each measure, with a line for each run, and the most steps that one point is the mean of."""
+def _charts(curves: dict[str, dict[str | None, pd.DataFrame]], seeds: Seeds) -> tuple[list[dict[str, Any]], int]:
+    """A chart for each measure and source, with a line for each setting, and the most steps that one point averages."""
+
+    def curve(run: str, source: str | None, measure: str) -> pd.Series:
+        values = curves[run].get(source, pd.DataFrame()).get(measure, pd.Series(dtype=float))
+        return values[values.abs() < math.inf]
+
+    sources = sorted({source for tables in curves.values() for source in tables if source})
+    wanted = [(None, measure, measure) for measure in CURVE_TITLES]
     charts, longest = [], 1
-    for measure, title in CURVE_TITLES.items():
-        lines = [
-            table.get(measure, pd.Series(dtype=float)).loc[lambda v: v.abs() < math.inf] for table in tables.values()
-        ]
-        if any(map(len, lines)):
-            points: list[Any] = [
-                averaged(line, _POINTS).to_numpy().T.tolist() if len(line) else [[], []] for line in lines
-            ]
-            lines_of_points = [{"x": steps, "y": values} for steps, values in points]
-            charts.append({"id": measure, "title": title, "axis": "Step", "lines": lines_of_points})
-            longest = max(longest, *map(len, lines))
+    of_sources = [(s, m, f"{m}-{number}") for number, s in enumerate(sources) for m in ("reward", "accuracy", "length")]
+    for source, measure, name in [*wanted, *of_sources]:
+        tables = [over_seeds(curve(run, source, measure) for run in runs.values()) for runs in seeds.values()]
+        if any(map(len, tables)):
+            title = f"{source}: " * bool(source) + CURVE_TITLES[measure]
+            lines = [_line(averaged(table.rename_axis("step"), _POINTS).set_index("step")) for table in tables]
+            charts.append({"id": name, "title": title, "axis": "Step", "lines": lines})
+            longest = max(longest, *map(len, tables))
     return charts, math.ceil(longest / _POINTS)
+
+
+def _line(table: pd.DataFrame) -> dict[str, Any]:
+    band = {"band": table[["min", "max"]].T.to_numpy().tolist()} if (table["max"] > table["min"]).any() else {}
+    return {"x": table.index.tolist(), "y": table["mean"].tolist(), **band}
 
 
 def _script_json(data: Any) -> str:

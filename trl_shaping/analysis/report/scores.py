@@ -7,9 +7,12 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
 from ..._utils.errors import InputError
+from ...evaluation.differences import columns_of
 from ...evaluation.intervals import estimate
 from ...evaluation.results import RESULTS_FILE, read_results
 from ...runs.checkpoints import is_replaced
@@ -32,7 +35,11 @@ def final_accuracy(groups: pd.DataFrame) -> dict[str, Any] | None:
     if last.empty:
         return None
     counts = {"right": last["right"].sum(), "rollouts": last["rollouts"].sum(), "groups": len(last)}
-    return {**estimate(last["right"] / last["rollouts"]), **counts, "steps": last["step"].iloc[[0, -1]].tolist()}
+    return {**estimate(last_shares(groups).tolist()), **counts, "steps": last["step"].iloc[[0, -1]].tolist()}
+
+
+def last_shares(groups: pd.DataFrame) -> NDArray[np.float64]:
+    return np.asarray((groups["right"] / groups["rollouts"]).tail(_MOST_GROUPS))
 
 
 def held_out(runs: Mapping[str, Run]) -> HeldOut:
@@ -63,5 +70,10 @@ def _places(folder: Path) -> Iterator[Path]:
 def _summary(place: Path) -> dict[str, Any] | None:
     with suppress(InputError, KeyError):  # other programs write files of that name too
         results = read_results(place)
-        return {"settings": results["settings"], "tasks": results["tasks"]}
+        columns, tasks = columns_of(results), {}
+        for task, summary in results["tasks"].items():
+            metric, questions = next(iter(summary["metrics"])), results["questions"][task]
+            asked = hash((results["settings"].get("temperature"), *((q["question"], q["gold"]) for q in questions)))
+            tasks[task] = summary | {"metric": metric, "values": columns[task, metric], "asked": asked}
+        return {"settings": results["settings"], "tasks": tasks}
     return None

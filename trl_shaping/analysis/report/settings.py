@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from ..._utils.secrets import without_secrets
 from ..runs import Run
+from .seeds import Seeds
 
 _MAIN = (
     *("model", "methods", "reward_weights", "dataset_name", "max_steps", "learning_rate", "num_generations"),
@@ -25,16 +26,19 @@ class SettingTables(NamedTuple):
     rest: dict[str, str]
 
 
-def setting_tables(runs: Mapping[str, Run]) -> SettingTables:
-    records = {name: record for name, run in runs.items() if (record := run.record)}
+def setting_tables(runs: Mapping[str, Run], seeds: Seeds) -> SettingTables:
+    """Of several seeds, the first stands for all."""
+    records = {name: record for name in seeds if (record := runs[next(iter(seeds[name].values()))].record)}
     settings = {name: _settings(record) for name, record in records.items()}
+    for name in (name for name in settings if len(seeds[name]) > 1):
+        settings[name]["seed"] = ", ".join(map(str, seeds[name]))
     # A key such as `ears_alpha` has a value even in a run without EARS, so only the `methods` row shows it.
     methods = [method for record in records.values() for method in record.get("methods", [])]
     of_methods = {f"{method['name']}_{key}" for method in methods for key in method}
     tables = SettingTables(list(settings), {}, {}, {})
-    keys = {key for own in settings.values() for key in own} - {*_OF_ONE_START, *_GIVEN_TWICE, *of_methods}
+    keys = {key for of_run in settings.values() for key in of_run} - {*_OF_ONE_START, *_GIVEN_TWICE, *of_methods}
     for key in [*(key for key in _MAIN if key in keys), *sorted(keys - set(_MAIN))]:
-        values = [own.get(key, "") for own in settings.values()]
+        values = [of_run.get(key, "") for of_run in settings.values()]
         shown = [value if len(value) <= _LONGEST else f"{value[:_LONGEST]}…" for value in values]
         if len(set(values)) > 1:
             tables.differing[key] = shown
@@ -45,12 +49,12 @@ def setting_tables(runs: Mapping[str, Run]) -> SettingTables:
 
 def _settings(record: dict[str, Any]) -> dict[str, str]:
     record = without_secrets(record)  # release 0.1.0 kept some
-    own = record.get("config", {}) | {key: record[key] for key in _MAIN if key in record}
-    own |= {f"version of {name}": version for name, version in record.get("versions", {}).items()}
+    values = record.get("config", {}) | {key: record[key] for key in _MAIN if key in record}
+    values |= {f"version of {name}": version for name, version in record.get("versions", {}).items()}
     if "methods" in record:
-        own["methods"] = " + ".join(map(_method_text, record["methods"])) or "grpo"
+        values["methods"] = " + ".join(map(_method_text, record["methods"])) or "grpo"
     return {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in own.items()
+        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False) for key, value in values.items()
     }
 
 

@@ -53,7 +53,7 @@ class Candidate:
     @property
     def is_built_in(self) -> bool:
         """Whether the label says all there is to it. A user's own code can change under the same name."""
-        return all(type(method) in BY_NAME.values() for method in self.methods) and "=<" not in self.label
+        return all(method.__class__ in BY_NAME.values() for method in self.methods) and "=<" not in self.label
 
     def fresh_methods(self) -> list[ShapingMethod]:
         """Copies with no state from another run. The tasks' words mean nothing to the default embedder."""
@@ -95,7 +95,7 @@ def _method_label(method: ShapingMethod) -> str:
 
 def _changed(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
     defaults = {own.name: own.default for own in fields(owner)} if is_dataclass(owner) else {}
-    return {name: value for name, value in values.items() if value != defaults[name]}
+    return {name: value for name, value in values.items() if value != defaults.get(name)}
 
 
 def _pairs(values: Mapping[str, Any]) -> list[str]:

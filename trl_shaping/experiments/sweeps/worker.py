@@ -15,11 +15,15 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import pandas as pd
 from transformers import Trainer
 
 from ..._utils.exits import without_traceback
 from ...evaluation import evaluate
 from ...reward_model import collect_traces
+from ...runs.checkpoints import STATE_FILE
+from ...runs.record import RUN_FILE
+from ...runs.trackers import log_to_trackers
 from .. import sft, train, train_reward_model, warm_start
 from .job_records import blot_log
 from .orphans import end_with
@@ -50,6 +54,16 @@ def _run_job(file: str) -> None:
         result = _JOBS[job.command](job.config)
     if isinstance(result, Trainer):
         result.end()
+    elif job.command == "eval":
+        _log_held_out(job.folder, Path(job.config["model_name_or_path"]), result)
+
+
+def _log_held_out(evaluation: Path, run: Path, scores: pd.DataFrame) -> None:
+    """To the trackers' runs that trained the model, unless the sweep only evaluates it."""
+    if evaluation.is_relative_to(run) and (run / RUN_FILE).exists():
+        record, state = (json.loads((run / name).read_bytes()) for name in (RUN_FILE, STATE_FILE))
+        named = {f"held_out/{row.task}/{row.metric}": row.value for row in scores.itertuples()}
+        log_to_trackers(record.get("trackers", {}), named, state["global_step"])
 
 
 def _run_logged(file: str, log: str) -> None:

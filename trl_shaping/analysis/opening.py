@@ -1,0 +1,96 @@
+"""From a path to a run: our rollout log, another trainer's log, a file of rollouts, or only TRL's metrics."""
+
+import math
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+
+from .._utils.errors import InputError
+from ..answers.identity import AnswerExtractor, answer_reader
+from ..runs.rollout_log import FOLDER, batch_files
+from .grouped_file import logged_files, read_grouped_files
+from .runs import PathLike, Run
+
+Runs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Run]
+HOW_TO_LOG = "Train with log_rollouts set to true, or in stock TRL with log_completions"
+
+
+def read_rollouts(run: PathLike) -> pd.DataFrame:
+    """Read a run's whole rollout log into memory, with a row for each rollout in the order of training.
+
+    Args:
+        run: The `output_dir` of a run with `log_rollouts`.
+
+    Examples:
+        >>> read_rollouts("runs/ears").groupby("step")["reward"].mean()
+    """
+    return open_run(run, needs_rollouts=True).table()
+
+
+def open_run(
+    source: PathLike | Run,
+    *,
+    needs_rollouts: bool = False,
+    columns: Mapping[str, Any] | None = None,
+    answer_extractor: str | AnswerExtractor = "auto",
+    decimal: str | None = None,
+    correctness_reward: str | Sequence[str] | None = None,
+    correct_threshold: float | None = None,
+) -> Run:
+    if isinstance(source, Run):
+        return source
+    if not math.isfinite(correct_threshold or 0):
+        raise InputError(f"correct_threshold must be a finite number, but got {correct_threshold}.")
+    path = Path(source).expanduser()
+    files = _log_files(path)
+    if not files and logged_files(path):
+        run = read_grouped_files(path, columns or {}, answer_reader(answer_extractor), decimal)
+    elif columns or decimal or answer_extractor != "auto":
+        raise InputError(
+            f"columns, decimal and answer_extractor are for a file or another trainer's log, and '{source}' is neither."
+        )
+    elif files:  # a log that was moved aside has no folder, since that is now a later run's
+        run = Run(path, files, files[0].parent.parent if files[0].parent.name == FOLDER else None)
+    else:
+        run = Run(path, [], path)
+        if needs_rollouts or not any("reward" in log for log in run.trl_history):
+            raise InputError(
+                f"'{source}' has no rollout log. {HOW_TO_LOG if path.is_dir() else 'There is no such folder'}."
+            )
+    rule = {"reward": correctness_reward, "threshold": correct_threshold}
+    run.correctness = {key: value for key, value in rule.items() if value is not None}
+    return run
+
+
+def open_runs(runs: Runs, **options: Any) -> dict[str, Run]:
+    """Paths are named by the part in which they differ. A sweep's folder stands for all of its runs."""
+    if isinstance(runs, Mapping):
+        named = {str(name): run for name, run in runs.items()}
+    else:
+        paths = [Path(run).expanduser().resolve() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
+        paths = [run for path in paths for run in _runs_of_sweep(path) or [path]]
+        shared = os.path.commonpath([path.parent for path in paths] or [Path()])
+        named = {path.relative_to(shared).as_posix(): path for path in paths}
+    if not named:
+        raise InputError("No run is given.")
+    reading = {key: options.pop(key) for key in ("columns", "answer_extractor", "decimal") if key in options}
+    is_foreign = {name: not (isinstance(run, Run) or _log_files(Path(run).expanduser())) for name, run in named.items()}
+    return {
+        name: open_run(run, **options, **(reading if is_foreign[name] or not any(is_foreign.values()) else {}))
+        for name, run in named.items()
+    }
+
+
+def _log_files(path: Path) -> list[Path]:
+    """The batches of a run's log, in the order of training."""
+    return list((batch_files(path / FOLDER) or batch_files(path)).values())
+
+
+def _runs_of_sweep(path: Path) -> list[Path]:
+    """Those that have begun to train."""
+    if _log_files(path) or logged_files(path):
+        return []
+    return [run for run in sorted(path.glob("**/seed-[0-9]*")) if _log_files(run) or Run(run, [], run).trl_history]
