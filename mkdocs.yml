@@ -29,9 +29,9 @@ plugins:
             show_source: false
 
 nav:
-  - Start: [index.md, trainers.md, command-line.md, python.md]
+  - Start: [index.md, trainers.md, command-line.md, python.md, glossary.md]
   - Choose a method: [choosing.md, methods.md, ears.md, vane.md, process-reward.md, results.md]
-  - Bring data and rewards: [own-data.md, tasks.md, rewards.md]
+  - Bring data and rewards: [own-data.md, tasks.md, rewards.md, mixed-data.md, agents.md]
   - Scale: [scale.md, async.md, performance.md, papers.md]
   - Look at results: [analysis.md, evaluation.md, sweeps.md]
   - Extend: [own-method.md, architecture.md]
@@ -45,3 +45,4 @@ nav:
       - reference/reading.md
       - reference/formats.md
       - reference/compatibility.md
+      - reference/benchmarks.md

@@ -1,4 +1,4 @@
-"""Stock GRPOTrainer against ours, interleaved in one run. docs/performance.md has the method and the figures."""
+"""Stock GRPOTrainer against ours, interleaved in one run. docs/reference/benchmarks.md has the method and the figures."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""Time and peak memory of replay, report and diagnose on long rollout logs. See docs/performance.md."""
+"""Time and peak memory of replay, report and diagnose on long rollout logs. See docs/reference/benchmarks.md."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""The shaping of a large batch, classing answers, and maths grading against TRL's. See docs/performance.md."""
+"""The shaping of a large batch, classing answers, and maths grading against TRL's. See docs/reference/benchmarks.md."""
 
 import argparse
 import json

@@ -11,6 +11,7 @@ pytestmark = pytest.mark.slow
     ("name", "check"),
     [
         ("one_group", "bool(table['EARS'].iloc[0] > table['GRPO'].iloc[0] > 0)"),
+        ("agent", "bool(rewards.tail(5).mean() > rewards.head(5).mean() and replayed.summary.max_change.gigpo < 1e-5)"),
         ("process_reward", "bool(0 < paid['rewards/gated_process_reward'].min() and unpaid.eq(0).all())"),
         (
             "own_method",

@@ -100,7 +100,7 @@ def _dead_reward(counts: pd.DataFrame) -> Verdict:
 
 def _sampler_gap(counts: pd.DataFrame) -> Verdict:
     gap = max(_share(counts, "sampler_gap", "with_sampler", 1), _late(counts, "sampler_gap", "with_sampler"))
-    return gap >= 0.05, f"The sampler's log-prob of a token is {gap:.3f} from the policy's, on average."
+    return gap >= 0.04, f"The sampler's log-prob of a token is {gap:.3f} from the policy's, on average."
 
 
 def _cut_off(counts: pd.DataFrame) -> Verdict:
