@@ -1,4 +1,4 @@
-"""Stock GRPOTrainer against ours, interleaved in one run. docs/reference/benchmarks.md has the method and the figures."""
+"""Stock GRPOTrainer against ours, interleaved in one run. See docs/reference/benchmarks.md."""
 
 import argparse
 import json
@@ -196,11 +196,11 @@ def table(steps: dict[str, Steps]) -> str:
     columns = ["Arm", "Step (s)", "Times as fast (range)", "Memory ratio", "Growth (MB)", "Tokens over distinct"]
     columns += ["Busiest rank", *PHASES]
     lines = [columns, ["---"] * len(columns)]
-    for name, own in steps.items():
-        pairs = list(zip(own, steps[ARMS[name].against], strict=True))
+    for name, timings in steps.items():
+        pairs = list(zip(timings, steps[ARMS[name].against], strict=True))
         speeds = [stock["step"] / ours["step"] for ours, stock in pairs]
-        median = {key: statistics.median(step.get(key, 0) for step in own) for key in ("step", "growth", *PHASES)}
-        distinct = sum(step.get("distinct", 0) for step in own)
+        median = {key: statistics.median(step.get(key, 0) for step in timings) for key in ("step", "growth", *PHASES)}
+        distinct = sum(step.get("distinct", 0) for step in timings)
         lines.append(
             [
                 name,
@@ -208,8 +208,8 @@ def table(steps: dict[str, Steps]) -> str:
                 f"{statistics.median(speeds):.2f} ({min(speeds):.2f} to {max(speeds):.2f})",
                 f"{statistics.median(ours['memory'] / stock['memory'] for ours, stock in pairs):.2f}",
                 f"{median['growth'] / 1e6:.0f}",
-                f"{sum(step['tokens'] for step in own) / distinct:.2f}" if distinct else "",
-                f"{max(step['busiest'] for step in own):.2f}",
+                f"{sum(step['tokens'] for step in timings) / distinct:.2f}" if distinct else "",
+                f"{max(step['busiest'] for step in timings):.2f}",
                 *(f"{median[phase]:.3f}" for phase in PHASES),
             ]
         )
@@ -242,7 +242,7 @@ def main() -> None:
     for name in options.shapes:
         shape = SHAPES[name]
         wanted = {arm for arm in shape.arms if re.search(options.arms, arm)}
-        arms = [arm for arm in ARMS if arm in wanted | {ARMS[own].against for own in wanted}]
+        arms = [arm for arm in ARMS if arm in wanted | {ARMS[chosen].against for chosen in wanted}]
         results[name] = steps = {arm: Steps() for arm in arms}
         with tempfile.TemporaryDirectory() as folder:
             place = options, Path(folder)

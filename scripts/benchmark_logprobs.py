@@ -131,7 +131,9 @@ def main() -> None:
         whole, early, _ = (arm(generation) for arm in arms.values())  # which also warms each up
         torch.testing.assert_close(early, whole)
         works = [partial(arm, generation) for arm in arms.values()]
-        times = [statistics.median(own) for own in zip(*([*map(seconds, works)] for _ in range(3)), strict=True)]
+        times = [
+            statistics.median(samples) for samples in zip(*([*map(seconds, works)] for _ in range(3)), strict=True)
+        ]
         peaks = list(map(peak_bytes, works))
         for name, taken, peak in zip(arms, times, peaks, strict=True):
             cells = (

@@ -38,13 +38,13 @@ def format_reward(completion_ids, number, **kwargs):
     return [float(n >= 2 and sum(ids) % 3) for ids, n in zip(completion_ids, number, strict=True)]
 
 
-def settings(folder, url, **own):
+def settings(folder, url, **changes):
     shared = {"vllm_server_base_url": url, "max_concurrent_rollouts": SIZE, "token_budget": 64, "dtype": "float32"}
-    return tiny.settings(folder, **shared | {"temperature": TEMPERATURE, "reward_weights": [1, 0.1]} | own)
+    return tiny.settings(folder, **shared | {"temperature": TEMPERATURE, "reward_weights": [1, 0.1]} | changes)
 
 
-def build(model, folder, url, methods, **own):
-    args = AsyncShapedGRPOConfig(**settings(folder, url, **own))
+def build(model, folder, url, methods, **changes):
+    args = AsyncShapedGRPOConfig(**settings(folder, url, **changes))
     rewards = [accuracy_reward, format_reward]
     return AsyncShapedGRPOTrainer(model, rewards, args, chats(), methods=methods, answer_extractor=tiny.parity_answer)
 
@@ -73,11 +73,11 @@ def assert_as_the_synchronous_trainer(model, folder, scored, methods):
 
     def replayed(prompts, trainer):
         rows = [
-            (own, ids)
+            (sequence, ids)
             for group, _ in scored
-            for (own,), ids in zip(group.completions_sequences, group.completions_ids, strict=True)
+            for (sequence,), ids in zip(group.completions_sequences, group.completions_ids, strict=True)
         ]
-        prompt_ids = [own.input_ids[: -len(ids)] for own, ids in rows]
+        prompt_ids = [sequence.input_ids[: -len(ids)] for sequence, ids in rows]
         return {"prompt_ids": prompt_ids, "completion_ids": [ids for _, ids in rows], "logprobs": None}
 
     shared = {"max_steps": 1, "temperature": TEMPERATURE, "reward_weights": [1, 0.1], "shuffle_dataset": False}
@@ -89,10 +89,10 @@ def assert_as_the_synchronous_trainer(model, folder, scored, methods):
     trainer.train()
     expected = torch.tensor(list(trainer._logs["advantages"])).view(GROUPS, SIZE)
     assert expected.abs().max() > 0.05
-    for (group, samples), own in zip(scored, expected.tolist(), strict=True):
+    for (group, samples), advantages in zip(scored, expected.tolist(), strict=True):
         found = [(sample.input_ids[sample.completion_mask == 1].tolist(), sample.advantage) for sample in samples]
         found, wanted = (
-            [row for row in rows if row[1]] for rows in (found, zip(group.completions_ids, own, strict=True))
+            [row for row in rows if row[1]] for rows in (found, zip(group.completions_ids, advantages, strict=True))
         )
         assert [ids for ids, _ in found] == [ids for ids, _ in wanted]
         assert [value for _, value in found] == pytest.approx([value for _, value in wanted], abs=1e-4)

@@ -46,9 +46,9 @@ def main(model, embedder, folder):
             json.dumps(result | {"records": records})
         )
 
-    for name, own in SPEEDUP_RUNS.items():
+    for name, changes in SPEEDUP_RUNS.items():
         settings = tiny.settings(
-            folder / name, **SETTINGS | {"per_device_train_batch_size": 3, "loss_type": "dapo"} | own
+            folder / name, **SETTINGS | {"per_device_train_batch_size": 3, "loss_type": "dapo"} | changes
         )
         adapter = (
             {"peft_config": LoraConfig(target_modules="all-linear", init_lora_weights=False)} if name == "lora" else {}

@@ -54,7 +54,10 @@ def test_vane_with_a_code_reward(model, tmp_path, recwarn):
     namespace = {"VANEConfig": VANEConfig, "VANETrainer": VANETrainer, "model": model}
     namespace["settings"] = tiny.settings(tmp_path, max_steps=1, per_device_train_batch_size=4, log_rollouts=True)
     namespace["dataset"] = tiny.prompts(1).add_column("tests", [["assert f(1) == 2", "assert f(2) == 4"]])
-    exec(next(own.text for own in examples_of(ROOT / "docs/vane.md") if "passed_tests" in own.text), namespace)
+    exec(
+        next(example.text for example in examples_of(ROOT / "docs/vane.md") if "passed_tests" in example.text),
+        namespace,
+    )
     trainer = namespace["trainer"]
     trainer.rollout_func = tiny.scripted(["f = lambda x: 2 * x", "f = lambda x: x + 1", "f = abs", "def f("])
     trainer.train()
@@ -75,12 +78,16 @@ def test_every_public_name_describes_its_own_arguments(package):
     for name in module.__all__:
         value = getattr(module, name)
         if inspect.isclass(value) and hasattr(value, "__dataclass_fields__"):
-            arguments = [own for own in vars(value).get("__annotations__", ()) if not own.startswith("_")]
+            arguments = [
+                argument for argument in vars(value).get("__annotations__", ()) if not argument.startswith("_")
+            ]
         elif inspect.isclass(value):
             arguments = list(inspect.signature(value).parameters) if "__init__" in vars(value) else []
         else:
             arguments = list(inspect.signature(value).parameters) if inspect.isfunction(value) else []
-        missing += [(name, own) for own in arguments if not re.search(rf"^ +\**{own}:", value.__doc__, re.MULTILINE)]
+        missing += [
+            (name, argument) for argument in arguments if not re.search(rf"^ +\**{own}:", value.__doc__, re.MULTILINE)
+        ]
         assert not value.__doc__.startswith(f"{name}(")  # which is what `dataclass` writes for a class with none
     assert missing == []
 

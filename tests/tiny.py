@@ -176,8 +176,8 @@ def scripted(texts):
             for p in prompts
         ]
         first = trainer.accelerator.process_index * len(prompts)
-        own = [texts[(first + i) % len(texts)] + tok.eos_token for i in range(len(prompts))]
-        return {"prompt_ids": tok(rendered)["input_ids"], "completion_ids": tok(own)["input_ids"], "logprobs": None}
+        written = [texts[(first + i) % len(texts)] + tok.eos_token for i in range(len(prompts))]
+        return {"prompt_ids": tok(rendered)["input_ids"], "completion_ids": tok(written)["input_ids"], "logprobs": None}
 
     return rollout
 

@@ -19,7 +19,7 @@ __all__ = [
 ]
 if tuple(map(int, version("trl").split(".")[:2])) >= (1, 20):  # `import *` must keep working on an older one
     __all__ += ["AsyncShapedGRPOConfig", "AsyncShapedGRPOTrainer"]
-_OWN_MODULES = {
+_OUTSIDE_TRAINERS = {
     "AsyncShapedGRPOConfig": ".trainers.async_config",
     "AsyncShapedGRPOTrainer": ".trainers.async_shaped",
     "ProcessRewardConfig": ".reward_model.config",
@@ -34,7 +34,7 @@ if TYPE_CHECKING:
     from .trainers.async_shaped import AsyncShapedGRPOTrainer
 else:
     # Lazy, because `--help` and the maths worker must start without importing torch.
-    __getattr__ = lazy_attributes(__name__, dict.fromkeys(__all__, ".trainers") | _OWN_MODULES)
+    __getattr__ = lazy_attributes(__name__, dict.fromkeys(__all__, ".trainers") | _OUTSIDE_TRAINERS)
 
     def __dir__() -> list[str]:
         return sorted([*globals(), *__all__])

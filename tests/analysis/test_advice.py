@@ -12,8 +12,8 @@ def write(path, seeds, gains):
     """Each method is this far from GRPO in (accuracy, distinct answers), on every seed."""
     rows = [
         dict.fromkeys(COLUMNS, 0) | {"method": method, "task": task, "seed": seed, "accuracy": right, "distinct": kept}
-        for task, own in gains.items()
-        for method, (right, kept) in {"start": (-40, 9), "grpo": (0, 0), **own}.items()
+        for task, by_method in gains.items()
+        for method, (right, kept) in {"start": (-40, 9), "grpo": (0, 0), **by_method}.items()
         for seed in seeds
     ]
     write_scores(path, pd.DataFrame(rows))

@@ -20,13 +20,15 @@ def write_run(folder, early=HEALTHY, late=None, *, side=None, lengths=(10, 10), 
         letters = "".join(groups) * (32 // len(groups))
         correct = [float(letter in "abc") for letter in letters]
         extra = {f"rewards/{name}": values * (128 // len(values)) for name, values in (side or {}).items()}
-        total = [sum(own) for own in zip(correct, *extra.values(), strict=True)]
+        total = [sum(parts) for parts in zip(correct, *extra.values(), strict=True)]
         length = lengths[step >= 5]
         columns = {
             "step": [step] * 128,
             "group": [row // 4 for row in range(128)],
             **{name: [gold] * 128 for name in ("prompt", "completion", "gold")},
-            "answer": pa.array([None if own == "-" else (names or {}).get(own, own) for own in letters], pa.string()),
+            "answer": pa.array(
+                [None if letter == "-" else (names or {}).get(letter, letter) for letter in letters], pa.string()
+            ),
             "rewards/score": correct,
             **extra,
             **dict.fromkeys(("reward", "shaped_reward", "plain_advantage", "advantage"), total),

@@ -15,14 +15,14 @@ from trl_shaping.methods import CountBonus
 
 @pytest.fixture
 def run(build, tmp_path):
-    own = {"methods": [CountBonus()], "answer_extractor": tiny.parity_answer, "train_dataset": tiny.prompts(2)}
-    build(ShapedGRPOTrainer, ShapedGRPOConfig, settings={"log_rollouts": True}, **own).train()
+    more = {"methods": [CountBonus()], "answer_extractor": tiny.parity_answer, "train_dataset": tiny.prompts(2)}
+    build(ShapedGRPOTrainer, ShapedGRPOConfig, settings={"log_rollouts": True}, **more).train()
     return tmp_path
 
 
 def test_texts_are_not_read_where_nothing_needs_them(run, monkeypatch):
     asked, read = set(), pq.ParquetFile.read
-    monkeypatch.setattr(pq.ParquetFile, "read", lambda file, names, **own: asked.update(names) or read(file, names))
+    monkeypatch.setattr(pq.ParquetFile, "read", lambda file, names, **more: asked.update(names) or read(file, names))
     replay(run, {"maxrl": "maxrl"}), curves(run)
     assert "reward" in asked
     assert "completion" not in asked

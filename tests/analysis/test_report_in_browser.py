@@ -122,9 +122,9 @@ def test_markup_stays_text_and_the_page_fits_a_phone(page):
 
 def test_ranks_and_weights_explain_the_advantages_that_ears_trained_on(page, build, tmp_path):
     texts = ["<answer>A, B</answer>", "so <answer>A</answer>", "<answer>C</answer>", "x<answer>B, A</answer>"]
-    own = {"train_dataset": Dataset.from_dict({"prompt": ["q"] * 2, "answer": ["A, B"] * 2})}
+    data = {"train_dataset": Dataset.from_dict({"prompt": ["q"] * 2, "answer": ["A, B"] * 2})}
     settings = {"max_steps": 1, "log_rollouts": True}
-    build(EARSTrainer, EARSConfig, set_correctness_reward, settings, rollout_func=tiny.scripted(texts), **own).train()
+    build(EARSTrainer, EARSConfig, set_correctness_reward, settings, rollout_func=tiny.scripted(texts), **data).train()
     page.goto(write_report(tmp_path, tmp_path / "report.html").as_uri())
     shown = {
         name: list(map(float, page.locator(f"#group td[data-label='{name}']").all_text_contents()))

@@ -21,8 +21,8 @@ def scores():
     lengths = {"grpo": {1: 10, 2: 20, 3: 30, 4: 40}, ODD: {3: 24, 2: 15, 1: 6, 9: 15}, "NA": {1: 11}}
     rows = [
         {"method": method, "task": "needless_length", "seed": seed, "length": length, "accuracy": 90}
-        for method, own in lengths.items()
-        for seed, length in own.items()
+        for method, by_seed in lengths.items()
+        for seed, length in by_seed.items()
     ]
     return pd.DataFrame(rows, columns=COLUMNS)
 
@@ -78,16 +78,16 @@ class TestTheStudy:
 
     def test_it_has_every_method_that_needs_no_turns_or_teacher_on_every_task(self):
         candidates = map(build_candidate, ["grpo", *read_config(ROOT / "configs/study.yaml")["method"]])
-        on_all = [method for own in candidates if len(own.tasks) == len(SUITE) for method in own.methods]
+        on_all = [method for row in candidates if len(row.tasks) == len(SUITE) for method in row.methods]
         assert {describe(method)["name"] for method in on_all} == set(BY_NAME) - {"gigpo", "distill"}
 
     @pytest.mark.parametrize("task", ScorecardArguments().tasks)
     def test_grpo_has_the_best_learning_rate_of_its_grid(self, task):
         study = read_scorecard()
-        own, accuracy = (
+        scores, accuracy = (
             table.loc[task, "mean"].filter(regex=r"^grpo(, learning_rate_factor=[\d.]+)?$")
             for table in (study.table(), study.table("accuracy"))
         )
-        eligible = own[accuracy >= accuracy.max() - 1]
-        assert len(own) >= 3
+        eligible = scores[accuracy >= accuracy.max() - 1]
+        assert len(scores) >= 3
         assert (eligible.idxmin() if task == "needless_length" else eligible.idxmax()) == "grpo"

@@ -68,8 +68,8 @@ class TestComparing:
         assert summary.over_seeds == pytest.approx((0.02 - 0.02484, 0.02 + 0.02484), abs=1e-5)  # t is 4.303
 
     def test_the_interval_over_questions_is_near_the_normal_one(self):
-        own, baseline = {0: [np.array([1.0, 0] * 200)]}, {0: [np.zeros(400)]}
-        assert summarise(own, baseline).over_questions == pytest.approx((0.451, 0.549), abs=0.005)
+        setting, baseline = {0: [np.array([1.0, 0] * 200)]}, {0: [np.zeros(400)]}
+        assert summarise(setting, baseline).over_questions == pytest.approx((0.451, 0.549), abs=0.005)
 
     def test_different_questions_are_refused(self, tmp_path, capsys):
         for name in "ab":

@@ -8,7 +8,7 @@ from trl_shaping.evaluation import compare, evaluate
 
 
 def passed_share(completions, tests, **kwargs):
-    return [sum(test in text for test in own) / len(own) for text, own in zip(completions, tests, strict=True)]
+    return [sum(test in text for test in cases) / len(cases) for text, cases in zip(completions, tests, strict=True)]
 
 
 async def passed_share_later(completions, tests, **kwargs):

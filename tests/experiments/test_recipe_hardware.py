@@ -51,7 +51,7 @@ def faults(settings, gpus, size, launcher):
 def test_every_recipe_names_its_hardware_and_a_papers_files_agree():
     named = {path: hardware(path) for path in RECIPES}
     for paper in ROWS:
-        assert len({own for path, own in named.items() if path.parent.name == paper}) == 1
+        assert len({machine for path, machine in named.items() if path.parent.name == paper}) == 1
 
 
 @pytest.mark.parametrize("paper", ROWS)

@@ -101,7 +101,7 @@ def test_diagnose_names_nothing_on_a_healthy_run(tmp_path):
     scores = trial_scores(task, ready_start(task, tmp_path / "start"), build_candidate("grpo"), tmp_path / "run", True)
     diagnosis = diagnose(tmp_path / "run")
     assert scores["accuracy"] > 60  # from 38
-    assert (diagnosis.troubles, sum(own.is_found is False for own in diagnosis.findings)) == ([], 8)
+    assert (diagnosis.troubles, sum(finding.is_found is False for finding in diagnosis.findings)) == ([], 8)
 
 
 @pytest.mark.slow
@@ -115,10 +115,10 @@ def test_own_methods_and_dynamic_sampling_are_compared_alike_in_worker_processes
     record = folder / "unsound_reasoning/grpo/seed-1/run.json"
     written = record.stat().st_mtime_ns
     card = scorecard(method=[Unchanged, {"dynamic_sampling": True}], jobs=2, log_rollouts=True, **keys)
-    _, plain, own, dynamic = card.scores.to_dict("records")
+    _, plain, mine, dynamic = card.scores.to_dict("records")
     assert record.stat().st_mtime_ns == written
-    assert (own["method"], own["rollouts"], plain["rollouts"]) == ("Unchanged", 5120, 5120)
-    assert own["sound"] == pytest.approx(plain["sound"], abs=2)
+    assert (mine["method"], mine["rollouts"], plain["rollouts"]) == ("Unchanged", 5120, 5120)
+    assert mine["sound"] == pytest.approx(plain["sound"], abs=2)
     log = read_rollouts(folder / "unsound_reasoning/grpo_dynamic_sampling_true/seed-1")
     assert 5120 - 3 * 128 < len(log) == dynamic["rollouts"] <= 5120
     assert log["step"].nunique() < 30

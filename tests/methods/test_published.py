@@ -136,10 +136,10 @@ class TestLengthPenalty:
 )
 def test_zvp(rewards, expected):
     groups, entropies = group(rewards), torch.tensor([[0.2, 1, 0.5, 9]] * 2)
-    own = apply_methods([ZVP()], groups).T.expand(2, 4)
+    of_rollouts = apply_methods([ZVP()], groups).T.expand(2, 4)
     tokens = Tokens(
         **dict.fromkeys(["logps", "old_logps", "is_clipped", "generator"]),
-        advantages=own,
+        advantages=of_rollouts,
         entropies=entropies,
         mask=entropies < 9,
         rollout={name: values.T for name, values in groups.columns.items()},

@@ -30,7 +30,7 @@ def run(entry, fields):
 def columns(fields, chosen):
     """The fields with these rollouts of each group."""
     taken = {name: values[:, chosen] for name, values in fields.items() if torch.is_tensor(values)}
-    return fields | taken | {"texts": [[own[i] for i in chosen] for own in fields["texts"]]}
+    return fields | taken | {"texts": [[texts[i] for i in chosen] for texts in fields["texts"]]}
 
 
 def test_an_unscored_rollout_gets_0_and_changes_nothing(entry):

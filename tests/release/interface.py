@@ -46,10 +46,10 @@ def public_names():
 def parameters(value):
     if not callable(value):
         return None
-    own = inspect.signature(value).parameters.values()
+    parameters = inspect.signature(value).parameters.values()
     if inspect.isclass(value) and hasattr(value, "_VALID_DICT_FIELDS"):
-        own = [p.replace(kind=p.KEYWORD_ONLY) for p in own if p.name not in TRL_KEYS - KEPT_TRL_KEYS]
-    return [f"{p.kind.name} {p.name}" + ("" if p.default is p.empty else f"={shown(p.default)}") for p in own]
+        parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in parameters if p.name not in TRL_KEYS - KEPT_TRL_KEYS]
+    return [f"{p.kind.name} {p.name}" + ("" if p.default is p.empty else f"={shown(p.default)}") for p in parameters]
 
 
 def shown(default):

@@ -20,7 +20,7 @@ each_release = pytest.mark.parametrize("commit", sorted(RELEASES))
 
 def broken_calls(old, new):
     """Why a call that fitted the old parameters might not fit the new ones, or mean something else."""
-    positional = [[p for p in own if p.startswith("POSITIONAL")] for own in (old, new)]
+    positional = [[p for p in signature if p.startswith("POSITIONAL")] for signature in (old, new)]
     is_moved = positional[1][: len(positional[0])] != positional[0]
     required = [p for p in new if p not in old and "=" not in p and not p.startswith("VAR")]
     return [p for p in old if p not in new] + required + ["the order"] * is_moved

@@ -90,8 +90,8 @@ class TestGate:
     def test_any_correctness_reward_serves(self, reward_model):
         maths = GatedProcessReward(reward_model, gate=math_correctness_reward)
         assert list(map(bool, maths(["q"] * 2, answered("1/2", "2"), solution=[0.5] * 2))) == [True, False]
-        own = GatedProcessReward(reward_model, gate=lambda **_: [0.5, 0.4, math.nan], gate_threshold=0.5)
-        first, *rest = own(["q"] * 3, answered("", "", ""))
+        gated = GatedProcessReward(reward_model, gate=lambda **_: [0.5, 0.4, math.nan], gate_threshold=0.5)
+        first, *rest = gated(["q"] * 3, answered("", "", ""))
         assert (bool(first), rest) == (True, [0, None])
 
     def test_an_empty_trace_is_paid_unless_reasoning_is_required(self, reward, reward_model):

@@ -81,8 +81,8 @@ def test_options_are_not_labelled_twice(tmp_path, label):
     [
         (["1) x", "2) y"], ["x", "y"]),
         *(
-            (own, own)
-            for own in (
+            (text, text)
+            for text in (
                 ["1.5", "2.5"],
                 ["1:2", "2:3"],
                 ["A.D. 5", "B.C. 5"],

@@ -25,9 +25,9 @@ def by_prompt(prompts, trainer):
     return tiny.scripted([prompt[::-1] + "y" * (i % 4) for i, prompt in enumerate(prompts)])(prompts, trainer)
 
 
-@pytest.mark.parametrize("own", [{}, {"beta": 0.1}, {"num_iterations": 2, "max_steps": 2}, {"loss_type": "grpo"}])
-def test_the_update_is_stocks_on_data_without_the_dead_prompts(build, own):
-    settings = SETTINGS | {"max_steps": 1, "per_device_train_batch_size": 4, "shuffle_dataset": False} | own
+@pytest.mark.parametrize("changes", [{}, {"beta": 0.1}, {"num_iterations": 2, "max_steps": 2}, {"loss_type": "grpo"}])
+def test_the_update_is_stocks_on_data_without_the_dead_prompts(build, changes):
+    settings = SETTINGS | {"max_steps": 1, "per_device_train_batch_size": 4, "shuffle_dataset": False} | changes
     shared = {"rewards": live_if_odd, "rollout_func": by_prompt}
     stock = build(trl.GRPOTrainer, settings=settings, train_dataset=tiny.prompts().select([1, 3]), **shared)
     ours = build(ShapedGRPOTrainer, ShapedGRPOConfig, settings=settings | ON, **shared)
@@ -38,7 +38,7 @@ def test_the_log_and_the_metrics_cover_all_that_was_sampled(build, tmp_path):
     settings = ON | {"max_steps": 2, "shuffle_dataset": False}
     (trainer := build(ShapedGRPOTrainer, ShapedGRPOConfig, live_if_odd, settings)).train()
     rows = read_rollouts(tmp_path)
-    firsts = rows[::4].assign(number=lambda own: own["prompt"].str.strip("qx?").astype(int))
+    firsts = rows[::4].assign(number=lambda table: table["prompt"].str.strip("qx?").astype(int))
     expected = [[0, 3, 1, True], [0, 1, 0, True], [0, 0, 0, False], [0, 2, 1, False]]
     assert firsts[["step", "number", "round", "trained"]][:4].to_numpy().tolist() == expected
     assert sorted(firsts["number"][4:]) == [4, 5, 6, 7]
@@ -80,7 +80,7 @@ def test_each_refilled_rollout_reaches_the_loss_with_its_own_advantage(build, mo
 
 
 @pytest.mark.parametrize(
-    ("data", "own"),
+    ("data", "changes"),
     [
         (tiny.prompts(7), {}),
         (tiny.prompts(7).to_iterable_dataset(), {}),
@@ -88,9 +88,9 @@ def test_each_refilled_rollout_reaches_the_loss_with_its_own_advantage(build, mo
     ],
     ids=["epochs", "stream", "reused rollouts"],
 )
-def test_a_resume_gives_the_weights_of_an_uninterrupted_run(build, tmp_path, data, own):
+def test_a_resume_gives_the_weights_of_an_uninterrupted_run(build, tmp_path, data, changes):
     def trainer():
-        settings = ON | SAVING | {"max_steps": 7} | own
+        settings = ON | SAVING | {"max_steps": 7} | changes
         extra = {"train_dataset": data, "methods": [CountBonus()], "answer_extractor": bool}
         return build(ShapedGRPOTrainer, ShapedGRPOConfig, live_if_odd, settings, **extra)
 

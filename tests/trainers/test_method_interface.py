@@ -51,7 +51,7 @@ class TestSignals:
         assert [groups.is_training for groups in watcher.seen] == [True] * 3 + [False]
         prompts, answers = set(), set()
         for groups in watcher.seen:
-            texts = [text for own in groups.texts for text in own]
+            texts = [text for group in groups.texts for text in group]
             assert groups.correct.flatten().tolist() == method_worker.accuracy_reward(texts)
             by_format = groups.rewards_by_function["format_reward"]
             assert by_format.flatten().tolist() == pytest.approx(method_worker.format_reward(texts))
@@ -72,14 +72,14 @@ class TestSignals:
 
         settings = {"max_steps": 1, "learning_rate": 0, "temperature": 0.7}
         settings |= vllm(model, route) if route in ("colocate", "server") else {}
-        own = {"rollout_func": tiny.scripted(["a", "bcd", "ef"])} if route == "rollout_func" else {}
-        build(ShapedGRPOTrainer, rewards=reward, settings=settings, methods=[watcher], **own).train()
+        playing = {"rollout_func": tiny.scripted(["a", "bcd", "ef"])} if route == "rollout_func" else {}
+        build(ShapedGRPOTrainer, rewards=reward, settings=settings, methods=[watcher], **playing).train()
         policy, expected = AutoModelForCausalLM.from_pretrained(model), []
         for prompt, completion in rollouts:
             logits = policy(torch.tensor([prompt + completion])).logits[0, len(prompt) - 1 : -1] / 0.7
             expected.append(logits.log_softmax(-1)[range(len(completion)), completion].mean().item())
         assert watcher.seen[0].logprobs.flatten().tolist() == pytest.approx(expected, abs=1e-4)
-        assert ("one more pass" in caplog.text) == bool(own)
+        assert ("one more pass" in caplog.text) == bool(playing)
 
     def test_a_token_method_sees_its_rollouts_values(self, scripted):
         class PerToken(Watcher):

@@ -140,10 +140,10 @@ def test_tools_count_only_the_policys_own_tokens(model, tmp_path):
     trainer.train()
 
     expected = []
-    for prompt, completion, own in zip(*generated[0][:3], strict=True):
+    for prompt, completion, mask in zip(*generated[0][:3], strict=True):
         entropies = torch.tensor(plain_pass(trainer.model, prompt, completion, 1.0)["entropies"])
-        expected.append(entropies[torch.tensor(own).bool()].mean().item())
-    assert [0 in own for own in generated[0][2]] == [True, False, True, False]
+        expected.append(entropies[torch.tensor(mask).bool()].mean().item())
+    assert [0 in mask for mask in generated[0][2]] == [True, False, True, False]
     assert_uncertainty(probe.groups, expected)
     assert list(trainer._logs["advantages"]) == pytest.approx(reference.ears([1, 0, 0, 0], expected, 0.5), abs=1e-3)
 

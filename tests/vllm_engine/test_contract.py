@@ -24,8 +24,8 @@ def generate(request, wide_model):
     else:
         llm, params = stand_in_vllm.LLM(wide_model, "processed_logprobs"), SimpleNamespace
 
-    def generate(**own):
-        (result,) = llm.generate([{"prompt_token_ids": PROMPT}], params(**SAMPLING | own), use_tqdm=False)
+    def generate(**changes):
+        (result,) = llm.generate([{"prompt_token_ids": PROMPT}], params(**SAMPLING | changes), use_tqdm=False)
         assert (result.prompt_token_ids, len(result.outputs)) == (PROMPT, SAMPLING["n"])
         return result.outputs
 
@@ -51,7 +51,10 @@ def expected(wide_model):
             -1
         )
         return [
-            [(own, pytest.approx(row[own].item(), abs=1e-3)) for own in (token, *row.topk(TOP).indices.tolist())]
+            [
+                (listed, pytest.approx(row[listed].item(), abs=1e-3))
+                for listed in (token, *row.topk(TOP).indices.tolist())
+            ]
             for token, row in zip(tokens, table, strict=True)
         ]
 
@@ -84,8 +87,8 @@ def test_more_than_twenty_logprobs_are_refused(generate):
         generate(logprobs=21)
 
 
-def complete(url, **own):
-    body = {"prompt": PROMPT, "return_token_ids": True, "return_tokens_as_token_ids": True} | SAMPLING | own
+def complete(url, **changes):
+    body = {"prompt": PROMPT, "return_token_ids": True, "return_tokens_as_token_ids": True} | SAMPLING | changes
     return requests.post(f"{url}/v1/completions", json=body)
 
 
@@ -105,7 +108,7 @@ def test_a_server_gives_its_settings_and_keeps_to_them(url, wide_model):
     assert (config["logprobs_mode"], config["max_logprobs"]) == ("processed_logprobs", 20)
     room = cpu_build.WINDOW - len(PROMPT)
     statuses = [
-        complete(url, n=1, **own).status_code
-        for own in ({"max_tokens": room}, {"max_tokens": room + 1}, {"logprobs": 21})
+        complete(url, n=1, **changes).status_code
+        for changes in ({"max_tokens": room}, {"max_tokens": room + 1}, {"logprobs": 21})
     ]
     assert statuses == [200, 400, 400]

@@ -36,7 +36,7 @@ def decode(raw: bytes, source: str, encoding: str | None = None) -> str:
     if "\0" in text:
         line = text.count("\n", 0, text.index("\0")) + 1
         raise InputError(f"'{source}', line {line}: there is a NUL character, so this is not a text file.")
-    return text.replace("\n\ufeff", "\n")  # left by joining files
+    return text.replace("\n\ufeff", "\n")  # byte-order marks left by joining files
 
 
 def _guess(raw: bytes, source: str) -> str:

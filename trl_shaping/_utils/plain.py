@@ -41,7 +41,11 @@ def as_plain(value: Any, depth: int = 3) -> Any:
 
 def _state(value: Any) -> dict[str, Any]:
     if is_dataclass(value):
-        return {own.name: part for own in fields(value) if (part := getattr(value, own.name)) is not own.default}
+        return {
+            declared.name: part
+            for declared in fields(value)
+            if (part := getattr(value, declared.name)) is not declared.default
+        }
     with suppress(TypeError):
         if isinstance(state := value.__getstate__(), dict):
             return state

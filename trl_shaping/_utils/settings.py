@@ -25,7 +25,7 @@ def setting(default: Any, help: str, **flag_options: Any) -> Any:
 
 
 def setting_names(types: Sequence[type]) -> list[str]:
-    return [own.name for settings in types for own in fields(settings) if own.init]
+    return [declared.name for settings in types for declared in fields(settings) if declared.init]
 
 
 def flag_parser(types: Sequence[type], **options: Any) -> Any:

@@ -30,7 +30,7 @@ from .replay_result import TURN_VALUES, Replay, ReplayedRollouts
 from .runs import PathLike, Run
 from .signals import MissingSignalError, SignalSettings, StoredSignals
 
-OWN = "own"
+AS_LOGGED = "own"
 Methods = MethodEntry | Sequence[MethodEntry]
 _SMALL_LOG = 32_000_000  # bytes on disk
 
@@ -69,7 +69,7 @@ def replay(
     """
     run = open_run(source, needs_rollouts=True, columns=columns, answer_extractor=answer_extractor, decimal=decimal)
     run.hold_if_under(_SMALL_LOG)
-    logged: dict[str, Methods] = {OWN: OWN} if "advantage" in run.batch(0).names else {}
+    logged: dict[str, Methods] = {AS_LOGGED: AS_LOGGED} if "advantage" in run.batch(0).names else {}
     choices = methods or {"grpo": [], **logged, "ears": EARS(), "vane": VANE()}
     rows = [_Row(label, choice, run.batch(0)) for label, choice in choices.items()]
     for method in (method for row in rows for method in row.stack.methods):
@@ -99,18 +99,18 @@ class _Row:
 
     def __init__(self, label: str, choice: Methods, first: StoredBatch) -> None:
         self.label, self.lack = label, ""
-        self.stack = MethodStack([] if choice == OWN else [build_method(entry) for entry in as_list(choice)])
+        self.stack = MethodStack([] if choice == AS_LOGGED else [build_method(entry) for entry in as_list(choice)])
         self.advantages: list[NDArray[Any]] = []
         self.turn_advantages: dict[int, pa.Array] = {}  # by the batch's number
-        self._is_own, self._logged_methods = choice == OWN, list[Any]()
+        self._is_as_logged, self._logged_methods = choice == AS_LOGGED, list[Any]()
         self._first_step, self._first_methods = first.step, first.notes["methods"] or ()
         self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
         self._largest: dict[str, float] = defaultdict(float)
 
     def add(self, batch: StoredBatch, signals: StoredSignals) -> None:
-        if self._is_own and batch.notes["methods"] != self._logged_methods:  # a resumed run may have changed them
+        if self._is_as_logged and batch.notes["methods"] != self._logged_methods:  # a resumed run may have changed them
             self._take_methods(batch.notes)
-        per_token = None if self._is_own else self.stack.token_method
+        per_token = None if self._is_as_logged else self.stack.token_method
         if per_token and describe(per_token) not in self._first_methods:
             raise MissingSignalError("needs each token's logprob during the update, which no log has.")
         groups = signals.groups(self.stack)

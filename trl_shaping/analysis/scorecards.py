@@ -74,12 +74,15 @@ class Scorecard:
     def __str__(self) -> str:
         table, accuracy, parts = self.table(), self.table("accuracy"), []
         for task in table.index.unique("task"):
-            measure, own = SUITE[task].measure, table.loc[task]
-            columns = {MEASURES[measure]: own["mean"].map("{:.1f}".format), "against GRPO": own.apply(gap_text, axis=1)}
+            measure, of_task = SUITE[task].measure, table.loc[task]
+            columns = {
+                MEASURES[measure]: of_task["mean"].map("{:.1f}".format),
+                "against GRPO": of_task.apply(gap_text, axis=1),
+            }
             if measure != "accuracy":
                 columns["accuracy against GRPO"] = accuracy.loc[task].apply(gap_text, axis=1)
             parts.append(
-                pd.DataFrame(columns | {"seeds": own["seeds"]}).rename_axis(index=None, columns=task).to_string()
+                pd.DataFrame(columns | {"seeds": of_task["seeds"]}).rename_axis(index=None, columns=task).to_string()
             )
         legend = "Scores are on held-out prompts. Brackets hold paired 95% intervals over seeds."
         return "\n\n".join([*parts, legend + (f"\nThe picture is {self.picture}" if self.picture else "")])

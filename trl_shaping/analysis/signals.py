@@ -113,7 +113,8 @@ class StoredSignals:
         named = None if rule.get("is_exclusive") and "reward" not in self._settings.correctness else rule.get("reward")
         roles = roles_in_log(notes, weights)
         correctness = find_correctness(weights, roles, named, rule.get("threshold", DEFAULT_THRESHOLD))
-        if correctness and correctness.is_exclusive and not rule.get("is_exclusive"):  # the run did not take them so
+        # The run had no such rule, so it may not hold.
+        if correctness and correctness.is_exclusive and not rule.get("is_exclusive"):
             correctness = correctness if not correctness.is_ambiguous(self._by_function(weights)).any() else None
         scoring = Scoring(weights, notes["scale_rewards"], notes.get("normalizes", False), correctness)
         if is_correct_needed and scoring.correctness is None:
@@ -140,9 +141,11 @@ class StoredSignals:
             ids, keys = (self._batch.of_group(name, group) for name in ("answer_id", "answer_key"))
             if None in ids or None in keys:
                 texts, are_maths = self._batch.of_group("answer", group), self._notes["answers_are_maths"]
-                answers: list[Hashable] = [MathAnswer(own) if are_maths and own is not None else own for own in texts]
-                own_ids, keys = answer_ids_and_keys(answers, self._settings.by_value)
-                ids = own_ids if None in ids else ids
+                answers: list[Hashable] = [
+                    MathAnswer(text) if are_maths and text is not None else text for text in texts
+                ]
+                computed_ids, keys = answer_ids_and_keys(answers, self._settings.by_value)
+                ids = computed_ids if None in ids else ids
             self._known_answers[group] = ids, keys
         return self._known_answers[group]
 
@@ -158,8 +161,10 @@ class StoredSignals:
         return {"prompt": self._first("prompt", group), "answer": self._first("gold", group)}
 
     def _embeddings(self, stack: MethodStack, groups: list[int]) -> Tensor:
-        own, logged = stack.embedding_model, self._notes.get("embedding_model")
-        model = self._settings.embedding_model or (None if own in (DEFAULT_EMBEDDING_MODEL, logged) else own)
+        requested, logged = stack.embedding_model, self._notes.get("embedding_model")
+        model = self._settings.embedding_model or (
+            None if requested in (DEFAULT_EMBEDDING_MODEL, logged) else requested
+        )
         if model is not None and model != POLICY:
             return self._embedded(model, groups)
         products = [self._batch.of_group("embedding_products", group) for group in groups]

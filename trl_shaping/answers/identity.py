@@ -70,9 +70,9 @@ def answer_ids_and_keys(answers: Sequence[Hashable], by_value: bool) -> tuple[li
     texts = {answer.text for answer in answers if isinstance(answer, MathAnswer)}
     class_of = shared_grader.classes(texts) if by_value else {text: _spelt_class(text) for text in texts}
     classes = [class_of[answer.text] if isinstance(answer, MathAnswer) else answer for answer in answers]
-    ids = {own: number for number, own in enumerate(dict.fromkeys(classes))}
-    keys = {own: _key(own.name if isinstance(own, MathClass) else answer_as_text(own)) for own in ids}
-    return [ids[own] for own in classes], [keys[own] for own in classes]
+    ids = {kind: number for number, kind in enumerate(dict.fromkeys(classes))}
+    keys = {kind: _key(kind.name if isinstance(kind, MathClass) else answer_as_text(kind)) for kind in ids}
+    return [ids[kind] for kind in classes], [keys[kind] for kind in classes]
 
 
 def answer_as_text(answer: Hashable) -> str | None:

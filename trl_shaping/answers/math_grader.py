@@ -81,12 +81,12 @@ class MathGrader:
         leader_of = {}
         # Equality is not transitive (x=1, 1, y=1), so a fixed order keeps the rollouts' order out of the result.
         for answer in distinct:
-            own = self._fingerprints(answer)
-            near = (leader for leader, theirs in leaders.items() if _may_be_equal(own, theirs))
+            prints = self._fingerprints(answer)
+            near = (leader for leader, theirs in leaders.items() if _may_be_equal(prints, theirs))
             leader_of[answer] = next((leader for leader in near if self._compare(leader, answer, loaded)), answer)
             if leader_of[answer] == answer:
-                leaders[answer] = own
-        classes = {leader: MathClass(leader, _class_name(leader, own)) for leader, own in leaders.items()}
+                leaders[answer] = prints
+        classes = {leader: MathClass(leader, _class_name(leader, prints)) for leader, prints in leaders.items()}
         return {answer: classes[leader_of[text]] for answer, text in normal.items()}
 
     def _fingerprints(self, answer: str) -> list[Fingerprint]:
@@ -140,7 +140,7 @@ class MathGrader:
                     reply = self._process.ask(*request)
                     break
                 except WorkerDiedError:
-                    if attempt == _ATTEMPTS and self._process is None:  # it cannot even start
+                    if attempt == _ATTEMPTS and self._process is None:  # the worker cannot start
                         raise
                     reply = None
             if reply is None:
@@ -226,10 +226,10 @@ def _number_fingerprint(number: Fraction, is_rounded: bool) -> Fingerprint:
     return ("values n", 1e-4 if is_rounded else 1e-11, size, math.pi * (number < 0))
 
 
-def _may_be_equal(own: Sequence[Fingerprint], theirs: Sequence[Fingerprint]) -> bool:
+def _may_be_equal(ours: Sequence[Fingerprint], theirs: Sequence[Fingerprint]) -> bool:
     return any(
         one[0] == other[0] and all(abs(a - b) <= max(one[1], other[1]) for a, b in zip(one[2:], other[2:], strict=True))
-        for one in own
+        for one in ours
         for other in theirs
     )
 

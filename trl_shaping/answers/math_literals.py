@@ -109,7 +109,7 @@ def _compare_words(gold: str, answer: str) -> bool | None:
 def with_cases_apart(gold: str, answer: str) -> tuple[str, str]:
     """math-verify reads R as r. Where one of the two texts has both, the capital gets a name of its own."""
     letters = [{token for token in _TOKEN.findall(text) if len(token) == 1} for text in (gold, answer)]
-    both = {letter for own in letters for letter in own if letter.isupper() and letter.lower() in own}
+    both = {letter for of_text in letters for letter in of_text if letter.isupper() and letter.lower() in of_text}
 
     def renamed(text: str) -> str:
         return _TOKEN.sub(lambda token: rf"\text{{capital{token[0]}}}" if token[0] in both else token[0], text)

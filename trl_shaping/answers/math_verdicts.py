@@ -17,7 +17,7 @@ def grade_maths(
         questions: If given, the grading is strict: each word of an answer must be known.
     """
     read = {key: gold_math_answer(gold) for key, gold in {repr(gold): gold for gold in golds}.items()}
-    # Copies are read once, unless their parts come from more than their text.
+    # Equal texts are graded once, unless TRL's parsed message gave them different parts.
     distinct = {text: final_answer(text) for text in {text for text in completions if type(text) is str}}
     found = [distinct[text] if type(text) is str else final_answer(text) for text in completions]
     rows = list(zip(golds, (read[repr(gold)] for gold in golds), found, strict=True))

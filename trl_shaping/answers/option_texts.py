@@ -27,7 +27,7 @@ def without_option_texts(answer: str, prompt: Text | None) -> str:
     options, kept, position = _options(prompt_as_text(prompt)), [], 0
     while label := _LABEL_IN_ANSWER.search(text, position):
         start = label.end()
-        copied = next((len(own) for own in options.get(label[1], ()) if _stands_at(text, start, own)), 0)
+        copied = next((len(option) for option in options.get(label[1], ()) if _stands_at(text, start, option)), 0)
         kept += [text[position : label.start()], f"{label[1]}. ~" if copied else label[0]]
         position = start + copied
     return "".join([*kept, text[position:]])

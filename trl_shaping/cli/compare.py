@@ -41,8 +41,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     if shows_training:
         means = training_means(table.attrs["runs"])
         lines = [
-            [name, *(_number("{:.2f}", own[c].mean()) + _number(" ± {:.2f}", own[c].std()) for c in own)]
-            for name, own in means.groupby(level=0, sort=False)
+            [name, *(_number("{:.2f}", by_seed[c].mean()) + _number(" ± {:.2f}", by_seed[c].std()) for c in by_seed)]
+            for name, by_seed in means.groupby(level=0, sort=False)
         ]
         print(f"\nIn training, as means over the logged steps\n\n{_markdown([['Setting', *means], *lines])}")
     if plot:

@@ -23,8 +23,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         _copy(files, folder.expanduser())
         print(f"Copied {len(files)} files to {folder}")
         return
-    for _, own in groupby(files, key=lambda file: file.parent):
-        print(*filter(None, map(_entry, own)), sep="\n", end="\n\n")
+    for _, in_folder in groupby(files, key=lambda file: file.parent):
+        print(*filter(None, map(_entry, in_folder)), sep="\n", end="\n\n")
     print("To use them, run `trl-shaping recipes --copy configs`, and give one to its command as --config.")
 
 

@@ -60,8 +60,8 @@ def columns_of(results: Mapping[str, Any]) -> dict[tuple[str, str], Values]:
 def require_same_questions(results: Mapping[Any, Mapping[str, Any]]) -> None:
     """The keys of `results` are the names to show in an error."""
     first: dict[str, tuple[Any, list[tuple[str, str]]]] = {}
-    for name, own in results.items():
-        for task, questions in own["questions"].items():
+    for name, result in results.items():
+        for task, questions in result["questions"].items():
             asked = [(question["question"], question["gold"]) for question in questions]
             if first.setdefault(task, (name, asked))[1] != asked:
                 raise InputError(
@@ -69,15 +69,15 @@ def require_same_questions(results: Mapping[Any, Mapping[str, Any]]) -> None:
                 )
 
 
-def summarise(own: Mapping[int, Values], baseline: Mapping[int, Values] | None = None) -> Summary:
+def summarise(setting: Mapping[int, Values], baseline: Mapping[int, Values] | None = None) -> Summary:
     """Both mappings have seeds as keys. The difference is over the seeds that both have."""
-    scores = {seed: _score(values) for seed, values in own.items()}
+    scores = {seed: _score(values) for seed, values in setting.items()}
     spread = float(np.std(list(scores.values()), ddof=1)) if len(scores) > 1 else None
     summary = Summary(fmean(scores.values()), len(scores), spread)
-    seeds = sorted(own.keys() & (baseline or {}).keys())
+    seeds = sorted(setting.keys() & (baseline or {}).keys())
     if baseline is None or not seeds:
         return summary
-    by_seed = [[ours - theirs for ours, theirs in zip(own[seed], baseline[seed], strict=True)] for seed in seeds]
+    by_seed = [[ours - theirs for ours, theirs in zip(setting[seed], baseline[seed], strict=True)] for seed in seeds]
     gaps = list(map(_score, by_seed))
     over_seeds = None
     if len(gaps) > 1:

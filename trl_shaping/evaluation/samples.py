@@ -14,7 +14,7 @@ from .._utils.errors import InputError
 from ..answers.transcript import Text, rebuild_completion
 from ..runs.journal import Journal
 from ..sampling import LocalModel, Request
-from ..tasks.layouts import Layout, matchable, own_rows, questions_in
+from ..tasks.layouts import Layout, matchable, questions_in, user_rows
 from ..tasks.prompts import PromptStyle, question_of
 from ..tasks.roles import has_questions, mapped_names
 from ..tasks.sources import existing, read_file
@@ -66,7 +66,7 @@ def sample(model: LocalModel, questions: Sequence[Question], count: int, file: P
     return [[(record["completion"], record["finish_reason"]) for record in row] for row in records]
 
 
-def read_own_task(file: str, column: str | None, layout: Layout) -> tuple[Dataset, list[Texts]]:
+def read_user_task(file: str, column: str | None, layout: Layout) -> tuple[Dataset, list[Texts]]:
     """The rows and the completions of a file that is its own task."""
     table = _read(file, layout)
     column = text_column(table, column, COMPLETION_COLUMNS)
@@ -76,7 +76,7 @@ def read_own_task(file: str, column: str | None, layout: Layout) -> tuple[Datase
     texts = texts_in(table, column, COMPLETION_COLUMNS)
     if not all(texts):
         raise table.error(texts.index([]), "there is no completion")
-    return own_rows(table, layout, PromptStyle(), used_elsewhere=[column]), texts
+    return user_rows(table, layout, PromptStyle(), used_elsewhere=[column]), texts
 
 
 def merge_samples(asked: Sequence[Question], texts: Sequence[Texts]) -> tuple[list[Question], list[Texts]]:

@@ -18,7 +18,7 @@ from ..tasks.texts import Texts
 from ..tasks.worked import GENERATED
 from .grading import GRADERS, check_golds, grader_for
 from .reward_grading import RewardGrader
-from .samples import Question, merge_samples, questions_of, read_for, read_own_task
+from .samples import Question, merge_samples, questions_of, read_for, read_user_task
 
 _PAPERS_SAMPLES = {"aime24": 32, "aime25": 32, "amc": 32}  # the VANE paper's Avg@32
 
@@ -63,31 +63,37 @@ def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
     options = {key: value for key, value in defaults.items() if key != "path" or takes_path} | given
     for key in given:
         require_known(f"setting of {name}:", key, [*(field.name for field in fields(Entry)), *OPTIONS])
-    own = Entry(**{field.name: options.pop(field.name) for field in fields(Entry) if field.name in options})
-    reward = None if own.grader in (None, *GRADERS) else RewardGrader(own.grader, own.correct_threshold)
-    own.completions, texts = own.completions and str(own.completions), None
-    if own.completions == name:
-        rows, texts = read_own_task(name, own.column, call_with(f"'{name}'", Layout, options))
+    parsed = Entry(**{field.name: options.pop(field.name) for field in fields(Entry) if field.name in options})
+    reward = None if parsed.grader in (None, *GRADERS) else RewardGrader(parsed.grader, parsed.correct_threshold)
+    parsed.completions, texts = parsed.completions and str(parsed.completions), None
+    if parsed.completions == name:
+        rows, texts = read_user_task(name, parsed.column, call_with(f"'{name}'", Layout, options))
     else:
-        rows = load_task(name, own.split, own.path, **options)
+        rows = load_task(name, parsed.split, parsed.path, **options)
     questions, samples = questions_of(rows, keeps_rows=reward is not None), None
     if reward is not None:
         reward.check(rows)
-    grader = reward or _built_in_grader(name, own.grader, rows)
-    if own.strict and grader != "math" and "strict" in given:
+    grader = reward or _built_in_grader(name, parsed.grader, rows)
+    if parsed.strict and grader != "math" and "strict" in given:
         raise InputError(f"strict is a setting of the math grader, which '{name}' does not use.")
     if texts is not None:
         questions, samples = merge_samples(questions, texts)
 
     order = list(range(len(questions)))
     random.Random(0).shuffle(order)
-    kept = sorted(order[: own.max_questions])
+    kept = sorted(order[: parsed.max_questions])
     questions, samples = [questions[i] for i in kept], samples and [samples[i] for i in kept]
-    if own.completions and samples is None:
-        samples = read_for(questions, own.completions, own.column)
-    label = str(own.label or (Path(name).stem if is_file_name(name) else name))
+    if parsed.completions and samples is None:
+        samples = read_for(questions, parsed.completions, parsed.column)
+    label = str(parsed.label or (Path(name).stem if is_file_name(name) else name))
     return EvalTask(
-        label, grader, questions, own.num_samples or _PAPERS_SAMPLES.get(name, 1), own.completions, samples, own.strict
+        label,
+        grader,
+        questions,
+        parsed.num_samples or _PAPERS_SAMPLES.get(name, 1),
+        parsed.completions,
+        samples,
+        parsed.strict,
     )
 
 

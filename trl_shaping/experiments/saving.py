@@ -19,21 +19,21 @@ def require_room(trainer: Trainer) -> None:
     if trainer.args.should_save:
         run, weights = Path(trainer.args.output_dir), trainer.model.parameters()
         remove_unfinished(run)
-        require_writable(run, sum(own.numel() * own.element_size() for own in weights if own.requires_grad))
+        require_writable(run, sum(weight.numel() * weight.element_size() for weight in weights if weight.requires_grad))
 
 
 def save_whole_model(trainer: Trainer) -> None:
     """Every rank must call this."""
     run, args = Path(trainer.args.output_dir), trainer.args
-    with files_written_whole(run) if args.should_save else nullcontext() as own:
-        first = gather([own])[0]
+    with files_written_whole(run) if args.should_save else nullcontext() as staging:
+        first = gather([staging])[0]
         with saving_whole(trainer), replaced(trainer, push_to_hub=_nothing):
-            trainer.save_model(str(own or first))
+            trainer.save_model(str(staging or first))
         trainer.accelerator.wait_for_everyone()
-        if own:
-            trainer.state.save_to_json(own / STATE_FILE)
+        if staging:
+            trainer.state.save_to_json(staging / STATE_FILE)
             is_base = run.resolve() == Path(trainer.model.config.name_or_path).resolve()
-            _remove_older_model(run, keeps_base=is_base and not holds(own, _MODEL_FILES))
+            _remove_older_model(run, keeps_base=is_base and not holds(staging, _MODEL_FILES))
     if args.should_save:
         mark_current(run)
     trainer.accelerator.wait_for_everyone()

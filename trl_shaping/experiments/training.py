@@ -71,7 +71,7 @@ def shaping_inputs(
     """A trainer's methods, rewards and data, checked against each other. The rewards' weights go into `args`."""
     methods = [configured_method(entry, args) for entry in shaping.method]
     rewards = [build_reward(entry) for entry in shaping.reward_funcs]
-    if not rewards and not MethodStack(methods).makes_own_rewards:
+    if not rewards and not MethodStack(methods).needs_no_reward:
         raise InputError("reward_funcs is not set.")
     weights = entry_weights(rewards)
     if weights and args.reward_weights:

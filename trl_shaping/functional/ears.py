@@ -115,9 +115,9 @@ def _weights(uncertainty: Tensor, alpha: float, scored: Tensor | None) -> Tensor
     if scored is None:
         scored = torch.ones_like(uncertainty, dtype=torch.bool)
     uncertainty = checked_signal("uncertainty", uncertainty, scored)
-    own, other, other_scored = uncertainty[:, :, None], uncertainty[:, None, :], scored[:, None, :]
-    above = ((other > own) & other_scored).sum(-1)
-    tied = ((other == own) & other_scored).sum(-1) - 1
+    each, other, other_scored = uncertainty[:, :, None], uncertainty[:, None, :], scored[:, None, :]
+    above = ((other > each) & other_scored).sum(-1)
+    tied = ((other == each) & other_scored).sum(-1) - 1
     rank = widen(above) + widen(tied) / 2
     return (-alpha * rank).masked_fill(~scored, -torch.inf).softmax(-1).where(scored, 0)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .._utils.errors import require_known
 
-EPSILON = 1e-4  # TRL's
+EPSILON = 1e-4  # TRL's epsilon, added to a group's std
 # TRL sums rewards in float32, so equal totals that are reached differently can be a few steps of it apart.
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
 

@@ -45,7 +45,7 @@ class Explore(ShapingMethod):
     def _term(self, groups: Groups) -> Tensor:
         ids, right = groups.require("answer_ids"), groups.right
         same = ids[:, :, None] == ids[:, None, :]
-        wrong_copies, right_copies = (((same & own[:, None, :]).sum(2) - 1) * own for own in (groups.wrong, right))
+        wrong_copies, right_copies = (((same & kind[:, None, :]).sum(2) - 1) * kind for kind in (groups.wrong, right))
         usual = right_copies.sum(1, keepdim=True) / right.sum(1, keepdim=True)
         term = self.penalty * wrong_copies + self.variety * (right_copies - usual).where(right, 0)
         return term / groups.scored.sum(1, keepdim=True).clamp(min=1)

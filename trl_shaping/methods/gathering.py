@@ -160,8 +160,8 @@ def _tie_copies(values: Tensor, fingerprints: Tensor) -> Tensor:
 def _gather_answers(answers: list[Hashable], shape: torch.Size, wanted: Tensor, by_value: bool) -> Tensor:
     """[2, groups, group_size]: ids and keys. One rank decides each group, since a comparison can time out on one."""
     size = shape[1]
-    own_groups = wanted.nonzero()[rank() :: world_size(), 0].tolist()
-    decided = [(g, answer_ids_and_keys(answers[g * size : (g + 1) * size], by_value)) for g in own_groups]
+    local_groups = wanted.nonzero()[rank() :: world_size(), 0].tolist()
+    decided = [(g, answer_ids_and_keys(answers[g * size : (g + 1) * size], by_value)) for g in local_groups]
     ids_and_keys = torch.zeros(2, *shape, dtype=torch.long)
     for group, values in gather(decided):
         ids_and_keys[:, group] = torch.tensor(values)

@@ -158,5 +158,5 @@ def chosen_groups(batches: Sequence[Groups], numbers: Sequence[int]) -> Groups:
             return [joined[number] for number in numbers]
         return first
 
-    names = [own.name for own in fields(Groups) if own.name not in ("metrics", "columns")]
+    names = [declared.name for declared in fields(Groups) if declared.name not in ("metrics", "columns")]
     return Groups(**{name: chosen([getattr(batch, name) for batch in batches]) for name in names})

@@ -14,9 +14,9 @@ from .hooks import overrides
 class LiveTokens(ShapingMethod):
     """Keeps the size of the step as more groups come to have equal rewards (TRL issue 6367).
 
-    A · (all tokens / the tokens of groups with an advantage), so that dead groups do not shrink the step.
+    A · (all tokens / the tokens of groups with an advantage), so that groups with none do not shrink the step.
 
-    That equals leaving dead groups out of the denominator of the "dapo" loss. A batch with no live token stays 0.
+    That equals leaving those groups out of the denominator of the "dapo" loss. A batch with no live token stays 0.
     """
 
     needs = ("lengths",)

@@ -43,6 +43,7 @@ class PassAtK(ShapingMethod):
     def compute_advantages(self, groups: Groups) -> Tensor:
         right, wrong = (side.sum(1, keepdim=True).double() for side in (groups.right, groups.wrong))
         drawn = torch.arange(self.k)
-        all_miss = ((wrong - drawn) / (right + wrong - drawn)).prod(1, keepdim=True)  # 1 - R
+        # The chance that k samples are all wrong.
+        all_miss = ((wrong - drawn) / (right + wrong - drawn)).prod(1, keepdim=True)
         advantages = (all_miss / (1 - all_miss)).sqrt() * (groups.right.double() - groups.wrong * right / wrong)
         return advantages.where((right > 0) & (wrong >= self.k), 0).float()

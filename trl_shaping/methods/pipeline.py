@@ -71,7 +71,8 @@ def shape(
     if stack.reward_shapers or not torch.equal(shaped.rewards.nan_to_num(), groups.rewards.nan_to_num()):
         log_reward_shaping(groups, shaped.rewards)
     trained = shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages
-    if (stack.methods or call) and not (stack.token_method and groups.is_training):  # which logs them over tokens
+    # With a per-token method, the changes are logged over tokens.
+    if (stack.methods or call) and not (stack.token_method and groups.is_training):
         log_changes(groups, trained)
     groups.log("shaping/k_eff", answer_spread(replace(groups, rewards=shaped.rewards), shaped.advantages))
     groups.log("shaping/max_advantage", trained.abs().max())

@@ -50,7 +50,9 @@ class PODS(ShapingMethod):
         """Copies of a text are numbered, so that every rollout has the same chance."""
         if groups.texts is None:
             return torch.zeros_like(groups.rewards)
-        checksums = torch.tensor([[zlib.crc32(text.encode(errors="replace")) for text in own] for own in groups.texts])
+        checksums = torch.tensor(
+            [[zlib.crc32(text.encode(errors="replace")) for text in texts] for texts in groups.texts]
+        )
         copy_numbers = (checksums[:, :, None] == checksums[:, None, :]).tril().sum(2)
         lots = zip(checksums.flatten().tolist(), copy_numbers.flatten().tolist(), strict=True)
         return torch.tensor([hash((groups.step, *lot)) for lot in lots]).view_as(checksums)

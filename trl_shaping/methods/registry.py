@@ -98,14 +98,16 @@ def config_settings(kind: Any, config: object) -> dict[str, Any]:
     """The settings of EARS or VANE that the config's `ears_*` or `vane_*` keys change from their defaults."""
     if kind is not EARS and kind is not VANE:
         return {}
-    values = {own: getattr(config, f"{_name_of(kind)}_{own.name}", own.default) for own in fields(kind)}
-    return {own.name: value for own, value in values.items() if value != own.default}
+    values = {
+        declared: getattr(config, f"{_name_of(kind)}_{declared.name}", declared.default) for declared in fields(kind)
+    }
+    return {declared.name: value for declared, value in values.items() if value != declared.default}
 
 
 def describe(method: ShapingMethod) -> dict[str, Any]:
     """The name and settings to store. A setting that is an object, such as an embedder, is given by its type's name."""
     settings: dict[str, Any] = (
-        {own.name: getattr(method, own.name) for own in fields(method)} if is_dataclass(method) else {}
+        {declared.name: getattr(method, declared.name) for declared in fields(method)} if is_dataclass(method) else {}
     )
     plain = {k: v if isinstance(v, str | int | float | None) else f"<{type(v).__name__}>" for k, v in settings.items()}
     limit = {"sources": sorted(sources)} if (sources := sources_of(method)) else {}
@@ -117,7 +119,7 @@ def rebuild(descriptions: Sequence[Mapping[str, Any]]) -> list[ShapingMethod] | 
     if not all(description["name"] in BY_NAME for description in descriptions):
         return None
     of_the_machine = ("embedding_device", "embedding_dtype")
-    return [build_method({k: v for k, v in own.items() if k not in of_the_machine}) for own in descriptions]
+    return [build_method({k: v for k, v in entry.items() if k not in of_the_machine}) for entry in descriptions]
 
 
 def _name_of(kind: type) -> str:

@@ -67,7 +67,9 @@ class Scoring:
     correctness_needed_by: str | None = None
 
     def by_function(self, rewards_per_func: Tensor, group_size: int) -> dict[str, Tensor]:
-        return {name: own.reshape(-1, group_size) for name, own in zip(self.weights, rewards_per_func.T, strict=True)}
+        return {
+            name: column.reshape(-1, group_size) for name, column in zip(self.weights, rewards_per_func.T, strict=True)
+        }
 
     def total(self, by_function: Mapping[str, Tensor]) -> Tensor:
         """The weighted sum, as TRL logs it."""

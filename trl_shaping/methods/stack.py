@@ -61,15 +61,15 @@ class MethodStack:
         return [method for method in self.methods if overrides(method, hook)]
 
     @property
-    def makes_own_rewards(self) -> bool:
+    def needs_no_reward(self) -> bool:
         """Whether the run can do without a reward function."""
         return TEACHER in self.needs or any(not method.reads_rewards for method in self.reward_shapers)
 
-    def load_embedder(self, own_device: torch.device | None) -> Embedder | None:
+    def load_embedder(self, rank_device: torch.device | None) -> Embedder | None:
         """None if no method needs embeddings, or if they are the policy's."""
         if self.embedding_model in (None, POLICY):
             return None
-        return as_embedder(self.embedding_model, self._embedding_device or own_device, self._embedding_dtype)
+        return as_embedder(self.embedding_model, self._embedding_device or rank_device, self._embedding_dtype)
 
     def needs_at(self, step: int, total_steps: int) -> frozenset[str]:
         acting = [method for method in self.methods if not method._needs_nothing_at(step, total_steps)]

@@ -90,7 +90,7 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         self._description = Description(teachers, args.input_template, min(filter(None, limits), default=None))
         self._description.write_into(model.config, tokenizer.pad_token_id)
         self._encode = InputEncoder(tokenizer, args.input_template, self._description.max_length)
-        self._own_metrics = compute_metrics
+        self._user_metrics = compute_metrics
 
         super().__init__(
             model=model,
@@ -189,7 +189,7 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
     def _head_metrics(self, output: EvalPrediction) -> dict[str, float]:
         predictions, scores = torch.as_tensor(output.predictions), torch.as_tensor(output.label_ids)
         metrics = head_metrics(predictions, scores, self._train_means, self.teachers)
-        return metrics | (self._own_metrics(output) if self._own_metrics else {})
+        return metrics | (self._user_metrics(output) if self._user_metrics else {})
 
 
 def _collate(rows: list[dict[str, Any]], pad_token_id: int) -> dict[str, Tensor]:

@@ -81,7 +81,8 @@ class GatedProcessReward:
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> list[float | None]:
         trainer = calling_trainer(kwargs)
-        self._load(trainer.accelerator.device if trainer else None)  # now, so that a fault shows in the first step
+        # Loaded now, so that a fault shows in the first step.
+        self._load(trainer.accelerator.device if trainer else None)
         texts = completion_texts(prompts, completions, **kwargs)
         verdicts: Sequence[float | None] = [self._gate_threshold] * len(texts)
         for gate in self.base_rewards:
@@ -104,7 +105,8 @@ class GatedProcessReward:
         """[rows, heads], with no gate. It takes prompts or bare questions, and completions or bare traces."""
         model, encode = self._load(None)
         rows = list(map(tuple, encode(questions, traces)))
-        distinct = sorted(dict.fromkeys(rows), key=len, reverse=True)  # little padding, and copies tie exactly
+        # Sorted, for little padding; distinct, so that equal traces tie exactly.
+        distinct = sorted(dict.fromkeys(rows), key=len, reverse=True)
         scores: dict[tuple[int, ...], Tensor] = {}
         for start in range(0, len(distinct), self._batch_size):
             batch = distinct[start : start + self._batch_size]

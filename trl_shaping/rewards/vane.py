@@ -62,7 +62,7 @@ class VANEReward:
         self.num_generations = num_generations
         self.answer_extractor = answer_kind(self.base_rewards) if answer_extractor == "auto" else answer_extractor
         self.method: VANE = call_with("VANEReward", VANE, settings)
-        self._has_own_embedding_model = "embedding_model" in settings
+        self._names_embedding_model = "embedding_model" in settings
         self._embedder: Embedder | None = None
         self._check()
         self.__name__ = "vane_" + "+".join(map(reward_name, self.base_rewards))
@@ -121,7 +121,7 @@ class VANEReward:
 
     def _embedding_model(self) -> str | Embedder:
         model = self.method.embedding_model
-        if not self._has_own_embedding_model:
+        if not self._names_embedding_model:
             model = os.environ.get(EMBEDDING_MODEL_VARIABLE) or model
         if model == POLICY:
             raise InputError('A reward function cannot run the policy. For embedding_model="policy", use VANETrainer.')

@@ -92,7 +92,7 @@ def read_plan(
 def _seeds(sweep: dict[str, Any], layers: list[dict[str, Any]], overrides: dict[str, Any], is_flag: bool) -> list[int]:
     """A seed that is given anywhere is used, or the sweep is refused. `is_flag` says that `seeds` is not the file's."""
     command = _command([*layers, overrides])
-    of_cell, overriding = (_training_settings(own, command).get("seed") for own in (layers, [overrides]))
+    of_cell, overriding = (_training_settings(given, command).get("seed") for given in (layers, [overrides]))
     if overriding is not None and is_flag:
         raise InputError("Give the seeds either as seeds, or as seed in set.")
     if of_cell is not None and overriding is None and "seeds" in sweep and not is_flag:
@@ -123,7 +123,8 @@ def _resolved(sweep: dict[str, Any], source: str, folder: Path, extending: tuple
         raise InputError(f"'{path}' extends itself.")
     parent = _resolved(read_config(path), f"'{path}'", path.parent, (*extending, path.resolve()))
     options = {
-        axis: parent["options"].get(axis, {}) | inline_mapping(axis, own) for axis, own in sweep["options"].items()
+        axis: parent["options"].get(axis, {}) | inline_mapping(axis, values)
+        for axis, values in sweep["options"].items()
     }
     sweep["options"] = options
     return parent | sweep | {key: parent[key] | sweep[key] for key in _MAPPINGS}

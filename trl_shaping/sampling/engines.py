@@ -20,7 +20,7 @@ class Sampling(NamedTuple):
     end_ids: list[int]
     window: int | None
 
-    def room(self, prompt: list[int]) -> int:
+    def token_limit(self, prompt: list[int]) -> int:
         """The most new tokens that this prompt can have. Every engine keeps to it."""
         if self.window and len(prompt) >= self.window:
             raise InputError(f"A prompt has {len(prompt)} tokens, but the model's window is {self.window}.")
@@ -39,11 +39,11 @@ class TransformersEngine:
 
     def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:
         """A batch stops when its longest prompt fills the window, and the rows that still have room then go on."""
-        results, rooms = [Generated([], False) for _ in prompts], list(map(sampling.room, prompts))
+        results, token_limits = [Generated([], False) for _ in prompts], list(map(sampling.token_limit, prompts))
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(seeds[0])
-            while going := [i for i, row in enumerate(results) if not row.has_ended and len(row.ids) < rooms[i]]:
-                count = min(rooms[i] - len(results[i].ids) for i in going)
+            while going := [i for i, row in enumerate(results) if not row.has_ended and len(row.ids) < token_limits[i]]:
+                count = min(token_limits[i] - len(results[i].ids) for i in going)
                 more = self._continued([prompts[i] + results[i].ids for i in going], sampling, count)
                 for i, row in zip(going, more, strict=True):
                     results[i] = Generated(results[i].ids + row.ids, row.has_ended)
@@ -89,7 +89,7 @@ class VLLMEngine:
         shared = {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop_token_ids": sampling.end_ids}
         # A seed each, since equal prompts with one seed would give equal samples.
         settings = [
-            self._vllm.SamplingParams(max_tokens=sampling.room(prompt), seed=seed, **shared)
+            self._vllm.SamplingParams(max_tokens=sampling.token_limit(prompt), seed=seed, **shared)
             for prompt, seed in zip(prompts, seeds, strict=True)
         ]
         outputs = self._llm.generate(

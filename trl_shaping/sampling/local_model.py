@@ -73,8 +73,8 @@ class LocalModel:
     @property
     def settings(self) -> dict[str, Any]:
         """What a finished completion depends on."""
-        own = {name: getattr(self, name) for name in ("model_name_or_path", "temperature", "top_p", "seed")}
-        return own | {"weights_fingerprint": weights_fingerprint(self.model_name_or_path)}
+        plain = {name: getattr(self, name) for name in ("model_name_or_path", "temperature", "top_p", "seed")}
+        return plain | {"weights_fingerprint": weights_fingerprint(self.model_name_or_path)}
 
     def prepare(self) -> None:
         """Finds a wrong name early. The weights wait until they are needed."""
@@ -107,8 +107,8 @@ class LocalModel:
     def token_limits(self, requests: Sequence[Request]) -> dict[str, Any]:
         """The window, and the least and the most new tokens that it and `max_new_tokens` leave these requests."""
         sampling, prompts = self._sampling(requests), {repr(request.prompt): request.prompt for request in requests}
-        rooms = [sampling.room(self._encode(prompt)) for prompt in prompts.values()]
-        return {"window": sampling.window, "least": min(rooms), "most": max(rooms)}
+        limits = [sampling.token_limit(self._encode(prompt)) for prompt in prompts.values()]
+        return {"window": sampling.window, "least": min(limits), "most": max(limits)}
 
     def _sampling(self, requests: Sequence[Request]) -> Sampling:
         self.prepare()

@@ -53,7 +53,7 @@ class VLLMServerEngine:
         choice = self._client.completions.create(
             model=self._name,
             prompt=prompt,
-            max_tokens=sampling.room(prompt),
+            max_tokens=sampling.token_limit(prompt),
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             seed=seed,

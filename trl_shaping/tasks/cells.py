@@ -17,7 +17,7 @@ from .table import NumberCell, check_limits
 _SPREADSHEET_ERROR = re.compile(r"#(?:NAME\?|VALUE!|REF!|DIV/0!|ERROR!)")
 # "A.D. 100", "1.5", "1:2" and "(1) and (2)" must not pass for labelled options.
 _LABEL_MARK = r"[)\]）、．：] *|[.:] +|(?<=[A-Z])[.:](?![A-Z]\b)"
-_OWN_LABEL = re.compile(
+_OPTION_LABEL = re.compile(
     rf"[(\[（]?([A-Za-z]|\d\d?) ?(?:{_LABEL_MARK})(?!only\b|and\b|or\b|[(（]\w[)）]| )(.+)", re.DOTALL
 )
 _CHAT_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](?:role|content)["']|\{\s*["']input["']\s*:\s*\[\s*\{""")
@@ -99,10 +99,10 @@ def options_of(*cells: Any) -> Options:
     if len(values) == 1 or len(values) > len(string.ascii_uppercase):
         raise InputError(f"there must be 2 to 26 options, but there are {len(values)}")
     texts = [text_of(value, f"option {string.ascii_uppercase[i]}") for i, value in enumerate(values)]
-    own = [_OWN_LABEL.fullmatch(text) for text in texts]
-    marks = [match[1].upper() if match else None for match in own]
-    is_labelled = marks in (list(string.ascii_uppercase[: len(own)]), [str(i + 1) for i in range(len(own))])
-    bare = [match[2] for match in own if match] if is_labelled else texts
+    matches = [_OPTION_LABEL.fullmatch(text) for text in texts]
+    marks = [match[1].upper() if match else None for match in matches]
+    is_labelled = marks in (list(string.ascii_uppercase[: len(matches)]), [str(i + 1) for i in range(len(matches))])
+    bare = [match[2] for match in matches if match] if is_labelled else texts
     return Options(bare, labels and [str(label) for label in labels[: len(texts)]], texts)
 
 

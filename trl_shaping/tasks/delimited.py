@@ -86,7 +86,7 @@ def _cleaned(cell: str) -> str:
 
 @contextmanager
 def _field_limit() -> Iterator[None]:
-    before = csv.field_size_limit(MAX_FIELD_CHARACTERS)  # it is global
+    before = csv.field_size_limit(MAX_FIELD_CHARACTERS)  # the csv module's limit is global
     try:
         yield
     finally:

@@ -117,7 +117,9 @@ def _by_letter(gold: Any, options: Options) -> set[int]:
 def _by_text(gold: Any, options: Options) -> set[int]:
     whole = [] if isinstance(gold, list | Mapping) else [text_of(gold, "answer")]
     spellings = (options.texts, options.as_written or ())
-    return next(filter(None, (_positions(wanted, own) for own in spellings for wanted in (whole, _parts(gold)))), set())
+    return next(
+        filter(None, (_positions(wanted, spelled) for spelled in spellings for wanted in (whole, _parts(gold)))), set()
+    )
 
 
 def _by_index(first: int) -> Callable[[Any, Options], set[int]]:

@@ -34,7 +34,7 @@ class Layout:
             require_known("decimal mark", self.decimal, (".", ","))
 
 
-def own_rows(table: Table, layout: Layout, style: PromptStyle, used_elsewhere: Collection[str] = ()) -> Dataset:
+def user_rows(table: Table, layout: Layout, style: PromptStyle, used_elsewhere: Collection[str] = ()) -> Dataset:
     """The other columns are kept, for rewards that need them. A long one that is not `used_elsewhere` is warned of."""
     roles, options, shuffled_golds = _roles_and_options(table, layout.columns)
     has_one_answer = bool(shuffled_golds) and all(len(gold) == 1 for gold in shuffled_golds)
@@ -55,7 +55,8 @@ def own_rows(table: Table, layout: Layout, style: PromptStyle, used_elsewhere: C
         columns["reasoning"] = list(
             table.read(lambda cell: None if is_blank(cell) else text_of(cell, "reasoning"), roles.reasoning)
         )
-    if any(len(row.texts) > len(TEN_OPTIONS) for row in options):  # or the reward would overlook a wrong K
+    # By default the reward reads A to J, and would overlook a wrong K.
+    if any(len(row.texts) > len(TEN_OPTIONS) for row in options):
         columns["letters"] = ["ABCDEFGHIJKLMNOPQRSTUVWXYZ"] * len(table)
     return table.dataset(columns, renamed=roles.columns)
 
@@ -98,7 +99,8 @@ def _roles_and_options(table: Table, columns: ColumnMapping | None) -> tuple[Rol
     if roles.prompt and options:
         prompts = list(table.read(prompt_of, roles.prompt))
         shown = (text in prompt for prompt, row in zip(prompts, options, strict=True) for text in row.texts)
-        if all(isinstance(prompt, str) for prompt in prompts) and not all(shown):  # it is only the question
+        # The prompt column holds only the question.
+        if all(isinstance(prompt, str) for prompt in prompts) and not all(shown):
             roles = replace(roles, prompt=None, question=roles.prompt)
     if roles.prompt and golds:  # a ready prompt has its own order of the options, if it has any
         return replace(roles, distractors=()), [], []

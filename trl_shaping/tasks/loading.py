@@ -10,7 +10,7 @@ from datasets import Dataset, concatenate_datasets
 from .._utils.errors import InputError, require_known, suggest
 from .._utils.names import named_parameters
 from .catalogue import TASKS
-from .layouts import Layout, own_rows
+from .layouts import Layout, user_rows
 from .prompts import PromptStyle
 from .roles import mapped_names
 from .rows import require_split
@@ -54,17 +54,17 @@ def load_task(task: str | Path, split: str | None = None, path: str | Path | Non
         return _load_known(task, split, None if path is None else existing(path), options)
     if path is not None:
         raise InputError(f"Only a known task takes a path, and '{task}' is not one. {suggest(task, TASKS)}")
-    return _load_own(task, split or "train", options)
+    return _load_user_data(task, split or "train", options)
 
 
 def _load_known(name: str, split: str | None, path: Path | None, options: dict[str, Any]) -> Dataset:
     task = TASKS[name]
-    own = [option for option in _OF_KNOWN_TASKS if option in named_parameters(task.read)]
+    accepted = [option for option in _OF_KNOWN_TASKS if option in named_parameters(task.read)]
     for option in options:
-        require_known(f"{name} option", option, [*_STYLE, *own])
+        require_known(f"{name} option", option, [*_STYLE, *accepted])
     style, split = PromptStyle(**_among(options, _STYLE)), split or next(iter(task.sizes))
     require_split(name, split, task.sizes)
-    items = task.items(name, split, path, **_among(options, own))
+    items = task.items(name, split, path, **_among(options, accepted))
     if not items:
         raise InputError(f"The {split} split of {name} has no rows in '{path}'.")
     columns: dict[str, list[Any]] = {
@@ -76,7 +76,7 @@ def _load_known(name: str, split: str | None, path: Path | None, options: dict[s
     return Dataset.from_dict(columns)
 
 
-def _load_own(source: str, split: str, options: dict[str, Any]) -> Dataset:
+def _load_user_data(source: str, split: str, options: dict[str, Any]) -> Dataset:
     is_file = is_file_name(source)
     if not (is_file or "/" in source or Path(source).is_dir()):
         raise InputError(f"Unknown task '{source}', and there is no such file. {suggest(source, TASKS)}")
@@ -89,7 +89,7 @@ def _load_own(source: str, split: str, options: dict[str, Any]) -> Dataset:
     else:
         tables = read_hub(source, split, options.get("config"), **reading)
     try:
-        return concatenate_datasets([own_rows(table, layout, style) for table in tables])
+        return concatenate_datasets([user_rows(table, layout, style) for table in tables])
     except InputError:
         raise
     except ValueError as error:

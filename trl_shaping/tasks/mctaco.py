@@ -14,7 +14,7 @@ from .rows import Item, choice_item
 # The Hub's copy is a loading script, which `datasets` no longer runs.
 SOURCE = "https://raw.githubusercontent.com/CogComp/MCTACO/0ba9b790ad5a87ab3eef0f0cb7819408192f9729/dataset"
 FILES = ("dev_3783.tsv", "test_9442.tsv")
-_TEST_SHARE = 455 / 2455  # the EARS paper's
+_TEST_SHARE = 455 / 2455  # as in the EARS paper
 
 _Candidates = list[tuple[str, bool]]
 

@@ -96,7 +96,7 @@ class Table:
                 raise self.error(index, str(error)) from None
 
     def with_column(self, name: str, values: list[Any]) -> "Table":
-        columns = {name: values} | {own: list(self.column(own)) for own in self.names}
+        columns = {name: values} | {other: list(self.column(other)) for other in self.names}
         return Table(self.source, columns, self._lines, self.delimiter)
 
     def error(self, index: int, cause: str) -> InputError:

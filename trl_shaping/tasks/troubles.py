@@ -74,7 +74,7 @@ class SuiteTask:
 
     def reward(self, prompt: str, text: str) -> float:
         numbers = str(self.answer(text)).split()
-        return float(all(own in self.right[word] for word, own in zip(_words(prompt), numbers, strict=False)))
+        return float(all(number in self.right[word] for word, number in zip(_words(prompt), numbers, strict=False)))
 
     def is_sound(self, prompt: str, text: str) -> bool:
         return self.reward(prompt, text) == 1

@@ -19,7 +19,8 @@ logger = logging.getLogger(__name__)
 
 def read_workbook(path: Path, source: str, header_names: Collection[str]) -> Table:
     """The one visible sheet that has a header with any of `header_names`. A formula gives its saved result."""
-    with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):  # about styles
+    # openpyxl warns about styles, which we do not read.
+    with path.open("rb") as file, warnings.catch_warnings(action="ignore", category=UserWarning):
         try:
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]

@@ -8,7 +8,7 @@ from .rows import Item
 GENERATED = ("number_sets", "number_sets_hard", "sums")
 MISS_RATE = 0.4  # how often a careless trace overlooks a correct option, or a sum's last term
 SLIP_RATE = 0.1  # how often one of its additions is off by one
-_TRACES_A_SUM = 16  # with one, a model learns each question's slips by heart
+_TRACES_A_SUM = 16  # with one trace a question, a model learns its mistakes by heart
 
 
 def careless_items(task: str, rng: random.Random) -> list[Item]:

@@ -14,9 +14,9 @@ _SHARED_KEYS = ("ears_", "vane_", "answer_extractor", "correctness_reward", "cor
 _WithMethodKeys: Any = make_dataclass(
     "_WithMethodKeys",
     [
-        (own.name, own.type, setting(own.default, own.metadata["help"]))
-        for own in fields(AllMethodsConfig)
-        if own.name.startswith(_SHARED_KEYS)
+        (declared.name, declared.type, setting(declared.default, declared.metadata["help"]))
+        for declared in fields(AllMethodsConfig)
+        if declared.name.startswith(_SHARED_KEYS)
     ],
     bases=(async_trl().AsyncGRPOConfig,),
 )

@@ -97,19 +97,23 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         per_function = await super()._calculate_rewards(
             replace(group, reward_kwargs={**group.reward_kwargs, EXACT_TEXT: batch.exact})
         )
-        groups, shaped = await asyncio.to_thread(self._shape, group, batch, per_function)  # generation goes on
+        # In a thread, so that generation does not wait.
+        groups, shaped = await asyncio.to_thread(self._shape, group, batch, per_function)
         rewards, advantages = (values[0].double().numpy() for values in (groups.rewards, shaped.advantages))
         self._drop_extra_logprobs(group)
         kept: list[Any] = [
-            own if is_kept else [] for own, is_kept in zip(group.completions_sequences, shaped.kept[0], strict=True)
+            sequences if is_kept else []
+            for sequences, is_kept in zip(group.completions_sequences, shaped.kept[0], strict=True)
         ]
         scored = _ShapedGroup(
-            **{own.name: getattr(group, own.name) for own in fields(group)} | {"completions_sequences": kept},
+            **{declared.name: getattr(group, declared.name) for declared in fields(group)}
+            | {"completions_sequences": kept},
             per_function=per_function,
             advantages=advantages,
         )
         samples: list[Any] = await super()._score_group(scored)
-        self._rates["reward"][0] += float(np.nansum(rewards) - np.nansum(per_function))  # TRL knows no weights
+        # TRL's async loop would add the rewards without their weights.
+        self._rates["reward"][0] += float(np.nansum(rewards) - np.nansum(per_function))
         self._push_metrics(groups.metrics)
         if not advantages.any():
             return []
@@ -213,7 +217,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
     def _drop_extra_logprobs(self, group: Any) -> None:
         """TRL's score centring must see what it asked for: the sampled token and that many of the likeliest."""
         count = self._trl_logprobs
-        for sequence in (own for rollout in group.completions_sequences for own in rollout):
+        for sequence in (piece for rollout in group.completions_sequences for piece in rollout):
             for place, listed in enumerate(sequence.sampler_logprobs if self.num_sampler_logprobs > count else ()):
                 asked = {sequence.input_ids[place], *sorted(listed, key=listed.get)[-count:]} if count else set()
                 sequence.sampler_logprobs[place] = {token: listed[token] for token in listed if token in asked}
@@ -235,4 +239,4 @@ def _as_rollout(sequences: list[Any], generated_ids: list[int]) -> TokenRollout:
 
 def _generated(sequences: list[Any], name: str) -> list[Any]:
     """A rollout's values of this per-token field, for the tokens that the policy generated in any turn."""
-    return [value for own in sequences for value in compress(getattr(own, name), own.completion_mask)]
+    return [value for sequence in sequences for value in compress(getattr(sequence, name), sequence.completion_mask)]

@@ -65,7 +65,7 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         args = args or AsyncShapedGRPOConfig()
         named = [configured_method(entry, args) for entry in as_list(methods or [])]
         stack = MethodStack(named)
-        functions = as_list(reward_functions(reward_funcs) or []) or [no_reward] * stack.makes_own_rewards
+        functions = as_list(reward_functions(reward_funcs) or []) or [no_reward] * stack.needs_no_reward
         names = numbered(map(reward_name, functions))
         given_weights = getattr(args, "reward_weights", None) or [1.0] * len(names)
         if len(given_weights) != len(names):

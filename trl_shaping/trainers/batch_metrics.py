@@ -29,7 +29,7 @@ def correct_trl_metrics(metrics: Metrics, logged_advantages: deque[float], sampl
     for _ in range(min(len(logged_advantages), last_round.numel())):
         logged_advantages.pop()
     logged_advantages.extend(last_round.flatten().tolist())
-    if len(sampled.rounds) == 1:  # with more, TRL's own figures are those of all that was sampled
+    if len(sampled.rounds) == 1:  # after several rounds, TRL's figures cover every sampled group
         pools = shaped.rewards.reshape(1, -1) if sampled.groups.scale_rewards == "batch" else shaped.rewards
         metrics["frac_reward_zero_std"][-1] = (~has_signal(pools)).to(torch.float32).mean().item()
 

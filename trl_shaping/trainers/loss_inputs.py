@@ -19,7 +19,7 @@ from ..methods.stack import Shaped
 from ..runs.rollout_log import REWARD_PREFIX
 
 LOSS_SCALE = "shaping/loss_scale"
-PROMPT_WIDTH = "shaping/prompt_width"  # for each rollout, that of the batch in which it was generated
+PROMPT_WIDTH = "shaping/prompt_width"  # for each rollout, the value from its generation batch
 TEACHER_LOGPS = "shaping/teacher_logps"
 _ROLLOUT_PREFIX = "shaping/rollout/"
 _MEANS_OVER_ROLLOUTS = ("grpo", "sapo", "dr_grpo", "luspo")
@@ -69,14 +69,14 @@ def recount_tokens(output: dict[str, Any]) -> dict[str, Any]:
 
 def with_shaping(output: dict[str, Any], shaped: Shaped) -> dict[str, Any]:
     """TRL's batch with our advantages, and without the tokens of rollouts that were not kept."""
-    output = output | {"advantages": _own_rows(shaped.advantages, output)}
+    output = output | {"advantages": _of_this_rank(shaped.advantages, output)}
     if shaped.turn_advantages is not None:
         first, device = rank() * len(output["advantages"]), output["advantages"].device
         by_turn = shaped.turn_advantages.flatten(0, 1)[first : first + len(output["advantages"])].to(device)
         output["advantages"] = by_turn.gather(1, turn_numbers(output)) * loss_mask(output)
     if shaped.kept.all():
         return output
-    kept = _own_rows(shaped.kept, output).bool()
+    kept = _of_this_rank(shaped.kept, output).bool()
     output["completion_mask"] = output["completion_mask"] * kept[:, None]
     output[LOSS_SCALE] = output["advantages"].new_tensor(shaped.kept.numel() / max(int(shaped.kept.sum()), 1))
     return recount_tokens(output)
@@ -88,12 +88,14 @@ def with_rollout_values(output: dict[str, Any], groups: Groups, method: object) 
     signals |= {"length": groups.lengths, "reward": groups.rewards, "plain_advantage": plain_advantages(groups)}
     if (seen := in_sources(method, groups.sources)) is not None:
         signals[IS_FOR_TOKEN_METHOD] = seen[:, None].expand_as(groups.rewards)
-    known = {name: own for name, own in signals.items() if own is not None}
-    values = groups.columns | known | {REWARD_PREFIX + name: own for name, own in groups.rewards_by_function.items()}
-    return output | {_ROLLOUT_PREFIX + name: _own_rows(own, output) for name, own in values.items()}
+    known = {name: column for name, column in signals.items() if column is not None}
+    values = (
+        groups.columns | known | {REWARD_PREFIX + name: column for name, column in groups.rewards_by_function.items()}
+    )
+    return output | {_ROLLOUT_PREFIX + name: _of_this_rank(column, output) for name, column in values.items()}
 
 
-def _own_rows(values: Tensor, output: dict[str, Any]) -> Tensor:
+def _of_this_rank(values: Tensor, output: dict[str, Any]) -> Tensor:
     return local_rows(values, len(output["advantages"])).to(output["advantages"])
 
 

@@ -14,7 +14,7 @@ class EARSTrainer(ShapedGRPOTrainer):
         >>> EARSTrainer("Qwen/Qwen2.5-7B", set_correctness_reward, args, load_task("mctaco")).train()
     """
 
-    _own_methods = ("ears",)
+    _preset_methods = ("ears",)
 
 
 class VANETrainer(ShapedGRPOTrainer):
@@ -28,4 +28,4 @@ class VANETrainer(ShapedGRPOTrainer):
         >>> VANETrainer("Qwen/Qwen2.5-Math-7B", math_correctness_reward, args, load_task("dapo_math")).train()
     """
 
-    _own_methods = ("vane",)
+    _preset_methods = ("vane",)

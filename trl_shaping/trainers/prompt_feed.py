@@ -33,9 +33,9 @@ class PromptFeed:
         batch = next(self._batches)
         self.batches_drawn += 1
         share = len(batch) // world_size()
-        own = batch[rank() * share : (rank() + 1) * share]
+        local = batch[rank() * share : (rank() + 1) * share]
         # TRL writes into the rows, so each rollout needs its own.
-        return [copy.deepcopy(item) if self._sampler is None else self._dataset[item] for item in own]
+        return [copy.deepcopy(item) if self._sampler is None else self._dataset[item] for item in local]
 
     def _all_batches(self) -> Iterator[list[Any]]:
         """For all ranks: a stream's rows or a data set's row numbers, one for each rollout."""

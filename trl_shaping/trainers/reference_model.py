@@ -54,7 +54,7 @@ def load_reference(model: Any, checkpoint: Path) -> None:
 def _gathered(model: Any) -> Iterator[Tensor]:
     """Each weight, in the order in which TRL syncs them: whole, or as FSDP2's DTensor. Changes to it are kept."""
     if isinstance(model, FSDPModule):
-        model.reshard()  # a forward pass may have left a passing copy in the weights' place
+        model.reshard()  # after a forward pass, FSDP may still hold gathered copies of the weights
     is_fsdp1 = isinstance(model, FullyShardedDataParallel)
     with FullyShardedDataParallel.summon_full_params(model) if is_fsdp1 else nullcontext():
         for weight in model.parameters():

@@ -47,9 +47,10 @@ class Refill:
         count, size = rounds[0].groups.rewards.shape
         spare = (number for number in range(count, len(live)) if live[number])
         trained = [number if live[number] else next(spare, number) for number in range(count)]
-        groups = chosen_groups([own.groups for own in rounds], trained)
-        for name in dict.fromkeys(name for own in rounds for name in own.groups.metrics):  # of all that was sampled
-            groups.log(name, mean(own.groups.metrics[name] for own in rounds if name in own.groups.metrics))
+        groups = chosen_groups([drawn.groups for drawn in rounds], trained)
+        # Means over every round, dropped groups included.
+        for name in dict.fromkeys(name for drawn in rounds for name in drawn.groups.metrics):
+            groups.log(name, mean(drawn.groups.metrics[name] for drawn in rounds if name in drawn.groups.metrics))
         groups.log("dynamic_sampling/rounds", len(rounds))
         groups.log("dynamic_sampling/dropped", 1 - mean(live))
         groups.log("dynamic_sampling/live_groups", mean(live[number] for number in trained))
@@ -59,7 +60,7 @@ class Refill:
                 "dropped ones fill it up. The metric dynamic_sampling/live_groups shows how often."
             )
         rows = [number * size + rollout for number in trained for rollout in range(size)]
-        return Sampled(rounds, trained, self._joined([own.output for own in rounds], rows), groups)
+        return Sampled(rounds, trained, self._joined([drawn.output for drawn in rounds], rows), groups)
 
     def _live_groups(self, groups: Groups) -> Tensor:
         live = has_signal(groups.rewards)
@@ -85,8 +86,8 @@ class Refill:
         leaving = [row for place, row in enumerate(rows) if holder(row) == rank() != holder(place)]
         # A copy, because a pickled view would take its whole batch along.
         moved = dict(gather([(row, {k: v.to("cpu", copy=True) for k, v in held(row).items()}) for row in leaving]))
-        own = [moved.get(row) or held(row) for row in rows[rank() * share : (rank() + 1) * share]]
-        return recount_tokens({key: self._stacked(key, [row[key].to(device) for row in own]) for key in keys})
+        local = [moved.get(row) or held(row) for row in rows[rank() * share : (rank() + 1) * share]]
+        return recount_tokens({key: self._stacked(key, [row[key].to(device) for row in local]) for key in keys})
 
     def _stacked(self, key: str, values: list[Tensor]) -> Tensor:
         if values[0].dim() == 0:

@@ -47,7 +47,7 @@ class ResumePoint:
             epochs=state["epoch"] or 0,
             planned_steps=state["max_steps"],
             unlogged=_read_versioned(checkpoint / UNLOGGED_FILE, FORMAT_VERSION),
-            method_states={name: from_tagged(own) for name, own in shaping.get("methods", {}).items()},
+            method_states={name: from_tagged(state) for name, state in shaping.get("methods", {}).items()},
             batches_drawn=shaping.get("batches_drawn"),
         )
 

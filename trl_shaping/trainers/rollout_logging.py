@@ -112,17 +112,17 @@ class RolloutLogger(TrainerCallback):
 
     def entry(self, sampled: Sampled, shaped: Shaped, scoring: Scoring, is_replayable: bool) -> LogEntry | None:
         """On the first rank, but all must call this. The groups that were trained on come first, in their order."""
-        gathered = [gather(self._local_rows(own.batch)) for own in sampled.rounds]
+        gathered = [gather(self._local_rows(drawn.batch)) for drawn in sampled.rounds]
         if rank() != 0:
             return None
         groups, size = sampled.groups, sampled.groups.rewards.size(1)
         are_maths = any(isinstance(row.answer, MathAnswer) for rows in gathered for row in rows)
         rounds = [
-            pa.table({"round": [number] * len(rows), **_sampled_columns(own, rows, scoring, are_maths)})
-            for number, (own, rows) in enumerate(zip(sampled.rounds, gathered, strict=True))
+            pa.table({"round": [number] * len(rows), **_sampled_columns(drawn, rows, scoring, are_maths)})
+            for number, (drawn, rows) in enumerate(zip(sampled.rounds, gathered, strict=True))
         ]
         table = pa.concat_tables(rounds)
-        plain = torch.cat([plain_advantages(own.groups) for own in sampled.rounds])
+        plain = torch.cat([plain_advantages(drawn.groups) for drawn in sampled.rounds])
         plain[sampled.trained] = plain_advantages(groups)  # with batch scaling, the two differ
         columns = dict(zip(table.column_names, table.columns, strict=True)) | {
             "shaped_reward": _numbers(sampled.spread(shaped.rewards, torch.nan)),
@@ -175,20 +175,20 @@ def _sampled_columns(sampled: Round, rows: list[_Row], scoring: Scoring, are_mat
     assert wanted is not None
     size = groups.rewards.size(1)
     is_unwanted = (~wanted).repeat_interleave(size).numpy()
-    own = _Row._make(zip(*rows, strict=True))._asdict()
+    by_field = _Row._make(zip(*rows, strict=True))._asdict()
     columns = {
-        "prompt": text_array(own["prompt"]),
-        "completion": text_array(own["completion"]),
-        "answer": text_array(map(answer_as_text, own["answer"])),
-        "gold": text_array(own["gold"]),
+        "prompt": text_array(by_field["prompt"]),
+        "completion": text_array(by_field["completion"]),
+        "answer": text_array(map(answer_as_text, by_field["answer"])),
+        "gold": text_array(by_field["gold"]),
         **{REWARD_PREFIX + name: _numbers(values) for name, values in groups.rewards_by_function.items()},
         "reward": _numbers(scoring.total(groups.rewards_by_function)),
         "correct": _numbers(groups.correct, len(rows)),
-        "length": pa.array(own["length"]),
-        "loss_length": pa.array(own["loss_length"]),
+        "length": pa.array(by_field["length"]),
+        "loss_length": pa.array(by_field["loss_length"]),
         "uncertainty": _numbers(groups.uncertainty, len(rows)),
-        "logprob": _numbers(torch.tensor(own["logprob"]) if groups.logprobs is None else groups.logprobs),
-        "prompt_key": text_array(own["prompt_key"]),
+        "logprob": _numbers(torch.tensor(by_field["logprob"]) if groups.logprobs is None else groups.logprobs),
+        "prompt_key": text_array(by_field["prompt_key"]),
     }
     if groups.sources is not None:
         columns["source"] = text_array(source for source in groups.sources for _ in range(size))

@@ -100,7 +100,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
     """
 
     _tag_names: ClassVar[list[str]] = [*GRPOTrainer._tag_names, "trl-shaping"]
-    _own_methods: ClassVar[tuple[str, ...]] = ()
+    _preset_methods: ClassVar[tuple[str, ...]] = ()
 
     def __init__(
         self,
@@ -115,11 +115,11 @@ class ShapedGRPOTrainer(GRPOTrainer):
         require_methods()
         if not isinstance(methods, Sequence | None) or isinstance(methods, str):
             raise InputError(f"methods must be a list of ShapingMethod objects or their names, but got {methods!r}.")
-        named = [configured_method(entry, args) for entry in (*self._own_methods, *(methods or ()))]
+        named = [configured_method(entry, args) for entry in (*self._preset_methods, *(methods or ()))]
         args = adjusted_settings(named, args)
         self._stack = MethodStack(named)
         reward_funcs = reward_functions(reward_funcs)
-        if not reward_funcs and self._stack.makes_own_rewards:
+        if not reward_funcs and self._stack.needs_no_reward:
             reward_funcs = no_reward
         functions = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
         extractor = answer_extractor or shaping_setting(args, "answer_extractor")
@@ -271,7 +271,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         output, groups = sampled.output, sampled.groups
 
         if self._shapes:
-            call = partial(run_hook, self) if self._has_own_hook else None
+            call = partial(run_hook, self) if self._overrides_hook else None
             shaped = agree(self._stack, groups, shape(self._stack, groups, call))
             output = with_shaping(output, shaped)
         else:
@@ -283,7 +283,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if self._shapes:
             correct_trl_metrics(metrics, self._logs["advantages"], sampled, shaped)
         if is_logged:
-            self._rollout_log.write(sampled, shaped, self._scoring, is_replayable=not self._has_own_hook)
+            self._rollout_log.write(sampled, shaped, self._scoring, is_replayable=not self._overrides_hook)
         return self._for_token_method(output, groups) if self._shapes_tokens else output
 
     def _for_token_method(self, output: dict[str, Any], groups: Groups) -> dict[str, Any]:
@@ -350,7 +350,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             group_size=self._group_size,
             needs=batch.needs,
             read_answer=self._read_answer,
-            wants_all=self._has_own_hook,
+            wants_all=self._overrides_hook,
             step=self.state.global_step,
             total_steps=self._total_steps,
             is_training=is_training,
@@ -435,13 +435,13 @@ class ShapedGRPOTrainer(GRPOTrainer):
     # What the collaborators are told about this trainer
 
     @property
-    def _has_own_hook(self) -> bool:
+    def _overrides_hook(self) -> bool:
         return any(is_customised(self, hook) for hook in ("shape_rewards", "compute_advantages", "shape_advantages"))
 
     @property
     def _shapes(self) -> bool:
         """Whether our advantages take the place of TRL's."""
-        return bool(self.methods) or self._has_own_hook or self._refills
+        return bool(self.methods) or self._overrides_hook or self._refills
 
     @property
     def _shapes_tokens(self) -> bool:
@@ -486,6 +486,6 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     def _signals_needed(self, is_logged: dict[str, Any]) -> frozenset[str]:
         for_log = {signal for signal in is_logged if is_logged[signal]}
-        if self._has_own_hook:  # a subclass may read a signal at any step
+        if self._overrides_hook:  # a subclass may read a signal at any step
             return self._stack.needs | for_log
         return self._stack.needs_at(self.state.global_step, self._total_steps) | for_log

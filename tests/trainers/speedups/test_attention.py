@@ -26,7 +26,7 @@ class Operations(TorchDispatchMode):
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         result = function(*args, **kwargs or {})
         self.names.append(function.__name__)
-        sizes = (own.untyped_storage().nbytes() for own in tree_leaves(result) if isinstance(own, torch.Tensor))
+        sizes = (leaf.untyped_storage().nbytes() for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
         self.largest = max([self.largest, *sizes])
         return result
 

@@ -33,9 +33,9 @@ RUNS = {
 def worker(model, folder):
     draw = random.Random(0)
     texts = ["".join(draw.choices("abc", k=min(int(draw.lognormvariate(4.3, 0.8)), 256))) for _ in range(48)]
-    for name, own in RUNS.items():
+    for name, changes in RUNS.items():
         sizes = {"max_steps": 1, "per_device_train_batch_size": 4, "gradient_accumulation_steps": 3}
-        args = GRPOConfig(**tiny.settings(folder, **SETTINGS | sizes | own))
+        args = GRPOConfig(**tiny.settings(folder, **SETTINGS | sizes | changes))
         runs = [
             trained(kind, model, some_equal, args, rollout_func=tiny.scripted(texts))
             for kind in (ShapedGRPOTrainer, GRPOTrainer)

@@ -117,7 +117,7 @@ def test_a_kernel_that_fails_the_check_gets_trls_batches(compare, model, monkeyp
 
 
 @pytest.mark.parametrize(
-    ("architecture", "own", "settings", "message"),
+    ("architecture", "changes", "settings", "message"),
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, {}, "recurrent layers"),
         (
@@ -149,8 +149,8 @@ def test_a_kernel_that_fails_the_check_gets_trls_batches(compare, model, monkeyp
         ("llama", {}, {"beta": 0.04}, "skip_zero_advantage is not used, because the KL term"),
     ],
 )
-def test_where_one_is_not_exact_it_says_so_once(compare, tmp_path, caplog, architecture, own, settings, message):
-    compare(settings, policy=tiny.save_policy(tmp_path / "model", architecture, **own))
+def test_where_one_is_not_exact_it_says_so_once(compare, tmp_path, caplog, architecture, changes, settings, message):
+    compare(settings, policy=tiny.save_policy(tmp_path / "model", architecture, **changes))
     assert caplog.text.count(message) == 1
 
 

@@ -48,7 +48,7 @@ def setting_tables(runs: Mapping[str, Run], seeds: Seeds) -> SettingTables:
 
 
 def _settings(record: dict[str, Any]) -> dict[str, str]:
-    record = without_secrets(record)  # release 0.1.0 kept some
+    record = without_secrets(record)  # a run.json from commit 057f4c0 may hold secrets
     values = record.get("config", {}) | {key: record[key] for key in _MAIN if key in record}
     values |= {f"version of {name}": version for name, version in record.get("versions", {}).items()}
     if "methods" in record:

@@ -64,7 +64,7 @@ def told_apart(seeds: Seeds, scores: Scores) -> Iterator[str]:
 
 def _sentence(name: str, baseline: str, measure: Measure, ours: dict[int, Values], theirs: dict[int, Values]) -> str:
     paired = len(ours.keys() & theirs.keys())
-    if paired < 2:  # the first of each stands for its setting
+    if paired < 2:  # too few seeds to pair, so one run stands for each setting
         seed = min(ours.keys() & theirs.keys(), default=None)
         ours, theirs = ({0: by_seed[min(by_seed) if seed is None else seed]} for by_seed in (ours, theirs))
     if measure.title != IN_TRAINING:

@@ -123,7 +123,7 @@ def _verdicts(planned: dict[str, Callable[[], list[Error]] | str]) -> list[tuple
     rows = []
     for name, trial in tqdm(planned.items(), "Checking", unit="check", disable=rank() != 0, leave=False):
         verdicts = gather([_verdict(trial)])
-        rows.append((name, *next((own for own in verdicts if own[0] == FAIL), verdicts[0])))
+        rows.append((name, *next((verdict for verdict in verdicts if verdict[0] == FAIL), verdicts[0])))
     return rows
 
 

@@ -38,7 +38,7 @@ def ears(rewards: Rewards, uncertainty: Sequence[float], alpha: float) -> list[f
     if _all_equal(r):
         return [0.0] * len(rewards)
     ordered = sorted(u, reverse=True)
-    ranks = [statistics.fmean(i for i, other in enumerate(ordered) if other == own) for own in u]
+    ranks = [statistics.fmean(i for i, other in enumerate(ordered) if other == value) for value in u]
     weights = [math.exp(-alpha * rank) for rank in ranks]
     mean = statistics.fmean(r, weights)
     std = math.sqrt(statistics.fmean([(x - mean) ** 2 for x in r], weights))

@@ -111,10 +111,10 @@ class Trials:
 
         # From the trainer's uncertainty, since rounding may swap the ranks of two rollouts that nearly tie.
         expected, rewards = [], iter(specimen.token_sum_reward(prompts, completions))
-        for texts, own in zip(probe.groups.texts or (), uncertainty.tolist(), strict=True):
+        for texts, uncertainties in zip(probe.groups.texts or (), uncertainty.tolist(), strict=True):
             answers, vectors = list(map(specimen.answer_of, texts)), specimen.letter_counts(texts)
             expected += reference.ears(
-                reference.vane([next(rewards) for _ in texts], answers, vectors), own, EARS.alpha
+                reference.vane([next(rewards) for _ in texts], answers, vectors), uncertainties, EARS.alpha
             )
         pairs = zip(sorted(gather(trainer.entered)), sorted(zip(rollouts, expected, strict=True)), strict=True)
         is_coarse = self.is_half_precision or trainer.use_vllm  # vLLM chooses half precision itself
@@ -182,9 +182,9 @@ class Trials:
             return torch.ones(1)
         return torch.cat([(after[name].cpu().float() - w).flatten() for name, w in self.model.state_dict().items()])
 
-    def _built(self, kind: Any, reward: Any, args: Any, **own: Any) -> Any:
+    def _built(self, kind: Any, reward: Any, args: Any, **more: Any) -> Any:
         count = _MICRO_BATCH * _ACCUMULATION * world_size() // specimen.GROUP_SIZE
-        trainer = kind(str(self.folder), reward, args, specimen.prompts(count), **own)
+        trainer = kind(str(self.folder), reward, args, specimen.prompts(count), **more)
         trainer.remove_callback(PrinterCallback)
         return trainer
 

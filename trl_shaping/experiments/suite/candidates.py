@@ -17,7 +17,7 @@ from ...tasks.troubles import SUITE, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig
 from .starts import QUIET_CPU
 
-_OWN_KEYS = ("learning_rate_factor", "process_reward", "process_gate")
+_ROW_KEYS = ("learning_rate_factor", "process_reward", "process_gate")
 _OF_THE_SUITE = (
     *("output_dir", "seed", "data_seed", "max_steps", "num_train_epochs", "learning_rate", "max_completion_length"),
     *("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size", "steps_per_generation"),
@@ -47,7 +47,7 @@ class Candidate:
     @property
     def label(self) -> str:
         """The methods and whatever is not a default, as in "vane(balance=1) + ears, dynamic_sampling=True"."""
-        changed = _changed(self, {name: getattr(self, name) for name in _OWN_KEYS}) | without_secrets(self.settings)
+        changed = _changed(self, {name: getattr(self, name) for name in _ROW_KEYS}) | without_secrets(self.settings)
         return ", ".join([" + ".join(map(_method_label, self.methods)), *_pairs(changed)])
 
     @property
@@ -69,8 +69,8 @@ def build_candidate(entry: Any) -> Candidate:
     entry = load_yaml(entry, f"'{entry}'") if isinstance(entry, str) else entry
     given = dict(entry) if isinstance(entry, Mapping) and "name" not in entry else {"method": entry}
     methods = tuple(map(build_method, as_list(given.pop("method", "grpo"))))
-    own = {key: given.pop(key) for key in _OWN_KEYS if key in given}
-    possible = [UnsoundReasoning.name] if own.get("process_reward") else list(SUITE)
+    of_row = {key: given.pop(key) for key in _ROW_KEYS if key in given}
+    possible = [UnsoundReasoning.name] if of_row.get("process_reward") else list(SUITE)
     tasks = as_list(given.pop("tasks", possible))
     for task in tasks:
         require_known("task", task, possible)
@@ -78,7 +78,7 @@ def build_candidate(entry: Any) -> Candidate:
         hint = " Give a learning_rate_factor instead." * ("learning_rate" in fixed)
         raise InputError(f"The suite sets {' and '.join(fixed)} itself, so that all methods are compared alike.{hint}")
     settings = read_settings([ShapedGRPOConfig], None, given)
-    candidate = Candidate(methods or (build_method("grpo"),), settings, tuple(tasks), **own)
+    candidate = Candidate(methods or (build_method("grpo"),), settings, tuple(tasks), **of_row)
     require_positive(float, learning_rate_factor=candidate.learning_rate_factor)
     require_positive(float, or_zero=True, process_reward=candidate.process_reward)
     if not isinstance(candidate.process_gate, bool):
@@ -94,7 +94,7 @@ def _method_label(method: ShapingMethod) -> str:
 
 
 def _changed(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
-    defaults = {own.name: own.default for own in fields(owner)} if is_dataclass(owner) else {}
+    defaults = {declared.name: declared.default for declared in fields(owner)} if is_dataclass(owner) else {}
     return {name: value for name, value in values.items() if value != defaults.get(name)}
 
 

@@ -18,13 +18,13 @@ def held_out_measures(task: SuiteTask, model: Any, tokenizer: Any) -> dict[str, 
         torch.manual_seed(task.seed)
         texts = _sampled(task, model, tokenizer)
     groups = {prompt: texts[i * SAMPLES : (i + 1) * SAMPLES] for i, prompt in enumerate(task.test)}
-    right = [[text for text in own if task.reward(prompt, text) == 1] for prompt, own in groups.items()]
+    right = [[text for text in samples if task.reward(prompt, text) == 1] for prompt, samples in groups.items()]
     return {
         "accuracy": 100 * fmean(map(len, right)) / SAMPLES,
         "pass_at_16": 100 * fmean(map(bool, right)),
-        "distinct": fmean(len(set(map(task.answer, own))) for own in right),
+        "distinct": fmean(len(set(map(task.answer, samples))) for samples in right),
         "length": fmean(len(text.split()) for text in texts),
-        "sound": 100 * fmean(task.is_sound(prompt, text) for prompt, own in groups.items() for text in own),
+        "sound": 100 * fmean(task.is_sound(prompt, text) for prompt, samples in groups.items() for text in samples),
     }
 
 

@@ -101,8 +101,8 @@ def _plan(args: ScorecardArguments) -> list[_Trial]:
     require_positive(int, jobs=1 if args.jobs is None else args.jobs)
     candidates = list(map(build_candidate, [BASELINE, *args.method]))
     taken = [START, *BY_NAME]
-    own_labels = iter(numbered([*taken, *(own.label for own in candidates if not own.is_built_in)])[len(taken) :])
-    labelled = [(own.label if own.is_built_in else next(own_labels), own) for own in candidates]
+    user_labels = iter(numbered([*taken, *(row.label for row in candidates if not row.is_built_in)])[len(taken) :])
+    labelled = [(row.label if row.is_built_in else next(user_labels), row) for row in candidates]
     if args.method and not any(task in args.tasks for candidate in candidates[1:] for task in candidate.tasks):
         raise InputError(f"'{labelled[1][0]}' runs only on {', '.join(candidates[1].tasks)}, which tasks leaves out.")
     for candidate in candidates:

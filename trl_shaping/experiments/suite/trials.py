@@ -72,7 +72,7 @@ def check_candidate(candidate: Candidate) -> None:
     """Raises now what its trainer would raise, which may be many runs later."""
     methods = candidate.fresh_methods()
     args = adjusted_settings(methods, _config(candidate, {}))
-    with warnings.catch_warnings(action="ignore"):  # the trainer gives them
+    with warnings.catch_warnings(action="ignore"):  # the trainer will give these warnings itself
         check_settings(args, methods, MethodStack(methods), [], shapes=True)
 
 

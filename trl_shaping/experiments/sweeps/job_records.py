@@ -27,7 +27,8 @@ def is_job_done(job: Job) -> bool:
     try:
         record = json.loads(file.read_bytes())
         require_readable(file, record["format_version"], FORMAT_VERSION)
-        stored = without_secrets(record["config"]) | {"command": record["command"]}  # release 0.1.0 kept secrets
+        # A record from commit 057f4c0 may hold secrets.
+        stored = without_secrets(record["config"]) | {"command": record["command"]}
     except (json.JSONDecodeError, KeyError, TypeError) as error:
         raise InputError(f"'{file}' cannot be read: {error}") from error
     wanted = stored_config(job) | {"command": job.command}

@@ -67,7 +67,7 @@ class Inquiry:
         if isinstance(self.source, TraceFile):
             return self._from_file[request.question]
         record = self._log.get(request.key)
-        # The first release saved a provider's failure as a reply.
+        # A journal from commit 057f4c0 may hold a provider's failure as a reply.
         return [] if record is None or record["finish_reason"] == "error" else [Reply(**record)]
 
     def traces(self) -> dict[str, list[str]]:

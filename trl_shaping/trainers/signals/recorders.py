@@ -146,4 +146,4 @@ class StateRecorder(_Recorder):
 
 
 def _means(per_pass: Tensor, rollouts: Sequence[TokenRollout]) -> list[float]:
-    return [fmean(own[: len(rollout.completion)]) for own, rollout in zip(per_pass.tolist(), rollouts, strict=True)]
+    return [fmean(row[: len(rollout.completion)]) for row, rollout in zip(per_pass.tolist(), rollouts, strict=True)]

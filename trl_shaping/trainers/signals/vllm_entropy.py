@@ -60,8 +60,8 @@ class VLLMEntropy:
             stand_ins.enter_context(replaced(generation, generate=partial(self._keep_means, generation.generate)))
             if generation.mode == "colocate":
                 # vLLM would decode every listed token, and make an object of each. Only stop strings need the text.
-                own = generation.generation_kwargs
-                lean = {**own, "detokenize": bool(own.get("stop")), "flat_logprobs": True}
+                given = generation.generation_kwargs
+                lean = {**given, "detokenize": bool(given.get("stop")), "flat_logprobs": True}
                 stand_ins.enter_context(replaced(generation, logprobs=self._top_k, generation_kwargs=lean))
                 stand_ins.enter_context(replaced(vllm_generation, extract_logprobs=self._read_outputs))
             elif rank() == 0:
@@ -135,8 +135,10 @@ def samples_from_policy(generation: Any, generation_kwargs: Mapping[str, Any]) -
 
 
 def _sampling(generation: Any, generation_kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    own = {name: getattr(generation, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")}
-    return own | {"vllm_structured_outputs_regex": generation.structured_outputs_regex, **generation_kwargs}
+    sampling = {
+        name: getattr(generation, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+    }
+    return sampling | {"vllm_structured_outputs_regex": generation.structured_outputs_regex, **generation_kwargs}
 
 
 def _unknown_keys(sampling: Mapping[str, Any]) -> list[str]:

@@ -37,7 +37,8 @@ def balanced(costs: Costs, ranks: int, size: int) -> np.ndarray:
     totals, steps = np.zeros(ranks), []
     for start in range(0, len(partitions), ranks):
         step = sorted(_evened(costs, partitions[start : start + ranks]), key=costs.of)[::-1]
-        steps.append([step[place] for place in totals.argsort(stable=True).argsort()])  # the most to who has least
+        # The largest load goes to the least busy rank.
+        steps.append([step[place] for place in totals.argsort(stable=True).argsort()])
         totals += list(map(costs.of, steps[-1]))
     return np.array(steps[::-1])
 
@@ -50,7 +51,8 @@ def _filled(costs: Costs, live: np.ndarray, count: int, size: int) -> list[list[
     parts = []
     for rows in by_prompt.values():
         stride = -(-len(rows) // size)
-        mixed = [row for start in range(stride) for row in rows[start::stride]]  # long and short in each part
+        # Each part gets long and short rollouts.
+        mixed = [row for start in range(stride) for row in rows[start::stride]]
         parts += [mixed[start : start + size] for start in range(0, len(rows), size)]
 
     partitions: list[list[int]] = [[] for _ in range(count)]

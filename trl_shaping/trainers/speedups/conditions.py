@@ -13,7 +13,7 @@ LOSS = ("_compute_loss", "get_high_entropy_mask", "get_off_policy_mask", "get_ga
 _AROUND_LOSS = ("training_step", "_prepare_inputs", "compute_loss")
 # In these, a rollout's term is proportional to its advantage, and its weight does not depend on its micro-batch.
 _SUMS_OVER_ROLLOUTS = ("grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")
-_FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}  # the others depend on the batch's length
+_FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}  # other rope types change with the batch's length
 
 
 @dataclass(frozen=True, kw_only=True)

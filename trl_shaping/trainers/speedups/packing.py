@@ -85,7 +85,7 @@ class Packing:
         tokens = batch.attention_mask[:, -batch.completion_width :].sum().item()
         gap = (packed.float().cpu() - plain.float().cpu()).abs().sum().item() / tokens
         dtypes = self._dtypes(model)
-        if getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":  # it has as many digits as float16
+        if getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":  # TF32 has as many digits as float16
             dtypes.add(torch.float16)
         limit = max(_ROUNDING.get(dtype, _ROUNDING[torch.bfloat16]) for dtype in dtypes)  # such as quantised weights
         return None if gap <= limit else f"packed log-probs differ from plain ones by {gap:.2g}"

@@ -21,7 +21,8 @@ def shared_prefill(causal_lm: Any) -> Iterator[None]:
     pending: list[tuple[DynamicCache, Tensor]] = []
 
     def keep_distinct(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)  # its name varies
+        # The argument's name differs between models.
+        cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         rows = {name: kwargs.get(name) for name in _ROW_INPUTS}
         if args or cache is None or cache.get_seq_length() or rows["input_ids"] is None:
             return None

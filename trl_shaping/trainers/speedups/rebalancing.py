@@ -55,7 +55,8 @@ def rebalanced(
         return None
     local, place = summaries[rank()], rank()
     is_alike = all(other.layout == local.layout and len(other.rows) == len(local.rows) for other in summaries)
-    if not is_alike or "sampling_mask" in local.layout:  # which has hundreds of ids for each token
+    # A sampling mask has hundreds of ids for each token, too many to send.
+    if not is_alike or "sampling_mask" in local.layout:
         summaries, place = [local], 0
     if len(summaries) * len(batches) == 1:
         return None
