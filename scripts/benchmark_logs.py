@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
 GROUPS, GROUP_SIZE, TEXT_BYTES = 256, 8, 4096
@@ -23,7 +24,7 @@ COMMANDS = {
 }
 
 
-def write_log(run: Path, steps: int) -> None:
+def write_log(run: Path, steps: int, as_trl: bool) -> None:
     """A log with the columns of a VANE run on maths. Every text differs, so that none is stored only once."""
     from trl_shaping.runs.rollout_log import FOLDER, write_batch
 
@@ -62,7 +63,12 @@ def write_log(run: Path, steps: int) -> None:
             "embedding_products": pa.array(list((vectors @ vectors.transpose(0, 2, 1)).reshape(rows, -1))),
             "trained": np.full(rows, True),
         }
-        write_batch(run / FOLDER, step, 0, columns, notes)
+        if as_trl:
+            table = {name: columns[name] for name in ("step", "prompt", "completion", "reward")}
+            (run / "completions").mkdir(exist_ok=True)
+            pq.write_table(pa.table(table), run / f"completions/completions_{step:05d}.parquet")
+        else:
+            write_batch(run / FOLDER, step, 0, columns, notes)
 
 
 def measured(arguments: list[str]) -> tuple[float, float]:
@@ -78,14 +84,16 @@ def measured(arguments: list[str]) -> tuple[float, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, nargs="+", default=[50, 500])
-    first: dict[str, float] = {}
-    for steps in parser.parse_args().steps:
+    parser.add_argument("--as_trl", action="store_true", help="Write stock TRL's completions, and not our log.")
+    parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    options, first = parser.parse_args(), dict[str, float]()
+    for steps in options.steps:
         with tempfile.TemporaryDirectory() as run:
             # Linux counts a parent's peak memory in its child's, so this process must stay small.
             with ProcessPoolExecutor(1) as writer:
-                writer.submit(write_log, Path(run), steps).result()
-            for name, arguments in COMMANDS.items():
-                seconds, peak = measured([argument.format(run=run) for argument in arguments])
+                writer.submit(write_log, Path(run), steps, options.as_trl).result()
+            for name in options.commands:
+                seconds, peak = measured([argument.format(run=run) for argument in COMMANDS[name]])
                 ratio = peak / first.setdefault(name, peak)
                 print(f"{steps:5} steps  {name:16} {seconds:6.1f} s  {peak:7,.0f} MB  {ratio:.2f} times", flush=True)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import random
 import statistics
 import time
 from collections.abc import Callable
@@ -10,12 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import LlamaConfig, LlamaForCausalLM
 from trl.rewards import accuracy_reward
 
 from trl_shaping.answers.identity import MathAnswer, answer_ids
-from trl_shaping.methods import Groups, build_method
+from trl_shaping.methods import Groups, Turn, build_method
 from trl_shaping.methods.metrics import answer_spread, log_changes, log_reward_shaping
+from trl_shaping.methods.pipeline import shape
 from trl_shaping.methods.stack import MethodStack
+from trl_shaping.methods.turns import turn_fields
 from trl_shaping.rewards import math_correctness_reward
 
 EMBEDDING_SIZE = 1024  # the default embedder's
@@ -34,19 +38,19 @@ def seconds(work: Callable[[], object]) -> float:
 
 def shaping(methods: list[Any], rollouts: int) -> Callable[[], None]:
     """The methods with their checks and metrics, on groups of 8 with prompts that all differ."""
-    shape, stack = (rollouts // 8, 8), MethodStack(list(map(build_method, methods)))
-    correct, answers = torch.randint(2, shape).float(), torch.randint(4, shape)
+    size, stack = (rollouts // 8, 8), MethodStack(list(map(build_method, methods)))
+    correct, answers = torch.randint(2, size).float(), torch.randint(4, size)
     groups = Groups(
         rewards=correct,
         correct=correct,
-        uncertainty=torch.rand(shape),
-        logprobs=-torch.rand(shape),
+        uncertainty=torch.rand(size),
+        logprobs=-torch.rand(size),
         answer_ids=answers,
         answer_keys=answers,
-        lengths=torch.randint(1, 1000, shape),
-        embeddings=torch.randn(*shape, EMBEDDING_SIZE) if "embeddings" in stack.needs else None,
-        texts=[[f"{group} {i} ".ljust(TEXT_LENGTH) for i in range(8)] for group in range(shape[0])],
-        prompt_keys=list(map(str, range(shape[0]))),
+        lengths=torch.randint(1, 1000, size),
+        embeddings=torch.randn(*size, EMBEDDING_SIZE) if "embeddings" in stack.needs else None,
+        texts=[[f"{group} {i} ".ljust(TEXT_LENGTH) for i in range(8)] for group in range(size[0])],
+        prompt_keys=list(map(str, range(size[0]))),
     )
 
     def work() -> None:
@@ -56,6 +60,21 @@ def shaping(methods: list[Any], rollouts: int) -> Callable[[], None]:
         answer_spread(groups, shaped.advantages)
 
     return work
+
+
+def turn_shaping(episodes: int = 2048, turns: int = 30) -> None:
+    """`gigpo` from the turns' texts on, against the least that a step costs: one tiny model's update on those tokens."""
+    draw, tokens = random.Random(0), 16  # a turn and its observation
+    played = [[Turn(f"room {draw.randrange(20)} " * 20, "go", 4) for _ in range(turns)] for _ in range(episodes)]
+    rewards = [[draw.random() for _ in episode] for episode in played]
+    totals, stack = torch.tensor(rewards).sum(1).view(-1, 8), MethodStack([build_method("gigpo")])
+    shaping = statistics.median(
+        seconds(lambda: shape(stack, Groups(rewards=totals, **turn_fields(played, rewards, 8)))) for _ in range(5)
+    )
+    sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
+    model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=128, **sizes)), torch.randint(128, (32, turns * tokens))
+    update = seconds(lambda: [model(ids, labels=ids).loss.backward() for _ in range(episodes // len(ids))])
+    print(f"gigpo on {episodes:,} episodes: {shaping:.2f} s, or {shaping / update:.1%} of {update:.1f} s")
 
 
 def grading(file: Path) -> None:
@@ -97,6 +116,7 @@ def main() -> None:
     if options.responses:
         grading(options.responses)
     classing()
+    turn_shaping()
 
 
 if __name__ == "__main__":

@@ -86,7 +86,9 @@ def test_every_public_name_describes_its_own_arguments(package):
         else:
             arguments = list(inspect.signature(value).parameters) if inspect.isfunction(value) else []
         missing += [
-            (name, argument) for argument in arguments if not re.search(rf"^ +\**{own}:", value.__doc__, re.MULTILINE)
+            (name, argument)
+            for argument in arguments
+            if not re.search(rf"^ +\**{argument}:", value.__doc__, re.MULTILINE)
         ]
         assert not value.__doc__.startswith(f"{name}(")  # which is what `dataclass` writes for a class with none
     assert missing == []

@@ -54,9 +54,7 @@ def logged_files(path: Path) -> list[Path]:
     return sorted(found, key=lambda file: (len(file.name), file.name))
 
 
-def read_grouped_files(
-    path: Path, columns: Mapping[str, Any], read_answer: AnswerReader, decimal: str | None = None
-) -> Run:
+def read_grouped_files(path: Path, columns: Mapping[str, Any], read_answer: AnswerReader, decimal: str | None) -> Run:
     """Turns the files, one at a time, into a rollout log in a temporary folder that lasts as long as the result."""
     for role in columns:
         require_known("column role", role, _USUAL_NAMES)

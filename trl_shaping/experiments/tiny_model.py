@@ -44,17 +44,23 @@ def tiny_tokenizer(task: str, traces: Sequence[Item]) -> PreTrainedTokenizerFast
 
 def save_tiny_model(folder: Path, seed: int, task: str, traces: Sequence[Item]) -> None:
     tokenizer = tiny_tokenizer(task, traces)
+    tiny_llama(tokenizer, seed, layers=2, intermediate_size=192, window=256).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def tiny_llama(
+    tokenizer: PreTrainedTokenizerFast, seed: int, layers: int, intermediate_size: int, window: int
+) -> LlamaForCausalLM:
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=64,
-        intermediate_size=192,
-        num_hidden_layers=2,
+        intermediate_size=intermediate_size,
+        num_hidden_layers=layers,
         num_attention_heads=4,
-        max_position_embeddings=256,
+        max_position_embeddings=window,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
     )
     torch.manual_seed(seed)
-    LlamaForCausalLM(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    return LlamaForCausalLM(config)

@@ -9,12 +9,13 @@ import torch
 import transformers
 from filelock import FileLock
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback
+from transformers import LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback
 
 from ...reward_model.config import ProcessRewardConfig
 from ...reward_model.targets import similarity_targets
 from ...reward_model.trainer import ProcessRewardTrainer
 from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
+from ..tiny_model import tiny_llama
 from .corridor import CHAT_TEMPLATE, RESPONSE_TEMPLATE
 
 QUIET_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
@@ -65,20 +66,7 @@ def _tokenizer(task: SuiteTask) -> PreTrainedTokenizerFast:
 
 def _imitation(task: SuiteTask, reply: Reply, tokenizer: PreTrainedTokenizerFast) -> LlamaForCausalLM:
     """A one-layer Llama that has learned `reply` on the task's training prompts, from ever new replies."""
-    torch.manual_seed(task.seed)
-    model = LlamaForCausalLM(
-        LlamaConfig(
-            vocab_size=len(tokenizer),
-            hidden_size=64,
-            intermediate_size=128,
-            num_hidden_layers=1,
-            num_attention_heads=4,
-            max_position_embeddings=64,
-            bos_token_id=None,
-            eos_token_id=tokenizer.eos_token_id,
-            pad_token_id=tokenizer.pad_token_id,
-        )
-    )
+    model = tiny_llama(tokenizer, task.seed, layers=1, intermediate_size=128, window=64)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
     rng, ids_of = random.Random(task.seed), tokenizer.get_vocab()
