@@ -1,4 +1,4 @@
-# Every built-in method on the diagnostic suite, as in docs/results.md.
+# Every built-in method for single turns on the diagnostic suite, as in docs/results.md.
 # Hardware: a CPU.
 # Command: scorecard.
 output_dir: runs/study

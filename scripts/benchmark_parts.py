@@ -63,7 +63,7 @@ def shaping(methods: list[Any], rollouts: int) -> Callable[[], None]:
 
 
 def turn_shaping(episodes: int = 2048, turns: int = 30) -> None:
-    """`gigpo` from the turns' texts on, against the least that a step costs: one tiny model's update on those tokens."""
+    """`gigpo`, against the least that a step costs: a tiny model's update on those episodes."""
     draw, tokens = random.Random(0), 16  # a turn and its observation
     played = [[Turn(f"room {draw.randrange(20)} " * 20, "go", 4) for _ in range(turns)] for _ in range(episodes)]
     rewards = [[draw.random() for _ in episode] for episode in played]

@@ -68,8 +68,12 @@ def test_vane_with_a_code_reward(model, tmp_path, recwarn):
 
 def test_the_table_of_methods_has_every_method():
     table = (ROOT / "docs/methods.md").read_text(encoding="utf-8").partition("\n## ")[0]
-    starred = {name: kind().acts_on_level_groups for name, kind in BY_NAME.items()}
-    assert {name: f"`{name}`*" in table for name in BY_NAME if f"`{name}`" in table} == starred
+    starred = {
+        name: (kind(keep=2) if name == "pods" else kind()).acts_on_level_groups for name, kind in BY_NAME.items()
+    }
+    assert {
+        name: bool(re.search(rf"`{name}`(\]\(\S+\))?\*", table)) for name in BY_NAME if f"`{name}`" in table
+    } == starred
 
 
 @pytest.mark.parametrize("package", ["", *PACKAGES.split(), "experiments"])

@@ -19,7 +19,6 @@ learning_rate: 1e-6
 epsilon_high: 0.28
 loss_type: grpo
 activation_checkpointing: false
-skip_zero_advantage: false  # as in the run in docs/results.md
 
 logging_steps: 1
 save_strategy: "no"

@@ -1,4 +1,6 @@
-# Four models' published MMLU-Pro outputs as teachers. docs/results.md says how to fill data/mmlu_pro_sample.
+# Four models' published MMLU-Pro outputs as teachers.
+# They are in eval_results/ of TIGER-AI-Lab/MMLU-Pro (Wang et al., 2024). data/mmlu_pro_sample/<model>.jsonl holds each
+# archive's records for the 20 lowest question_ids of each category, among those on which the four archives agree.
 # Hardware: a CPU.
 # Command: traces.
 dataset_name: data/mmlu_pro_sample/gemini-1.5-pro-002.jsonl

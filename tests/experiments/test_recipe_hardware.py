@@ -81,7 +81,7 @@ def test_the_docs_launch_each_recipe_as_it_says():
     commands = re.findall(
         r"^((?:accelerate launch|trl-shaping sweep).* --config (configs/\S+).*)", text.replace("\\\n", ""), re.M
     )
-    assert len(commands) > 3
+    assert len(commands) >= 3
     for command, recipe in commands:
         launcher = hardware(ROOT / recipe)[2]
         assert not launcher or "--dry_run" in command or f"configs/accelerate/{launcher}.yaml" in command

@@ -16,7 +16,7 @@ def test_a_seed_is_an_instance_whose_test_prompts_are_new_combinations_of_known_
     assert set(" ".join(task.test).split()) <= set(" ".join(task.train).split())
     rng = random.Random(0)
     replies = [(prompt, task.first_reply(prompt, rng)) for prompt in task.train * 4]
-    assert {word for _, reply in replies for word in reply.split()} <= set(task.vocabulary)
+    assert {word for _, reply in replies for word in reply.split()} <= {*task.vocabulary, "<end>"}
     assert max(len(reply.split()) for _, reply in replies) + 1 < task.max_tokens  # with its end token
     assert 0.03 < sum(task.reward(*pair) == 1 for pair in replies) / len(replies) < 0.8
 

@@ -105,7 +105,7 @@ def test_correctness_rewards_judge_together_unless_they_overlap(mixed, caplog):
     with pytest.raises(ValueError, match="ambiguous"):
         mixed(["explore"], both)
     assert mixed(["explore"], both, reward_weights=[0, 1])["correct"].count() == 24
-    assert mixed(["explore"], both, correctness_reward=["of_maths", "of_all"])["correct"].count() == 24
+    assert mixed(["explore"], both, correctness_reward="[of_maths, of_all]")["correct"].count() == 24
 
 
 @pytest.mark.parametrize(

@@ -26,6 +26,11 @@ def inline_yaml(value: Any) -> Any:
     return load_yaml(value, f"'{value}'")
 
 
+def inline_list(value: Any) -> Any:
+    """A list that was given in a flag, such as '[a, b]'. Anything else comes back as it is."""
+    return load_yaml(value, f"'{value}'") if isinstance(value, str) and value.lstrip().startswith("[") else value
+
+
 def inline_mapping(setting: str, value: Any) -> dict[str, Any]:
     mapping = inline_yaml(value) or {}
     if not isinstance(mapping, Mapping):

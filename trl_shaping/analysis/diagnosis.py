@@ -10,7 +10,7 @@ import pandas as pd
 from ..answers.identity import AnswerExtractor
 from ..methods.scores import Correctness
 from ..symptoms.counts import Symptoms
-from ..symptoms.troubles import TROUBLES, verdicts
+from ..symptoms.troubles import TROUBLES, judge_troubles
 from .advice import advice_for
 from .opening import HOW_TO_LOG, open_run
 from .runs import PathLike, Run
@@ -127,7 +127,7 @@ def diagnose(
 def _findings(counts: pd.DataFrame) -> list[Finding]:
     return [
         Finding(name, TROUBLES[name].title, is_found, evidence, advice_for(TROUBLES[name]) if is_found else [])
-        for name, (is_found, evidence) in verdicts(counts).items()
+        for name, (is_found, evidence) in judge_troubles(counts).items()
     ]
 
 

@@ -1,4 +1,4 @@
-"""Our own method. docs/results.md says how it was developed and what it scores."""
+"""This library's method. docs/results.md says what it scores."""
 
 from dataclasses import dataclass
 

@@ -7,7 +7,6 @@ from torch import Tensor
 from .._utils.errors import InputError
 from .base import Setup, ShapingMethod
 from .groups import Groups
-from .hooks import overrides
 
 
 @dataclass(kw_only=True)
@@ -33,12 +32,14 @@ class LiveTokens(ShapingMethod):
         )
         for i, method in enumerate(setup.methods):
             kind = method.__class__
-            if overrides(method, "token_advantages") or overrides(method, "turn_advantages"):
+            classes = kind.__mro__[: kind.__mro__.index(ShapingMethod)]
+            defined = {name for owner in (method, *classes) for name in vars(owner)}
+            if defined & {"token_advantages", "turn_advantages"}:
                 raise InputError(
                     f"LiveTokens has no meaning with {kind.__name__}, which changes the advantages after it, per token "
                     "or turn."
                 )
-            if i > place and overrides(method, "shape_advantages"):
+            if i > place and "shape_advantages" in defined:
                 raise InputError(f"LiveTokens must come after {kind.__name__}, whose advantages it has to scale too.")
 
     def shape_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:

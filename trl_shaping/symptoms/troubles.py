@@ -227,7 +227,7 @@ TROUBLES = {
 }
 
 
-def verdicts(counts: pd.DataFrame) -> dict[str, tuple[bool | None, str]]:
+def judge_troubles(counts: pd.DataFrame) -> dict[str, tuple[bool | None, str]]:
     """By trouble: whether it is there and the evidence, or None and what the log lacks."""
     found: dict[str, tuple[bool | None, str]] = {}
     for name, trouble in TROUBLES.items():

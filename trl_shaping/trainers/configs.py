@@ -8,6 +8,7 @@ from trl import GRPOConfig
 
 from .._utils.errors import InputError, require_positive
 from .._utils.settings import setting
+from .._utils.yaml_text import inline_list
 from ..embeddings import DEFAULT_EMBEDDING_MODEL
 from ..methods import EARS, VANE
 from ..methods.registry import configured_method
@@ -42,10 +43,10 @@ class ShapedGRPOConfig(GRPOConfig):
         "How to tell answers apart: 'choices', 'math', 'actions' for an agent's tool calls, or the dotted path of a "
         "function from a completion's text to its answer. 'auto' follows the rewards, and failing that the gold.",
     )
-    correctness_reward: list[str] | None = setting(
+    correctness_reward: str | None = setting(
         None,
-        "The logged name of the reward that says whether a rollout is correct, or several, of which the first with a "
-        "value judges. By default the correctness rewards that are in use, or else the only reward.",
+        "The logged name of the reward that says whether a rollout is correct, or a list such as '[a, b]', whose first "
+        "with a value judges. By default the correctness rewards that are in use, or else the only reward.",
     )
     correct_threshold: float = setting(DEFAULT_THRESHOLD, "A rollout is correct if that reward is at least this.")
     dynamic_sampling: bool = setting(False, "Replace groups that have no signal with groups of new prompts.")
@@ -72,8 +73,7 @@ class ShapedGRPOConfig(GRPOConfig):
         require_positive(
             int, log_rollouts_steps=self.log_rollouts_steps, dynamic_sampling_rounds=self.dynamic_sampling_rounds
         )
-        if isinstance(self.correctness_reward, list) and len(self.correctness_reward) == 1:  # as a flag gives it
-            self.correctness_reward = self.correctness_reward[0]  # type: ignore[assignment]
+        self.correctness_reward = inline_list(self.correctness_reward)
         if not math.isfinite(self.correct_threshold):
             raise InputError(f"correct_threshold must be a finite number, but got {self.correct_threshold}.")
         if self.share_prompts is None:  # so that `skip_zero_advantage=False` alone gives TRL's weights bit for bit

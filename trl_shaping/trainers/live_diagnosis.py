@@ -8,7 +8,7 @@ from typing import Any
 
 from ..runs.rollout_log import StoredBatch
 from ..symptoms.counts import Symptoms
-from ..symptoms.troubles import TROUBLES, verdicts
+from ..symptoms.troubles import TROUBLES, judge_troubles
 
 logger = logging.getLogger(__name__)
 
@@ -31,7 +31,7 @@ class TroubleWatch:
         self._symptoms.add(batch := StoredBatch(file))
         for source in [None, *self._symptoms.sources]:
             counts = self._symptoms.table(() if source else self._history, source)
-            for name, (is_found, evidence) in verdicts(counts).items():
+            for name, (is_found, evidence) in judge_troubles(counts).items():
                 if is_found and self._named.isdisjoint({(name, None), (name, source)}):
                     self._named.add((name, source))
                     place = f"At step {batch.step}" + f", in the source {source}" * bool(source)
