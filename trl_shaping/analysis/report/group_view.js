@@ -98,6 +98,7 @@ function addEpisode(parent, turns) {
 function addGroupTable(parent, group) {
   const numbers = new Map(group.numbers);
   const columns = shownColumns(numbers);
+  if (columns.length > 9) parent.style.maxWidth = "860px"; // at this width, page.css shows each rollout as a card
   add(parent, "p", explanation(group, numbers), "why");
   const table = add(parent, "table", "", "rollouts");
   const header = add(table, "tr", "", "header");
