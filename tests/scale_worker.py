@@ -9,7 +9,6 @@ from pathlib import Path
 from unittest.mock import patch
 
 import pytest
-import torch
 from datasets import Dataset
 from peft import LoraConfig
 from torch.distributed.fsdp import FSDPModule
@@ -135,8 +134,6 @@ def main(model, embedder, reward_model, folder, device):
 
     stream = tiny.prompts().to_iterable_dataset(num_shards=4)
     grpo("stream", tiny.token_reward, embedder, {"shuffle_dataset": False}, stream, answer_extractor=tiny.parity_answer)
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import pandas as pd
 import pytest
 from trl import GRPOTrainer
 
@@ -10,7 +11,7 @@ from tests import planted, tiny
 from tests.files import write_jsonl
 from tests.processes import ROOT, error_of
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
-from trl_shaping.analysis import curves, diagnose, replay, write_report
+from trl_shaping.analysis import curves, diagnose, read_rollouts, replay, write_report
 from trl_shaping.cli import main
 from trl_shaping.trainers import live_diagnosis
 
@@ -56,6 +57,21 @@ def test_a_users_file_with_its_columns_and_sources(tmp_path, capsys):
     assert "\nSuccesses are rare. 50% of groups" in printed
     assert "In the source a: Successes are rare. 100%" in printed
     assert "In the source b, no trouble was found." in printed
+
+
+def test_a_rollout_that_ends_on_the_limits_last_token_is_not_cut_off(build, tmp_path):
+    def rollout(prompts, trainer):  # the first batch has no such rollout, so the log's batches differ in their columns
+        letter, end = trainer.processing_class.convert_tokens_to_ids(["a", "<end>"])
+        completions = [[letter] * 3, *[[letter] * min(trainer.state.global_step + 1, 2) + [end]] * 7] * 8
+        return {"prompt_ids": [[letter]] * 64, "completion_ids": completions, "logprobs": None}
+
+    settings = {"log_rollouts": True, "per_device_train_batch_size": 64, "max_completion_length": 3}
+    build(ShapedGRPOTrainer, ShapedGRPOConfig, settings=settings, rollout_func=rollout).train()
+    (finding,) = (finding for finding in diagnose(tmp_path).findings if finding.name == "cut_off")
+    assert finding.evidence.startswith("12% of rollouts early in the run, and 12% late")
+    assert read_rollouts(tmp_path).groupby("step")["cut_off"].count().tolist() == [0, 64, 64]
+    main(["replay", str(tmp_path), "--output", str(tmp_path / "replayed.parquet")])
+    assert len(pd.read_parquet(tmp_path / "replayed.parquet")) == 192
 
 
 def history(folder, **series):

@@ -43,7 +43,7 @@ class Symptoms:
     def add(self, batch: StoredBatch) -> None:
         notes, names, number = batch.notes, batch.reward_names, len(self._places)
         self.correctness = rule = correctness_rule(notes, names)
-        columns = {name: batch.grouped(name) for name in ("answer", "gold", "length")}
+        columns = {name: batch.grouped(name) for name in ("answer", "gold", "length", "cut_off")}
         columns |= {REWARD_PREFIX + name: batch.grouped(REWARD_PREFIX + name) for name in names}
         columns["score"], columns["correct"] = correctness_of(batch)
         # Another trainer's log has no weights, but its advantages are in the order of the weighted sum.
@@ -57,7 +57,7 @@ class Symptoms:
             right, wrong = rows["correct"] == 1, rows["correct"] == 0  # NaN is neither
             self._places.append((number, source))
             self._counts.append(
-                _of_lengths(rows["length"], self._cap)
+                _of_lengths(rows, self._cap)
                 | _of_rewards(rows, trained_on)
                 | _of_groups(rows, right, wrong)
                 | _of_answers(rows, right, wrong, notes.get("answers_are_maths", False))
@@ -77,10 +77,13 @@ class Symptoms:
         return pd.concat([by_batch, history_counts(history, list(by_batch))], ignore_index=True).fillna(0)
 
 
-def _of_lengths(lengths: NDArray[Any], cap: int | None) -> dict[str, float]:
+def _of_lengths(rows: Rows, cap: int | None) -> dict[str, float]:
+    lengths, cut_off = rows["length"], rows["cut_off"]
     if np.isnan(means := lengths.mean(1)).any():
         return {}
-    at_cap = {"with_cap": lengths.size, "at_cap": (lengths >= cap).sum()} if cap else {}
+    at_cap = (
+        {"with_cap": lengths.size, "at_cap": np.where(pd.isna(cut_off), lengths >= cap, cut_off).sum()} if cap else {}
+    )
     return {"sampled": len(means), "length": means.sum(), "length_squared": np.square(means).sum(), **at_cap}
 
 

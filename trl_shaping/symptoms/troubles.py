@@ -106,7 +106,7 @@ def _sampler_gap(counts: pd.DataFrame) -> Verdict:
 def _cut_off(counts: pd.DataFrame) -> Verdict:
     """The policy soon learns to stay under the limit, and then the late rollouts no longer show why it is short."""
     early, late = _share(counts, "at_cap", "with_cap", 0.05), _late(counts, "at_cap", "with_cap")
-    evidence = f"{early:.0%} of rollouts early in the run, and {late:.0%} late, reach max_completion_length."
+    evidence = f"{early:.0%} of rollouts early in the run, and {late:.0%} late, are cut off by max_completion_length."
     return max(early, late) >= 0.2, evidence + " That may have taught the policy to be short." * (early >= 0.2 > late)
 
 

@@ -49,6 +49,7 @@ class _Row(NamedTuple):
     gold: str | None
     length: int
     loss_length: int
+    is_cut_off: bool
     logprob: float
     prompt_key: str
     last_observation: str | None
@@ -66,6 +67,7 @@ class RolloutLogger(TrainerCallback):
         self._stack = stack
         self._read_answer = read_answer
         self._top_k = top_k
+        self._length_limit = args.max_completion_length or math.inf
         self._written: dict[int, tuple[int, int]] = {}  # for each step, how many files and groups are in the log
         self._watch: TroubleWatch | None = None
         self.resumed_from: Path | None = None
@@ -130,7 +132,11 @@ class RolloutLogger(TrainerCallback):
             "advantage": _numbers(sampled.spread(shaped.advantages, 0)),
             "trained": pa.array(sampled.spread(shaped.kept, False).flatten().numpy()),
         }
-        columns |= _turn_columns(sampled, shaped, list(chain(*gathered)), "turns" in self._stack.needs)
+        sampled_rows = list(chain(*gathered))
+        columns |= _turn_columns(sampled, shaped, sampled_rows, "turns" in self._stack.needs)
+        # The length misleads if a rollout ends on the limit's last token, or if tools used up some of the limit.
+        if any(row.is_cut_off != (row.length >= self._length_limit) for row in sampled_rows):
+            columns["cut_off"] = pa.array([row.is_cut_off for row in sampled_rows])
         recorded = {name: values.float() for name, values in groups.columns.items() if name not in {*columns, *_PLACE}}
         columns |= {name: _numbers(sampled.spread(values, torch.nan)) for name, values in recorded.items()}
 
@@ -161,6 +167,7 @@ class RolloutLogger(TrainerCallback):
                 gold=None if gold is None else gold_as_text(gold),
                 length=length,
                 loss_length=batch.loss_lengths[i],
+                is_cut_off=len(batch.rollouts[i].completion) >= self._length_limit and not batch.has_end_token[i],
                 logprob=math.nan if batch.logprobs is None else batch.logprobs[i],
                 prompt_key=prompt_key(batch.rows[i]),
                 last_observation=batch.last_observations[i] or None if batch.last_observations else None,

@@ -85,6 +85,7 @@ class GenerationBatch:
     turn_scores: Sequence[dict[str, list[float]]] = ()
     last_observations: Sequence[str] = ()
     loss_lengths: Sequence[int] = ()
+    has_end_token: Sequence[bool] = ()
     golds: Sequence[Any] = ()
     per_function: Tensor | None = None
     wanted: Tensor | None = None
@@ -109,6 +110,7 @@ class GenerationBatch:
         before, written = zip(*chain(*episodes), strict=True)
         texts = decode_completions(tokenizer, before, written, end_ids)
         self.texts = list(map(with_parsed_parts, map(joined_turns, _split_like(episodes, texts)), completions))
+        self.has_end_token = [any(last in end_ids for last in rollout.completion[-1:]) for rollout in self.rollouts]
         self.turn_scores = [{} for _ in episodes]
         if self.source_column:
             require_column([self.source_column], rows[0], "source_column")
