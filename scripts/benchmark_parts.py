@@ -68,8 +68,9 @@ def turn_shaping(episodes: int = 2048, turns: int = 30) -> None:
     played = [[Turn(f"room {draw.randrange(20)} " * 20, "go", 4) for _ in range(turns)] for _ in range(episodes)]
     rewards = [[draw.random() for _ in episode] for episode in played]
     totals, stack = torch.tensor(rewards).sum(1).view(-1, 8), MethodStack([build_method("gigpo")])
+    groups = partial(Groups, rewards=totals, answer_ids=torch.randint(4, totals.shape))
     shaping = statistics.median(
-        seconds(lambda: shape(stack, Groups(rewards=totals, **turn_fields(played, rewards, 8)))) for _ in range(5)
+        seconds(lambda: shape(stack, groups(**turn_fields(played, rewards, 8)))) for _ in range(5)
     )
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
     model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=128, **sizes)), torch.randint(128, (32, turns * tokens))
