@@ -7,7 +7,7 @@ from functools import lru_cache
 from importlib.resources import files
 
 UNSPACED = r"\u3040-\u30ff\u4e00-\u9fff\uac00-\ud7af"  # scripts in which a word may touch the next
-LETTER = rf"[^\W\d_{UNSPACED}]"
+LETTER = rf"(?-i:[^\W\d_{UNSPACED}])"  # folding the case of these ranges would add a second to the import
 _DATA = tomllib.loads(files(__package__).joinpath("words.toml").read_text("utf-8"))
 
 
