@@ -52,7 +52,7 @@ def assert_as_stock_and_sped_up(name, ours, stock):
     if name == "gigpo":
         assert (sum(log["shaping/skipped_rollouts"] for log in ours["logs"]) > 0, ours["rebalanced"]) == (True, 2)
     else:
-        assert abs(ours["logs"][0]["distill/gap"]) > 0.1
+        assert all(log["distill/gap"] != 0 for log in ours["logs"])
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss_type": "grpo", "num_iterations": 2, "pad_to_multiple_of": 4}], ids=str)
@@ -208,6 +208,16 @@ class TestTeachers:
             ShapedGRPOTrainer, settings={"max_steps": 4, "num_iterations": 2}, methods=[Distill(teacher=loaded)]
         ).train()
         assert len(passes) == 2 + 2  # and two check the packing
+
+    def test_the_gap_is_the_mean_over_a_steps_tokens_in_any_micro_batches(self, build, teacher):
+        def gaps(size):
+            settings = SETTINGS | {"per_device_train_batch_size": size, "gradient_accumulation_steps": 12 // size}
+            trainer = build(ShapedGRPOTrainer, settings=settings, methods=[Distill(teacher=teacher)], **PLAYED)
+            trainer.train()
+            return [log["distill/gap"] for log in trainer.state.log_history[:2]]
+
+        assert gaps(3) == pytest.approx(whole := gaps(12), abs=1e-4)
+        assert max(map(abs, whole)) > 0.1
 
     def test_a_server_agrees_with_the_local_model(self, build, teacher, vllm):
         url = vllm(teacher, "server")["vllm_server_base_url"]

@@ -34,15 +34,25 @@ def correct_trl_metrics(metrics: Metrics, logged_advantages: deque[float], sampl
         metrics["frac_reward_zero_std"][-1] = (~has_signal(pools)).to(torch.float32).mean().item()
 
 
-def add_token_metrics(metrics: Metrics, tokens: Tokens, advantages: Tensor) -> None:
-    """What the method logged, and the changes from plain GRPO, over all ranks' tokens. Every rank must call this."""
-    if not tokens.rollout:  # the caller made the micro-batch
-        return
-    changes = changes_from_plain(tokens.rollout["plain_advantage"].expand_as(advantages), advantages)
-    for name, values in changes.items():
-        tokens.log(name, values.where(~tokens.rollout["reward"].isnan(), torch.nan))
-    logged = gather(list(tokens.metrics.items()))
-    for name in dict(logged):
-        amount, count = map(sum, zip(*(entry for other, entry in logged if other == name), strict=True))
-        if count:
-            metrics[name].append(amount / count)
+class TokenMetrics:
+    """Means over all ranks' tokens of a step. TRL sorts micro-batches by length, so a mean of their means is skewed."""
+
+    def __init__(self) -> None:
+        self._sums: list[tuple[str, tuple[float, int]]] = []
+
+    def add(self, tokens: Tokens, advantages: Tensor) -> None:
+        """What the method logged, and the changes from plain GRPO."""
+        if not tokens.rollout:  # the caller made the micro-batch
+            return
+        changes = changes_from_plain(tokens.rollout["plain_advantage"].expand_as(advantages), advantages)
+        for name, values in changes.items():
+            tokens.log(name, values.where(~tokens.rollout["reward"].isnan(), torch.nan))
+        self._sums += tokens.metrics.items()
+
+    def end_step(self, metrics: Metrics) -> None:
+        """Every rank must call this."""
+        logged, self._sums = gather(self._sums), []
+        for name in dict(logged):
+            amount, count = map(sum, zip(*(entry for other, entry in logged if other == name), strict=True))
+            if count:
+                metrics[name].append(amount / count)

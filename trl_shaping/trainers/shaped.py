@@ -35,7 +35,7 @@ from ..rewards.wrapping import with_checked_scores
 from ..runs.checkpoints import checkpoint_to_resume, mark_unfinished
 from ..runs.locks import sole_trainer
 from ..runs.record import RunRecord
-from .batch_metrics import add_batch_metrics, add_token_metrics, correct_trl_metrics
+from .batch_metrics import TokenMetrics, add_batch_metrics, correct_trl_metrics
 from .checks import (
     check_model_settings,
     check_parallelism,
@@ -144,6 +144,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             self.epsilon_low = self.epsilon_high = math.inf
         self._batch: GenerationBatch | None = None  # only while TRL generates and scores
         self._loss: LossInputs | None = None  # only while TRL computes a loss
+        self._token_metrics = TokenMetrics()
         self._resume_point = ResumePoint()
         self._refill: Refill | None = None  # from the start of training, with dynamic sampling
         self._build_collaborators(teacher)
@@ -402,7 +403,9 @@ class ShapedGRPOTrainer(GRPOTrainer):
             place = (self.args.seed, self.state.global_step, micro_batch, self.accelerator.process_index)
             tokens = loss.tokens((self.epsilon_low, self.epsilon_high), place)
             loss.inputs["advantages"] = self._stack.token_advantages(tokens)
-            add_token_metrics(self._metrics["train"], tokens, loss.inputs["advantages"])
+            self._token_metrics.add(tokens, loss.inputs["advantages"])
+            if self.accelerator.sync_gradients:
+                self._token_metrics.end_step(self._metrics["train"])
         return result
 
     def _trl_forward(self, *args: Any, **kwargs: Any) -> Any:
