@@ -1,10 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-FAST := -m "not slow and not gpu and not vllm" -n 2 --dist loadfile
+FAST := -m "not slow and not examples and not gpu and not vllm" -n 2 --dist loadfile
 OLDEST_TRL := 1.17.1
 
-.PHONY: quickstart docs test test-slow test-oldest-trl test-gpu test-vllm
+.PHONY: quickstart docs test test-slow test-examples test-oldest-trl test-gpu test-vllm
 
 quickstart: .venv/.installed
 	$(BIN)/trl-shaping quickstart
@@ -20,6 +20,9 @@ test: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow -n 2 --dist loadfile
+
+test-examples: .venv/.installed-dev
+	$(BIN)/pytest -m examples -n 2 --dist loadfile
 
 test-oldest-trl: .venv/.installed-dev
 	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)

@@ -10,7 +10,7 @@ import pytest
 from .manual import examples_of
 from .processes import ROOT, launch_two_ranks, run
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.examples
 
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))) if examples_of(page)]
 

@@ -4,7 +4,7 @@ from nbclient import NotebookClient
 
 from .processes import ROOT
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.examples
 
 
 @pytest.mark.parametrize(

@@ -82,6 +82,7 @@ def test_other_free_replies(reply, chosen):
     assert extract_free_choices(reply, TEN, PROMPTS[0]) == set(chosen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "rows"), [("multi_answer/mmlu_multi_answers.csv", 3000), ("eval/mmlu_pro_*.zip", 12_032)]
 )

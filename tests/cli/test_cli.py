@@ -192,6 +192,7 @@ def test_help_gives_each_of_our_settings_with_its_own_text(capsys, monkeypatch, 
     assert {key: text for key, text in shown.items() if key != "config"} == ours != {}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lines", [0, 1])
 def test_a_reader_that_stops_early_gets_no_traceback(tmp_path, lines):
     sweep = {"output_dir": str(tmp_path), "grid": {"max_steps": list(range(1, 3000 if lines else 2))}}

@@ -16,7 +16,7 @@ from trl_shaping.cli import main
 from trl_shaping.reward_model.targets import read_targets
 from trl_shaping.tasks import load_task
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.examples
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

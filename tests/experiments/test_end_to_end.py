@@ -17,7 +17,7 @@ from trl_shaping.functional import has_signal, inverted_groups
 from trl_shaping.methods import VANE
 from trl_shaping.methods.gathering import LocalRollouts, gather_groups
 
-pytestmark = pytest.mark.slow
+pytestmark = pytest.mark.examples
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 

@@ -157,6 +157,7 @@ def ends_with(completions, end_token, **kwargs):
     return [float(text.endswith(end_token)) for text in completions]
 
 
+@pytest.mark.slow
 def test_a_sweep_notices_a_changed_setting_that_is_named_like_a_secret(base, tmp_path):
     def config(token):
         reward = {"name": ends_with, "end_token": token}

@@ -208,6 +208,7 @@ def test_any_text_gets_a_verdict_and_a_class(answer, other):
     assert set(answer_ids([MathAnswer(answer), MathAnswer(other)])) in ({0}, {0, 1})
 
 
+@pytest.mark.slow
 class TestLimits:
     def test_a_hang_costs_one_verdict(self, caplog):
         grader = MathGrader(timeout=1)

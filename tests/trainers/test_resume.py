@@ -121,6 +121,7 @@ def killing_reward(completion_ids, trainer_state, **kwargs):
 
 
 class TestCommandLine:
+    @pytest.mark.slow
     def test_after_a_sigkill_the_same_command_ends_as_an_uninterrupted_run(self, config, embedder, tmp_path, caplog):
         flags = config(
             **SAVING | {"save_steps": 2, "save_total_limit": 1, "max_steps": 7, "per_device_train_batch_size": 24},

@@ -164,7 +164,7 @@ def test_accelerate_reads_each_config(path):
     assert (load_config_from_file(str(path)).num_machines > 1) == ("multi_node" in path.name)
 
 
-@pytest.mark.slow
+@pytest.mark.examples
 @pytest.mark.parametrize("config", ["fsdp2_multi_node", "zero3_multi_node"])
 def test_the_slurm_script_trains_and_resumes_on_two_nodes(model, tmp_path, config):
     """Shell scripts stand in for Slurm, and start both nodes on this machine."""
