@@ -42,6 +42,7 @@ def test_what_a_run_lacks_is_left_out(tmp_path):
     assert [word for word in ("Pass@k", "by uncertainty", "<b>") if word in page] == []
 
 
+@pytest.mark.slow
 def test_a_run_of_100000_rollouts_gives_a_page_under_10_mb(tmp_path):
     rng = random.Random(0)
     pool = ["".join(rng.choices(string.printable + '<"答案', k=length)) for length in (500, 2000, 20_000) * 9]
@@ -76,6 +77,7 @@ def test_the_page_opens_with_scores_and_settings(config_file, tmp_path):
     assert "learning_rate" not in differing
 
 
+@pytest.mark.slow
 def test_headings_give_the_counts_and_steps_of_the_run(tmp_path):
     run = write_log(tmp_path / "run", 150, [1.0, 1.0, 1.0, -1.0], uncertainty=[1.0, 2.0, 3.0, 4.0])
     text = text_of(write_report(run, tmp_path / "report.html"))
@@ -84,6 +86,7 @@ def test_headings_give_the_counts_and_steps_of_the_run(tmp_path):
     assert "smoothed training rollouts: each point is the mean of up to 6 logged steps" in text
 
 
+@pytest.mark.slow
 def test_it_says_in_words_whether_runs_can_be_told_apart(tmp_path):
     rewards = {"grpo": [1.0, 0, 0, 0, 1, 1, 0, 0], "same": [1.0, 1, 0, 0, 0, 1, 0, 0], "better": [1.0] * 7 + [0]}
     runs = [write_log(tmp_path / name, 50, rewards[name]) for name in ("same", "grpo", "better")]
@@ -93,6 +96,7 @@ def test_it_says_in_words_whether_runs_can_be_told_apart(tmp_path):
     assert "with a 95% interval of +41.5 to +58.5 over groups" in text
 
 
+@pytest.mark.slow
 def test_a_sweeps_folder_gives_its_seeds_together_paired_by_held_out_results(tmp_path):
     for method, rights in {"grpo": (4, 5, 6), "ears": (7, 9, 11)}.items():
         for seed, right in enumerate(rights, 1):

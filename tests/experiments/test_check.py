@@ -26,6 +26,7 @@ def test_it_passes_on_one_rank_and_says_what_is_not_available(capsys):
     assert all(part in output for part in ("ranks 1", "precision float32", f"torch {torch.__version__}", "trl 1."))
 
 
+@pytest.mark.slow
 def test_it_times_an_architecture_from_its_config_alone(model, tmp_path, capsys):
     shutil.copy(f"{model}/config.json", tmp_path)
     main(
@@ -69,7 +70,7 @@ def test_it_passes_on_two_ranks():
     assert (passed(output), "ranks 2, sharding DDP" in output) == (RAN, True)
 
 
-@pytest.mark.slow
+@pytest.mark.examples
 @pytest.mark.parametrize(("config", "sharding"), [("fsdp2", "FSDP2"), ("zero3", "ZeRO-3")])
 def test_it_passes_with_sharding(config, sharding, model):
     options = ["--config_file", ROOT / f"configs/accelerate/{config}.yaml", "--mixed_precision", "no"]

@@ -76,7 +76,7 @@ def grpo(tmp_path_factory):
     return folder, scorecard(output_dir=folder, seeds=1, jobs=1, log_rollouts=True)
 
 
-@pytest.mark.slow
+@pytest.mark.examples
 @pytest.mark.parametrize(
     ("task", "trouble"),
     {
@@ -89,7 +89,7 @@ def test_diagnose_names_each_tasks_trouble_first(grpo, task, trouble):
     assert diagnose(grpo[0] / task / "grpo/seed-1").troubles[0] == trouble
 
 
-@pytest.mark.slow
+@pytest.mark.examples
 def test_diagnose_names_nothing_on_a_healthy_run(tmp_path):
     class Healthy(SuiteTask):
         name, batches, learning_rate = "healthy", 20, 1e-3
@@ -105,7 +105,7 @@ def test_diagnose_names_nothing_on_a_healthy_run(tmp_path):
     assert (diagnosis.troubles, sum(finding.is_found is False for finding in diagnosis.findings)) == ([], 9)
 
 
-@pytest.mark.slow
+@pytest.mark.examples
 def test_own_methods_and_dynamic_sampling_are_compared_alike_in_worker_processes(grpo, capsys):
     class Unchanged(ShapingMethod):  # as in a notebook, a worker cannot import it
         def shape_advantages(self, groups, advantages):

@@ -216,6 +216,7 @@ class TestCommand:
         )
         assert (len(train), len(test), train & test) == (60, 20, set())
 
+    @pytest.mark.slow
     def test_learns_and_reports_on_the_card(self, flags, tmp_path, capsys):
         main(["reward-model", *flags(400, max_steps=250, learning_rate=3e-3, logging_steps=250)])
         results = json.loads((tmp_path / "out/eval_results.json").read_text())
