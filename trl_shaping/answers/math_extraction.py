@@ -13,7 +13,7 @@ from .math_literals import split_option_label
 from .math_notation import MAX_LENGTH, as_number, normalize, spelling
 from .parts import final_reply
 from .tags import ANSWER_BLOCK
-from .words import LABELS, STATEMENTS
+from .words import INITIALS, LABELS, STATEMENTS
 
 _BOX = re.compile(r"\\(?:boxed|fbox)(?![A-Za-z])\s*")
 _EMPTY_BOX = re.compile(rf"{_BOX.pattern}\{{\s*\}}")
@@ -33,7 +33,8 @@ _EXPLICIT = re.compile(
     rf"(?:(?:^|[.!?] |。)[-#>*_ ]{{0,8}}(?:the |my )?{_LABEL}|final {_LABEL})[*_\s]*|{_HASHES}", re.I | re.M
 )
 _EXPLICIT_HINT = re.compile("[:：#]")  # far faster to rule out
-_LOOSE = re.compile(rf"(?:{_LABEL}|(?:{STATEMENTS})[:：]?)[*_\s]*", re.IGNORECASE)
+# The lookahead only saves time, by ruling out most places with one test.
+_LOOSE = re.compile(rf"(?=[{INITIALS}])(?:{_LABEL}|(?:{STATEMENTS})[:：]?)[*_\s]*", re.IGNORECASE)
 _DISPLAYED = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*", re.DOTALL)
 _LEAD_IN = re.compile(r"^(?:[A-Za-z,']+ ){1,12}(?:is|are|equals):? ")
 _DENIAL = re.compile(r"\b(?:not|never|cannot|false|wrong|incorrect|nobody|neither)\b|n't ", re.IGNORECASE)

@@ -21,6 +21,8 @@ def _any_of(lists: Iterable[str]) -> str:
 
 
 LABELS, STATEMENTS = (_any_of(_DATA[name].values()) for name in ("labels", "statements"))
+_PHRASES = ",".join([*_DATA["labels"].values(), *_DATA["statements"].values()]).split(",")
+INITIALS = re.escape("".join(sorted({phrase.strip()[0] for phrase in _PHRASES})))  # of labels and statements
 SCALES = {int(power): _any_of([names]) for power, names in _DATA["scales"].items()}
 _UNITS = {line.partition(",")[0]: _any_of([line]) for line in _DATA["units"]["known"]}
 _UNIT = re.compile(_any_of(_DATA["units"]["known"]), re.IGNORECASE)
