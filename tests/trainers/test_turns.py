@@ -52,7 +52,7 @@ def assert_as_stock_and_sped_up(name, ours, stock):
     if name == "gigpo":
         assert (sum(log["shaping/skipped_rollouts"] for log in ours["logs"]) > 0, ours["rebalanced"]) == (True, 2)
     else:
-        assert all(log["distill/gap"] != 0 for log in ours["logs"])
+        assert ours["logs"][0]["distill/gap"] == pytest.approx(0.0435, abs=1e-4)  # as in a single micro-batch
 
 
 @pytest.mark.parametrize("settings", [{}, {"loss_type": "grpo", "num_iterations": 2, "pad_to_multiple_of": 4}], ids=str)
