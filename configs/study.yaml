@@ -30,7 +30,7 @@ method:
   - {method: entropy_reg, entropy_coef: 0.01}
   - {dynamic_sampling: true}
 
-  # In a level group, dividing by the std gives the length term its full size, whatever its weight
+  # As in its paper, whose rewards are not scaled
   - {method: length_penalty, scale_rewards: none}
 
   # With one update for each rollout, DAPO's clip and KL-Cov would equal GRPO

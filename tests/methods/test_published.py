@@ -118,16 +118,18 @@ class TestCountBonus:
 
 
 class TestLengthPenalty:
-    def test_a_wrong_rollout_gains_nothing_from_being_short(self):
-        groups = group([1, 1, 0, 0], lengths=[100, 200, 150, 300])
-        assert LengthPenalty().shape_rewards(groups)[0].tolist() == near([1.05, 1, 0, -0.05])
+    def test_unscaled_it_equals_the_papers_reward(self):
+        groups = group([1, 1, 0, 0], lengths=[100, 200, 150, 300], scale_rewards="none")
+        # The paper's rewards are 1.05, 1, 0 and -0.05, since a wrong rollout gains nothing from being short.
+        assert advantages(LengthPenalty(), groups) == near([0.55, 0.5, -0.5, -0.55])
 
     def test_equal_lengths(self):
-        assert LengthPenalty().shape_rewards(group([1, 0], lengths=[7, 7]))[0].tolist() == [1, 0]
+        assert advantages(LengthPenalty(), group([1, 0], lengths=[7, 7])) == near([0.707, -0.707])
 
-    @pytest.mark.parametrize(("scale", "size"), [("group", 0.7071), ("none", 0.25)])
-    def test_group_scaling_cancels_the_weight_in_a_level_group(self, scale, size):
-        groups = group([1, 1], lengths=[1, 2], scale_rewards=scale)
+    @pytest.mark.parametrize("scale", ["group", "batch", "none"])
+    @pytest.mark.parametrize(("reward", "size"), [(1, 0.25), (0, 0.125)])
+    def test_the_weight_sets_the_size_in_a_level_group(self, scale, reward, size):
+        groups = group([reward] * 2, lengths=[1, 2], scale_rewards=scale)
         assert advantages(LengthPenalty(weight=0.5), groups) == near([size, -size])
 
 
@@ -159,6 +161,7 @@ def test_pods_gives_equal_rewards_an_equal_chance():
     ("answers", "expected"),
     [("abac", [1, 0, 1, 0]), ("abba", [1, 1, 1, 1]), ("---a", [0, 0, 0, 1]), ("----", [0] * 4)],
 )
+@pytest.mark.filterwarnings("ignore:No completion in a batch has a readable answer")
 def test_majority_vote(answers, expected):
     assert MajorityVote().shape_rewards(group([0, 5, 0, 0], answers=answers))[0].tolist() == expected
 

@@ -68,8 +68,8 @@ def test_a_sweep_knows_its_finished_jobs_and_resumes_a_killed_one(capsys):
 
 
 def test_rollout_logs_replay_and_make_a_report():
-    for run in ("scripted", RUN):
-        assert replay(run, {"own": "own"}).summary["max_change"]["own"] < 1e-5
+    for run, named in {"scripted": ["vane", {"name": "ears", "decay": 0}], RUN: "ears"}.items():
+        assert replay(run, {"own": "own", "named": named}).summary["max_change"].max() < 1e-5
     assert "q1" in write_report(["scripted", RUN], "report.html").read_text(encoding="utf-8")
 
 

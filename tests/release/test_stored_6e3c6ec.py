@@ -44,7 +44,7 @@ def test_training_ends_with_the_weights_the_state_and_the_log_of_the_release(res
 
 
 def test_the_rollout_log_replays_and_is_diagnosed_and_reported():
-    assert replay("scripted", {"own": "own"}).summary["max_change"]["own"] < 1e-5
+    assert replay("scripted", {"own": "own", "named": "count_bonus"}).summary["max_change"].max() < 1e-5
     assert diagnose("scripted").correctness.reward == "vowel_reward"
     assert "qx1?" in write_report(["scripted"], "report.html").read_text(encoding="utf-8")
 

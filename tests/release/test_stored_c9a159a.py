@@ -1,5 +1,6 @@
 """What commit c9a159a stored opens whole. That commit wrote the folder `c9a159a/stored`, with jobs_c9a159a.py."""
 
+import math
 import shutil
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from trl_shaping import ShapedGRPOConfig
 from trl_shaping.analysis import diagnose, read_rollouts, replay, write_report
+from trl_shaping.methods import EARS
 
 from . import jobs_c9a159a as jobs
 
@@ -40,12 +42,17 @@ def test_training_ends_with_the_weights_and_the_log_of_the_release(resumes):
 
 def test_a_log_with_turns_and_sources_replays_and_is_diagnosed_and_reported():
     assert read_rollouts("agent")["transcript"].map(len).max() == 4
-    assert replay("agent", {"own": "own"}).summary["max_change"]["own"] < 1e-5
+    named = [{"name": "gigpo", "weight": 2}, {"name": "ears", "sources": ["even"]}]
+    summary = replay("agent", {"own": "own", "named": named}).summary
+    assert list(summary.loc["own"]) == pytest.approx(list(summary.loc["named"]), abs=1e-5, nan_ok=True)
+    assert summary["max_change"].max() < 1e-5
     assert list(diagnose("agent").sources) == ["even", "odd"]
     assert "a long question" in write_report(["agent"], "report.html").read_text(encoding="utf-8")
 
 
 def test_a_log_of_ears_replays_with_no_limit_as_it_was_trained():
-    own = replay("large", {"own": "own"}).summary.loc["own"]
-    assert own["max_advantage"] == pytest.approx(1833.27, abs=0.01)
-    assert own["max_change"] < 1e-3
+    summary = replay(
+        "large", {"own": "own", "unlimited": EARS(decay=0, max_advantage=math.inf), "ears": "ears"}
+    ).summary
+    assert list(summary["max_advantage"]) == pytest.approx([1833.27, 1833.27, 10], abs=0.01)
+    assert summary["max_change"]["unlimited"] < 1e-3

@@ -69,7 +69,7 @@ def test_a_rollout_log(tmp_path):
     (tmp_path / "rollouts").mkdir()
     table = pa.table(columns, metadata={"trl_shaping_rollouts": json.dumps(notes)})
     pq.write_table(table, tmp_path / "rollouts/step-0000001-000.parquet")
-    assert replay(tmp_path, {"own": "own"}).summary["max_change"]["own"] < 1e-6
+    assert replay(tmp_path, {"own": "own", "named": vane}).summary["max_change"].max() < 1e-6
     assert curves(tmp_path)["k_eff"][1] == 2
 
 

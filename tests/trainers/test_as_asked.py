@@ -124,12 +124,9 @@ def test_any_method_may_adjust_trls_settings_and_the_users_config_stays(model, t
 @pytest.mark.parametrize(
     ("methods", "scale_rewards", "warns"),
     [
-        (["length_penalty"], "group", True),
-        (["length_penalty", "ears"], "group", True),
         ([VANE(errors="reward", balance=1)], "group", True),
-        (["length_penalty"], "none", False),
-        ([{"name": "length_penalty", "weight": 0}], "group", False),
-        ([VANE(balance=1), "unlikeliness", "explore"], "group", False),
+        ([VANE(errors="reward", balance=1)], "none", False),
+        ([VANE(balance=1), "unlikeliness", "length_penalty", "explore"], "group", False),
     ],
 )
 def test_a_term_whose_size_the_scaling_cancels_is_warned_of(build, methods, scale_rewards, warns):

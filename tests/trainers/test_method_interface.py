@@ -109,7 +109,7 @@ class TestCorrectness:
 
     def test_a_reward_that_would_not_be_trained_on_is_warned_of(self, scripted):
         with pytest.warns(UserWarning, match="format_reward is logged but not trained on"):
-            scripted("maxrl")
+            scripted("majority_vote")
 
 
 class TestState:
@@ -146,7 +146,7 @@ class TestState:
     [
         (["maxrl", "ears"], {}, "MaxRL and EARS each compute advantages"),
         (["vane", "weighted_reinforce"], {}, "VANE has no meaning before WeightedReinforce"),
-        (["length_penalty", "majority_vote"], {}, "LengthPenalty has no meaning before MajorityVote"),
+        (["unlikeliness", "majority_vote"], {}, "Unlikeliness has no meaning before MajorityVote"),
         (["zvp", "ent_adv"], {}, "each compute per-token advantages"),
         (["pass_at_k"], {}, "k=4 has no meaning with num_generations=4"),
         ([{"name": "pods", "keep": 5}], {}, "cannot keep 5"),
@@ -242,12 +242,8 @@ class TestMetrics:
         assert "shaping/k_eff" not in self.log(build, [])
         assert self.log(build, [], answer_extractor=str)["shaping/k_eff"] == pytest.approx(2)
 
-    def test_vane_with_no_answers_names_the_setting(self, build):
-        with pytest.warns(UserWarning, match="`vane_outcome: rsd`"):
-            assert self.log(build, [VANE(embedding_model="policy")])["vane/novelty"] > 0.1
 
-
-def test_vane_with_real_tool_calls(model, tmp_path, recwarn):
+def test_vane_with_real_tool_calls(model, tmp_path):
     calls = []
 
     def double(number: int) -> int:
@@ -273,4 +269,3 @@ def test_vane_with_real_tool_calls(model, tmp_path, recwarn):
     assert rows["outcome_novelty"].tolist() == pytest.approx([3**0.5] + [3**-0.5] * 3, abs=1e-3)
     assert rows["advantage"].idxmax() == 0
     assert not rows["completion"].str.contains("tool_response").any()
-    assert not [warning for warning in recwarn if "readable answer" in str(warning.message)]

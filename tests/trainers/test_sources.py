@@ -49,7 +49,6 @@ def mixed(build, tmp_path):
     return mixed
 
 
-@pytest.mark.filterwarnings("ignore:LengthPenalty")
 def test_each_source_has_the_advantages_of_its_methods_alone_and_replay_agrees(mixed, tmp_path):
     methods = {"maths": ["length_penalty", "ears", "explore"], "choices": ["maxrl", "count_bonus"], "open": []}
     log = mixed([{"name": name, "sources": [source]} for source, names in methods.items() for name in names])

@@ -274,8 +274,7 @@ class TestEmbeddingOnlyWhatIsShaped:
 
     def test_balance_one_loads_no_model(self, build):
         trainer = build(VANETrainer, VANEConfig, settings={"vane_balance": 1, "vane_embedding_model": "/no/such/model"})
-        with pytest.warns(UserWarning, match="pass an answer_extractor"):
-            assert any(record["advantage"] for record in train(trainer))
+        assert any(record["advantage"] for record in train(trainer))
 
 
 class Shorter(ShapingMethod):
@@ -362,14 +361,6 @@ class TestRefusals:
 
         with pytest.raises(ValueError, match="'overflowing' returned an infinite reward"):
             build(EARSTrainer, rewards=[tiny.token_reward, overflowing]).train()
-
-    def test_large_groups_are_warned_of_unless_clipped(self, build, recwarn):
-        large = {"num_generations": 16, "per_device_train_batch_size": 16}
-        build(EARSTrainer, settings={"num_generations": 8})
-        build(EARSTrainer, EARSConfig, settings=large | {"ears_max_advantage": 10})
-        assert not [warning for warning in recwarn if "EARS" in str(warning.message)]
-        with pytest.warns(UserWarning, match="up to 68. Set ears_max_advantage"):
-            build(EARSTrainer, settings=large)
 
     def test_settings_of_a_method_that_does_not_run_are_warned_of(self, build):
         with pytest.warns(UserWarning, match="VANE is not among the methods: vane_balance"):

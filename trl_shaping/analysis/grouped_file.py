@@ -62,10 +62,10 @@ def read_grouped_files(path: Path, columns: Mapping[str, Any], read_answer: Answ
     folder, sizes, lone, agrees = Path(tempfile.mkdtemp()), Counter[int](), "", True
     try:
         for file in tqdm(logged_files(path), f"Reading {path.name}", unit="file", delay=1):
-            groups = _groups(file, columns, decimal)
+            groups, weights = _groups(file, columns, decimal)
             agrees = agrees and _advantages_agree(groups)
             lone = lone or next((group[0]["prompt"] for group in groups if len(group) == 1), "")
-            _write_batches(folder, groups, sizes.total(), read_answer)
+            _write_batches(folder, groups, weights, sizes.total(), read_answer)
             sizes.update(map(len, groups))
         if max(sizes, default=1) == 1:
             raise InputError(
@@ -94,19 +94,31 @@ def _output_dir(file: Path) -> Path | None:
     return (folder.parent if folder.name == "completions" else folder) if file.name.startswith("completions") else None
 
 
-def _groups(file: Path, columns: Mapping[str, Any], decimal: str | None) -> list[list[dict[str, Any]]]:
-    """A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else prompt."""
+def _groups(
+    file: Path, columns: Mapping[str, Any], decimal: str | None
+) -> tuple[list[list[dict[str, Any]]], dict[str, float]]:
+    """The file's groups, and the weights of its rewards.
+
+    A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else one prompt.
+    """
     given = [
         name for names in columns.values() for name in ([*names] if isinstance(names, Mapping) else as_list(names))
     ]
     table = read_file(file, header_names=[*given, *(name for usual in _USUAL_NAMES.values() for name in usual)])
+    weights = _reward_weights(table, columns.get("reward"))
     groups = defaultdict(list)
-    for key, rollout in _rollouts(table, columns, decimal):
+    for key, rollout in _rollouts(table, columns, weights, decimal):
         groups[key].append(rollout)
-    return list(groups.values())
+    return list(groups.values()), weights
 
 
-def _write_batches(folder: Path, groups: list[list[dict[str, Any]]], first: int, read_answer: AnswerReader) -> None:
+def _write_batches(
+    folder: Path,
+    groups: list[list[dict[str, Any]]],
+    weights: Mapping[str, float],
+    first: int,
+    read_answer: AnswerReader,
+) -> None:
     """A batch for each step and size of group. The groups are numbered from `first`."""
     by_batch: dict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
     for number, group in enumerate(groups, start=first):
@@ -118,7 +130,7 @@ def _write_batches(folder: Path, groups: list[list[dict[str, Any]]], first: int,
         values["answer"] = list(map(answer_as_text, answers))
         values["gold"] = [None if gold is None else gold_as_text(gold) for gold in values["gold"]]
         texts = {name: text_array(values[name]) for name in ("prompt", "completion", "gold", "answer")}
-        notes = {"group_size": size, "scale_rewards": "group", "methods": None, "metrics": {}}
+        notes = {"group_size": size, "weights": weights, "scale_rewards": "group", "methods": None, "metrics": {}}
         notes["answers_are_maths"] = any(isinstance(answer, MathAnswer) for answer in answers)
         write_batch(folder, step, number, values | texts, notes)
 
@@ -153,10 +165,11 @@ def _holds_numbers(table: Table, name: str) -> bool:
     return all(isinstance(value, int | float | None) for cell in table.column(name) for value in as_list(cell))
 
 
-def _rollouts(table: Table, columns: Mapping[str, Any], decimal: str | None) -> Iterator[tuple[Any, dict[str, Any]]]:
+def _rollouts(
+    table: Table, columns: Mapping[str, Any], weights: Mapping[str, float], decimal: str | None
+) -> Iterator[tuple[Any, dict[str, Any]]]:
     names = {role: _column(table, role, columns.get(role)) for role in _USUAL_NAMES if role != "reward"}
     names["logged_advantage"] = next(iter(table.find("advantage", "advantages")), None)
-    weights = _reward_weights(table, columns.get("reward"))
     rewards = {name: list(table.column(name)) for name in weights}
     cells = {role: list(table.column(name)) if name else [None] * len(table) for role, name in names.items()}
     completion = text_column(table, names["completion"], (), "'completion' in columns")

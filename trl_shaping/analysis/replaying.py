@@ -22,7 +22,7 @@ from ..methods.metrics import SIGN_FLIPS, answer_spread, changes_in
 from ..methods.pipeline import shape
 from ..methods.registry import MethodEntry, build_method, describe, rebuild
 from ..methods.sources import sources_of
-from ..methods.stack import MethodStack, needs_of
+from ..methods.stack import MethodStack, Shaped, needs_of
 from ..methods.turns import as_lists
 from ..runs.rollout_log import StoredBatch
 from .opening import open_run
@@ -33,6 +33,8 @@ from .signals import MissingSignalError, SignalSettings, StoredSignals
 AS_LOGGED = "own"
 Methods = MethodEntry | Sequence[MethodEntry]
 _SMALL_LOG = 32_000_000  # bytes on disk
+# The methods of a log with an older version had other defaults, so its own advantages are read and not recomputed.
+_METHODS_AS_TODAY = 4
 
 
 def replay(
@@ -108,13 +110,7 @@ class _Row:
         self._largest: dict[str, float] = defaultdict(float)
 
     def add(self, batch: StoredBatch, signals: StoredSignals) -> None:
-        if self._is_as_logged and batch.notes["methods"] != self._logged_methods:  # a resumed run may have changed them
-            self._take_methods(batch.notes)
-        per_token = None if self._is_as_logged else self.stack.token_method
-        if per_token and describe(per_token) not in self._first_methods:
-            raise MissingSignalError("needs each token's logprob during the update, which no log has.")
-        groups = signals.groups(self.stack)
-        shaped = shape(self.stack, groups)
+        groups, shaped = self._shaped(batch, signals)
         advantages, by_turn = shaped.advantages, shaped.turn_advantages
         every = np.zeros((batch.group_count, batch.group_size), np.float32)  # a dropped group stays at 0
         every[: len(advantages)] = advantages.detach().float().numpy()
@@ -139,6 +135,17 @@ class _Row:
 
     def summary(self) -> dict[str, float]:
         return {name: (total / count).item() for name, (total, count) in self._sums.items()} | self._largest
+
+    def _shaped(self, batch: StoredBatch, signals: StoredSignals) -> tuple[Groups, Shaped]:
+        if self._is_as_logged and batch.notes["format_version"] < _METHODS_AS_TODAY:
+            return signals.as_trained()
+        if self._is_as_logged and batch.notes["methods"] != self._logged_methods:  # a resumed run may have changed them
+            self._take_methods(batch.notes)
+        per_token = None if self._is_as_logged else self.stack.token_method
+        if per_token and describe(per_token) not in self._first_methods:
+            raise MissingSignalError("needs each token's logprob during the update, which no log has.")
+        groups = signals.groups(self.stack)
+        return groups, shape(self.stack, groups)
 
     def _count(self, groups: Groups, advantages: Tensor, trained: Tensor) -> None:
         parts = {

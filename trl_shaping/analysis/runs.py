@@ -62,6 +62,8 @@ class Run:
             raise InputError(f"The log in '{self.source}' has changed since it was opened. Open it again.")
         batch = StoredBatch(file, self._contents[number] if self._contents else None)
         batch.notes |= self._notes
+        if batch.notes["format_version"] == 1:  # it kept the weights only in run.json
+            batch.notes["weights"] = self.record.get("reward_weights")
         for name in as_list(self.correctness.get("reward", [])):
             require_known("correctness_reward", name, batch.reward_names)
         if "reward" in self.correctness:

@@ -2,8 +2,8 @@
 
 import json
 from collections.abc import Collection, Hashable, Mapping
-from dataclasses import dataclass, field
-from itertools import compress
+from dataclasses import dataclass, field, replace
+from itertools import chain, compress
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from .._utils.errors import InputError
-from ..answers.identity import MathAnswer, answer_ids_and_keys
+from ..answers.identity import MathAnswer, answer_ids_and_keys, answers_or_texts, text_key
 from ..embeddings import DEFAULT_EMBEDDING_MODEL, POLICY, Embedder, as_embedder
 from ..methods import Groups, Turn
 from ..methods.gathering import prompt_key
 from ..methods.scores import DEFAULT_THRESHOLD, Scoring, find_correctness, roles_in_log
-from ..methods.stack import MethodStack
+from ..methods.stack import MethodStack, Shaped
 from ..methods.turns import turn_fields
 from ..runs.rollout_log import REWARD_PREFIX, StoredBatch
 
@@ -90,6 +90,18 @@ class StoredSignals:
             total_steps=notes["total_steps"],
         )
 
+    def as_trained(self) -> tuple[Groups, Shaped]:
+        """The groups with the advantages that the log holds."""
+        groups = self.groups(MethodStack([]))
+        by_turn = None
+        if "turn_advantages" in self._batch.names:
+            groups = replace(groups, **self._turns(groups.rewards))
+            mask = groups.require("turn_mask")
+            stored = self._batch.column("turn_advantages").to_pylist()[: groups.rewards.numel()]
+            by_turn = torch.zeros(mask.shape).masked_scatter(mask, torch.tensor(list(chain(*stored))))
+        kept = self._table("trained").bool()
+        return groups, Shaped(self._table("shaped_reward"), kept, self._table("advantage"), by_turn)
+
     def _turns(self, rewards: Tensor) -> dict[str, Any]:
         def column(name: str) -> list[Any]:
             return [value for group in range(self._count) for value in self._batch.of_group(name, group)]
@@ -137,17 +149,23 @@ class StoredSignals:
 
     def _answers(self, group: int) -> tuple[list[int], list[int]]:
         """A group's answer ids and keys: as stored, and otherwise from the answers' texts."""
-        if group not in self._known_answers:
-            ids, keys = (self._batch.of_group(name, group) for name in ("answer_id", "answer_key"))
-            if None in ids or None in keys:
-                texts, are_maths = self._batch.of_group("answer", group), self._notes["answers_are_maths"]
-                answers: list[Hashable] = [
-                    MathAnswer(text) if are_maths and text is not None else text for text in texts
-                ]
-                computed_ids, keys = answer_ids_and_keys(answers, self._settings.by_value)
-                ids = computed_ids if None in ids else ids
-            self._known_answers[group] = ids, keys
-        return self._known_answers[group]
+        if group in self._known_answers:
+            return self._known_answers[group]
+        ids = self._batch.of_group("answer_id", group)
+        keys = self._batch.of_group("answer_key", group)
+        texts = self._batch.of_group("answer", group)
+        if "answer" in self._batch.names and set(texts) == {
+            None
+        }:  # before version 4, such a group was stored with one id
+            text_keys = list(map(text_key, self._batch.of_group("completion", group)))
+            ids, keys = answer_ids_and_keys(answers_or_texts(texts, text_keys), by_value=False)
+        elif None in ids or None in keys:
+            are_maths = self._notes["answers_are_maths"]
+            answers: list[Hashable] = [MathAnswer(text) if are_maths and text is not None else text for text in texts]
+            computed_ids, keys = answer_ids_and_keys(answers, self._settings.by_value)
+            ids = computed_ids if None in ids else ids
+        self._known_answers[group] = ids, keys
+        return ids, keys
 
     def _first(self, name: str, group: int) -> Any:
         return self._batch.of_group(name, group)[0]

@@ -71,8 +71,15 @@ def answer_ids_and_keys(answers: Sequence[Hashable], by_value: bool) -> tuple[li
     class_of = shared_grader.classes(texts) if by_value else {text: _spelt_class(text) for text in texts}
     classes = [class_of[answer.text] if isinstance(answer, MathAnswer) else answer for answer in answers]
     ids = {kind: number for number, kind in enumerate(dict.fromkeys(classes))}
-    keys = {kind: _key(kind.name if isinstance(kind, MathClass) else answer_as_text(kind)) for kind in ids}
+    keys = {kind: text_key(kind.name if isinstance(kind, MathClass) else answer_as_text(kind)) for kind in ids}
     return [ids[kind] for kind in classes], [keys[kind] for kind in classes]
+
+
+def answers_or_texts(answers: Sequence[Hashable], text_keys: Sequence[int]) -> Sequence[Hashable]:
+    """What tells a group's rollouts apart. With no readable answer, as with code, only identical texts are repeats."""
+    if any(answer is not None for answer in answers):
+        return answers
+    return [f"text {key}" for key in text_keys]
 
 
 def answer_as_text(answer: Hashable) -> str | None:
@@ -86,7 +93,7 @@ def _spelt_class(text: str) -> MathClass:
     return MathClass(name, name)
 
 
-def _key(name: str | None) -> int:
+def text_key(name: str | None) -> int:
     """52 bits, which a float64 column of the rollout log holds exactly."""
     return 0 if name is None else int(hashlib.sha256(name.encode(errors="replace")).hexdigest()[:13], 16)
 

@@ -117,7 +117,9 @@ def vane_parts(
     intensity: float,
     errors: str,
     clamp_novelty: bool,
+    readable: Tensor | None = None,
 ) -> VANEParts:
+    """`readable` is false for a rollout with no answer. A group that has none gets RSD in place of SSS."""
     check_vane_settings(outcome, balance, intensity, errors)
     wide = checked_rewards(rewards)
     scored = ~wide.isnan()
@@ -130,6 +132,8 @@ def vane_parts(
             raise ValueError('outcome="sss" needs answer_ids. Pass them, or use outcome="rsd" or balance=0.')
         else:
             outcome_score = solution_sparsity(answer_ids, scored=scored)
+            if readable is not None:
+                outcome_score = outcome_score.where(readable.any(1, keepdim=True), reward_divergence(rewards))
         novelty = novelty + balance * widen(outcome_score)
     if intensity > 0 and balance < 1:
         if embeddings is None:

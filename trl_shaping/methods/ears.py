@@ -1,6 +1,5 @@
 """EARS as a shaping method."""
 
-import warnings
 from collections.abc import Collection
 from dataclasses import dataclass
 
@@ -13,7 +12,8 @@ from ..functional.groups import has_signal
 from .base import Setup, ShapingMethod
 from .groups import Groups
 
-_WARN_ABOVE = 10
+# Dividing by σ_w gives up to 3,123 in a group of 32. The paper's groups of 8 reach 9.0, so they stay exact.
+_MAX_SCALED_ADVANTAGE = 10.0
 
 
 @dataclass(kw_only=True)
@@ -29,7 +29,8 @@ class EARS(ShapingMethod):
         top_k: How many of the likeliest tokens a token's entropy is taken over. The paper gives no number, and 20 is
             the most that vLLM returns by default.
         unbiased_std: Divide the weighted variance by 1 - Σw², so that α = 0 gives TRL's advantage.
-        max_advantage: Clip the advantages to plus or minus this. Set it for groups of more than 8.
+        max_advantage: Clip the advantages to plus or minus this. By default the limit is 10 if they are divided by the
+            std, and there is none otherwise. Infinity lifts the limit.
     """
 
     alpha: float = DEFAULT_ALPHA
@@ -41,7 +42,9 @@ class EARS(ShapingMethod):
     def __post_init__(self) -> None:
         if not isinstance(self.top_k, int) or self.top_k < 2:
             raise InputError(f"EARS's top_k must be a whole number of at least 2, but got {self.top_k}.")
-        self._largest_advantage(group_size=2)  # the equations check the other fields
+        # The equations check the other fields.
+        alpha = ears_alpha(0, 1, self.alpha, self.decay)
+        self._advantages(torch.zeros(1, 2), torch.zeros(1, 2), alpha, scale=True)
 
     @property
     def needs(self) -> Collection[str]:
@@ -53,13 +56,6 @@ class EARS(ShapingMethod):
             raise InputError(
                 'scale_rewards="batch" has no meaning with EARS, whose weights exist only within a group. '
                 'Use "group" or "none".'
-            )
-        largest = self._largest_advantage(setup.group_size)
-        if setup.scale_rewards == "group" and largest > _WARN_ABOVE and self.max_advantage is None:
-            warnings.warn(
-                f"With num_generations={setup.group_size} and ears_alpha={self.alpha}, EARS gives a lone correct "
-                f"rollout an advantage of up to {largest:,.0f}. Set ears_max_advantage, or lower ears_alpha.",
-                stacklevel=2,
             )
 
     def groups_to_shape(self, rewards: Tensor) -> Tensor:
@@ -80,12 +76,9 @@ class EARS(ShapingMethod):
         return type(self) is EARS and ears_alpha(step, total_steps, self.alpha, self.decay) == 0
 
     def _advantages(self, rewards: Tensor, uncertainty: Tensor, alpha: float, scale: bool) -> Tensor:
+        limit = self.max_advantage
+        if limit is None and scale:
+            limit = _MAX_SCALED_ADVANTAGE
         return ears_advantages(
-            rewards, uncertainty, alpha, unbiased_std=self.unbiased_std, scale=scale, max_advantage=self.max_advantage
+            rewards, uncertainty, alpha, unbiased_std=self.unbiased_std, scale=scale, max_advantage=limit
         )
-
-    def _largest_advantage(self, group_size: int) -> float:
-        """The advantage at step 0 of a lone correct rollout that is also the least uncertain."""
-        rewards = torch.tensor([[1.0] + [-1.0] * (group_size - 1)])
-        uncertainty = torch.arange(float(group_size))[None]
-        return self._advantages(rewards, uncertainty, ears_alpha(0, 1, self.alpha, self.decay), scale=True).max().item()

@@ -18,7 +18,7 @@ class Explore(ShapingMethod):
     s is the number of other rollouts with the same answer and verdict, divided by G. So a wrong answer that a group
     repeats is unlearned, also where no rollout is right. Among the right ones, advantage moves from common answers to
     rare ones and its sum stays the same. Where a prompt has one right answer, that second term is exactly 0.
-    Unreadable answers count as one answer.
+    Unreadable answers count as one answer. If a group has no readable answer, identical texts count as the same.
 
     Args:
         penalty: How hard a repeated wrong answer is pushed down.

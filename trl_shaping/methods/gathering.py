@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._utils.ranks import gather, rank, world_size
-from ..answers.identity import AnswerReader, Reading, answer_ids_and_keys
+from ..answers.identity import AnswerReader, Reading, answer_ids_and_keys, answers_or_texts, text_key
 from .groups import Groups, Turn
 
 _PROMPT_ENCODER = json.JSONEncoder(default=lambda image: None)
@@ -49,6 +49,7 @@ class _Row(NamedTuple):
     answer: Hashable
     has_gold_option: bool | None
     prompt_hash: int
+    text_key: int
     lengths: int | None
     loss_lengths: int | None
     uncertainty: float | None
@@ -101,9 +102,7 @@ def gather_groups(
             stacklevel=1,
         )
     to_embed = local_rows(wanted[:, None] & ~rewards.isnan(), count).nonzero()[:, 0].tolist()
-    ids, answer_keys = _gather_answers(
-        [row.answer for row in rows], rewards.shape, wanted, by_value or "answers" in needs
-    )
+    ids, answer_keys = _gather_answers(rows, rewards.shape, wanted, by_value or "answers" in needs)
     for name in ("uncertainty", "logprobs"):
         fields[name] = _tie_copies(table(name), table("fingerprints")) if name in needs else None
     for name in ("lengths", "loss_lengths"):
@@ -123,15 +122,6 @@ def gather_groups(
         **fields,
     )
     _log_answers(groups, rows)
-    if "answers" in needs and wanted.any() and all(row.answer is None for row in rows):
-        warnings.warn(
-            "No completion in a batch has a readable answer, so they all count as the same answer. If the task's "
-            "answers are not in a \\boxed{}, an <answer> block or an 'Answer:' line, pass an answer_extractor. For an "
-            "agent, `answer_extractor: actions` goes by the tool calls. If the task has no final answers, as with code "
-            "or free text, VANE needs `vane_outcome: rsd`. Without that, semantic novelty alone decides, and can put a "
-            "worse rollout above a better one.",
-            stacklevel=1,
-        )
     return groups
 
 
@@ -148,7 +138,8 @@ def prompt_key(row: Mapping[str, Any]) -> str:
 
 def _row(local: LocalRollouts, i: int, reading: Reading, prompt_hash: int) -> _Row:
     numbers = (local.lengths, local.loss_lengths, local.uncertainty, local.logprobs, local.fingerprints)
-    return _Row._make([*reading, prompt_hash, *(None if values is None else values[i] for values in numbers)])
+    own_numbers = [None if values is None else values[i] for values in numbers]
+    return _Row._make([*reading, prompt_hash, text_key(local.texts[i]), *own_numbers])
 
 
 def _tie_copies(values: Tensor, fingerprints: Tensor) -> Tensor:
@@ -157,11 +148,14 @@ def _tie_copies(values: Tensor, fingerprints: Tensor) -> Tensor:
     return ((same * values.double()[:, None, :]).sum(-1) / same.sum(-1)).float()
 
 
-def _gather_answers(answers: list[Hashable], shape: torch.Size, wanted: Tensor, by_value: bool) -> Tensor:
+def _gather_answers(rows: list[_Row], shape: torch.Size, wanted: Tensor, by_value: bool) -> Tensor:
     """[2, groups, group_size]: ids and keys. One rank decides each group, since a comparison can time out on one."""
     size = shape[1]
-    local_groups = wanted.nonzero()[rank() :: world_size(), 0].tolist()
-    decided = [(g, answer_ids_and_keys(answers[g * size : (g + 1) * size], by_value)) for g in local_groups]
+    decided = []
+    for group in wanted.nonzero()[rank() :: world_size(), 0].tolist():
+        members = rows[group * size : (group + 1) * size]
+        answers = answers_or_texts([row.answer for row in members], [row.text_key for row in members])
+        decided.append((group, answer_ids_and_keys(answers, by_value)))
     ids_and_keys = torch.zeros(2, *shape, dtype=torch.long)
     for group, values in gather(decided):
         ids_and_keys[:, group] = torch.tensor(values)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from .._utils.errors import InputError
+from ..functional import grpo_advantages
 
 # For each name that `needs` may hold, the field that shows whether the signal is there.
 SIGNALS = {
@@ -49,9 +50,11 @@ class Groups:
         rewards: The weighted sum of the reward functions, as shaped so far. NaN if every function returned None.
         rewards_by_function: Each reward function's unweighted values, by its logged name.
         correct: 1.0 or 0.0, by the correctness reward alone. NaN where that reward returned None.
+        other_rewards: The weighted sum of the reward functions apart from those that say what is correct.
         uncertainty: The mean top-k token entropy.
         logprobs: The mean token log-prob under the policy that sampled.
-        answer_ids: Integers that are equal within a group for equivalent answers.
+        answer_ids: Integers that are equal within a group for equivalent answers. In a group with no readable answer,
+            they are equal for identical texts.
         answer_keys: Integers that are equal for equivalent answers, also between groups and steps.
         readable: False where a rollout has no readable answer. None stands for all true.
         embeddings: [groups, group_size, dim].
@@ -75,6 +78,7 @@ class Groups:
     rewards: Tensor
     rewards_by_function: Mapping[str, Tensor] = field(default_factory=dict)
     correct: Tensor | None = None
+    other_rewards: Tensor | None = None
     uncertainty: Tensor | None = None
     logprobs: Tensor | None = None
     answer_ids: Tensor | None = None
@@ -112,6 +116,13 @@ class Groups:
     def wrong(self) -> Tensor:
         """True for the scored rollouts that are not correct. One whose `correct` is NaN is neither right nor wrong."""
         return self.scored & (self.require("correct") == 0)
+
+    @property
+    def other_advantages(self) -> Tensor:
+        """`other_rewards` less their group's mean. A method that goes by correctness adds this to train them too."""
+        if self.other_rewards is None:
+            return torch.zeros_like(self.rewards)
+        return grpo_advantages(self.other_rewards.where(self.scored, torch.nan), "none")
 
     def require(self, name: str) -> Tensor:
         """The tensor in the field of this name, or an error if it is None."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._utils.errors import require_positive
+from ..functional import grpo_advantages
 from .base import ShapingMethod
 from .groups import Groups
 
@@ -14,13 +15,13 @@ from .groups import Groups
 class LengthPenalty(ShapingMethod):
     """Favours the shorter completions of a group (Kimi k1.5, 2025).
 
-    r + weight · t if correct and r + weight · min(0, t) if not, with t = 0.5 - (L - min L) / (max L - min L).
+    A + weight · (t - mean t), with t = 0.5 - (L - min L) / (max L - min L), or min(0, t) for a wrong rollout.
 
-    A group of equal lengths is left alone. In a group of equal rewards only the lengths differ, so dividing by the
-    group's std cancels the weight, and they get advantages of full size. `scale_rewards="none"` avoids that.
+    A group of equal lengths is left alone. The paper adds the term to the reward, which gives the same result where
+    rewards are not scaled. Dividing by a group's std would cancel the weight wherever only the lengths differ.
 
     Args:
-        weight: The size of the length term, beside the reward.
+        weight: The size of the length term, beside the advantage.
     """
 
     weight: float = 0.1
@@ -36,12 +37,13 @@ class LengthPenalty(ShapingMethod):
     def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
         return live | (self._term(groups) != 0).any(1)
 
-    def shape_rewards(self, groups: Groups) -> Tensor:
-        return groups.rewards + self._term(groups)
+    def shape_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
+        return advantages + self._term(groups)
 
     def _term(self, groups: Groups) -> Tensor:
         lengths, scored = groups.require("lengths").to(groups.rewards.dtype), groups.scored
         shortest = lengths.where(scored, torch.inf).amin(1, keepdim=True)
         span = lengths.where(scored, -torch.inf).amax(1, keepdim=True) - shortest
         term = (0.5 - (lengths - shortest) / span).where(span > 0, 0)
-        return self.weight * (term.where(groups.right, 0) + term.clamp(max=0).where(groups.wrong, 0))
+        term = term.where(groups.right, 0) + term.clamp(max=0).where(groups.wrong, 0)
+        return self.weight * grpo_advantages(term.where(scored, torch.nan), "none")

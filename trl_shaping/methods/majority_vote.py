@@ -38,6 +38,12 @@ class MajorityVote(ShapingMethod):
                 "On data with no golds, leave reward_funcs out.",
                 stacklevel=1,
             )
+        if groups.readable is not None and not groups.readable.any():
+            warnings.warn(
+                "No completion in a batch has a readable answer, so MajorityVote has nothing to vote on. If the "
+                "answers are not in a \\boxed{}, an <answer> block or an 'Answer:' line, pass an answer_extractor.",
+                stacklevel=1,
+            )
         return self._rewards(groups)
 
     def _rewards(self, groups: Groups) -> Tensor:

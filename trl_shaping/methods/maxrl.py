@@ -14,7 +14,8 @@ class MaxRL(ShapingMethod):
 
     A = (c - mean c) / mean c, with c the correctness, so that a rare success weighs more.
 
-    A group that is all right or all wrong gets 0. The rewards are not read: a negative mean would flip the signs.
+    That is 0 in a group that is all right or all wrong. The reward cannot take the place of c, because a negative mean
+    would flip the signs. Any other rewards are added, less their group's mean.
     """
 
     needs = ("correct",)
@@ -27,4 +28,4 @@ class MaxRL(ShapingMethod):
         right, judged = groups.right, groups.right | groups.wrong
         successes = right.sum(1, keepdim=True).double()
         advantages = right * judged.sum(1, keepdim=True) / successes - 1
-        return advantages.where(judged & (successes > 0), 0).float()
+        return advantages.where(judged & (successes > 0), 0).float() + groups.other_advantages

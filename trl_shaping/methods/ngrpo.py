@@ -20,6 +20,7 @@ class NGRPO(ShapingMethod):
     GRPO's advantages, with one imagined rollout of reward `max_reward` in each group's mean and std.
 
     A level group under the maximum is pushed down, by the same amount however far under it is. One at it gets 0.
+    Where a reward is above `max_reward`, the imagined rollout gets the group's highest reward.
 
     Args:
         max_reward: The highest total reward that a rollout can earn.
@@ -40,7 +41,8 @@ class NGRPO(ShapingMethod):
 
     def compute_advantages(self, groups: Groups) -> Tensor:
         rewards = self._with_imagined(groups)
-        if has_signal(rewards.clamp(min=self.max_reward)).any():
+        imagined = rewards[:, -1:]
+        if has_signal(torch.cat([imagined, torch.full_like(imagined, self.max_reward)], 1)).any():
             warnings.warn(
                 f"A reward is above NGRPO's max_reward of {self.max_reward}. Set max_reward to the highest weighted "
                 "sum that a rollout can earn, with what earlier methods add.",
@@ -49,5 +51,5 @@ class NGRPO(ShapingMethod):
         return grpo_advantages(rewards, groups.scale_rewards)[:, :-1].where(groups.scored, 0)
 
     def _with_imagined(self, groups: Groups) -> Tensor:
-        imagined = torch.full_like(groups.rewards[:, :1], self.max_reward)
+        imagined = groups.rewards.nan_to_num(-torch.inf).amax(1, keepdim=True).clamp(min=self.max_reward)
         return torch.cat([groups.rewards, imagined], 1).where(groups.scored.any(1, keepdim=True), torch.nan)

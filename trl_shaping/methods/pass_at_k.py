@@ -17,7 +17,8 @@ class PassAtK(ShapingMethod):
     The advantage of a rollout for the chance R = 1 - C(G - n, k) / C(G, k) that one of k rollouts is correct.
 
     With n of G correct, a correct rollout gets (1 - R) / sqrt(R (1 - R)), and a wrong one that times -n / (G - n).
-    A group gets 0 if none is correct or if fewer than k are wrong, since R is then 0 or 1.
+    That is 0 if none is correct or if fewer than k are wrong, since R is then 0 or 1. Any other rewards are added, less
+    their group's mean.
 
     Args:
         k: The number of samples. It must be below `num_generations`.
@@ -46,4 +47,4 @@ class PassAtK(ShapingMethod):
         # The chance that k samples are all wrong.
         all_miss = ((wrong - drawn) / (right + wrong - drawn)).prod(1, keepdim=True)
         advantages = (all_miss / (1 - all_miss)).sqrt() * (groups.right.double() - groups.wrong * right / wrong)
-        return advantages.where((right > 0) & (wrong >= self.k), 0).float()
+        return advantages.where((right > 0) & (wrong >= self.k), 0).float() + groups.other_advantages

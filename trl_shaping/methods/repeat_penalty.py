@@ -16,6 +16,7 @@ class RepeatPenalty(ShapingMethod):
     A - strength · (the number of other rollouts with the same answer) / G.
 
     A group that is all right is left alone, and one that is all wrong is not. Unreadable answers count as one answer.
+    If a group has no readable answer, identical texts count as the same.
 
     Args:
         strength: The size of the penalty, beside advantages whose std is 1.

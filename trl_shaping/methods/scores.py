@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -89,8 +89,15 @@ class Scoring:
             "rewards": rewards,
             "rewards_by_function": by_function,
             "correct": self.correctness.of(by_function) if self.correctness else None,
+            "other_rewards": self._other_rewards(by_function),
             "scale_rewards": "batch" if self.normalizes else self.scale_rewards,
         }
+
+    def _other_rewards(self, by_function: Mapping[str, Tensor]) -> Tensor | None:
+        if self.correctness is None:
+            return None
+        other_weights = {**self.weights, **dict.fromkeys(self.correctness.rewards, 0.0)}
+        return replace(self, weights=other_weights).total(by_function)
 
 
 def no_reward(completions: Sequence[Any], **kwargs: Any) -> list[float]:

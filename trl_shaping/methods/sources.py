@@ -64,30 +64,23 @@ def log_sources(groups: Groups, rewards: Tensor) -> None:
 
 
 class SourceWatch:
-    """Warns if a method needs correctness or answers, and a source that it acts on has had none so far."""
+    """Warns if a method needs correctness, and no rollout of a source that it acts on has been judged so far."""
 
     def __init__(self, needs: Sequence[tuple[Any, frozenset[str]]], warn: Callable[[str], None]) -> None:
-        self._needs, self._warn = needs, warn
-        self._settled: set[tuple[str, str]] = set()
+        self._methods = [method for method, signals in needs if "correct" in signals]
+        self._warn = warn
+        self._settled: set[str] = set()
 
     def __call__(self, groups: Groups) -> None:
-        found = {"correct": None if groups.correct is None else ~groups.correct.isnan(), "answers": groups.readable}
-        for signal, is_there in found.items():
-            if groups.sources is None or is_there is None:
-                continue
-            self._settled |= {(signal, source) for source in compress(groups.sources, is_there.any(1).tolist())}
-            for source in sorted({source for source in groups.sources if (signal, source) not in self._settled}):
-                self._settled.add((signal, source))
-                acting = (
-                    m for m, needs in self._needs if signal in needs and overlap(sources_of(m), frozenset([source]))
+        if groups.sources is None or groups.correct is None:
+            return
+        is_judged = ~groups.correct.isnan().all(1)
+        self._settled.update(compress(groups.sources, is_judged.tolist()))
+        for source in sorted(set(groups.sources) - self._settled):
+            self._settled.add(source)
+            acting = [method for method in self._methods if overlap(sources_of(method), frozenset([source]))]
+            if names := " and ".join(method.__class__.__name__ for method in acting):
+                self._warn(
+                    f"No correctness reward judges the source {source!r}, so {names} cannot tell right from wrong "
+                    "there. Add its reward to correctness_reward, or give the method the sources that it is for."
                 )
-                if names := " and ".join(method.__class__.__name__ for method in acting):
-                    self._warn(_LACKS[signal].format(source=source, names=names))
-
-
-_LACKS = {
-    "correct": "No correctness reward judges the source '{source}', so {names} cannot tell right from wrong there. Add "
-    "its reward to correctness_reward, or give the method the sources that it is for.",
-    "answers": "No completion of the source '{source}' has had a readable answer, so {names} takes them all for one "
-    "answer. Pass an answer_extractor, or give the method the sources that it is for.",
-}

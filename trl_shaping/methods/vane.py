@@ -30,7 +30,7 @@ class VANE(ShapingMethod):
 
     Args:
         outcome: How outcome novelty is scored: "sss" by how rare the final answer is, or "rsd" by how far the reward is
-            from the group's mean. Use "rsd" where completions have no final answer, as with code.
+            from the group's mean. A group with no readable answer always gets "rsd".
         balance: λ, the weight of outcome novelty. Semantic novelty has the rest, so at 1 no embedder is loaded.
         intensity: β, the size of the novelty term beside the reward. It is not TRL's `beta`, the KL weight.
         errors: What novelty does to a rollout below the mean: "penalize" it, "ignore" it, or "reward" it.
@@ -76,6 +76,7 @@ class VANE(ShapingMethod):
             self.intensity,
             self.errors,
             self.clamp_novelty,
+            groups.readable,
         )
         shaped = self.groups_to_shape(groups.rewards)[:, None] & ~groups.rewards.isnan()
         if parts.outcome is not None:

@@ -15,7 +15,8 @@ class WeightedReinforce(ShapingMethod):
 
     A = `positive_weight` for a correct rollout and -1 for a wrong one, with no baseline.
 
-    Groups that are all right or all wrong are trained on too. A weight of 0 is negative-sample reinforcement.
+    Groups that are all right or all wrong are trained on too. A weight of 0 is negative-sample reinforcement. Any
+    other rewards are added, less their group's mean.
 
     Args:
         positive_weight: The advantage of a correct rollout.
@@ -30,7 +31,10 @@ class WeightedReinforce(ShapingMethod):
         require_positive(float, or_zero=True, positive_weight=self.positive_weight)
 
     def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
-        return (self.compute_advantages(groups) != 0).any(1)
+        return (self._term(groups) != 0).any(1)
 
     def compute_advantages(self, groups: Groups) -> Tensor:
+        return self._term(groups) + groups.other_advantages
+
+    def _term(self, groups: Groups) -> Tensor:
         return self.positive_weight * groups.right.float() - groups.wrong.float()

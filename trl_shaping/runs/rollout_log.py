@@ -18,7 +18,7 @@ from .._utils.files import remove_unfinished, write_whole_text, written_whole
 from .versions import require_readable
 
 FOLDER = "rollouts"
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 REWARD_PREFIX = "rewards/"
 _NOTES_KEY = b"trl_shaping_rollouts"
 _FILE = re.compile(r"step-(\d+)-(\d+)\.parquet")

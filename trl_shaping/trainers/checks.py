@@ -8,7 +8,7 @@ from typing import Any
 from trl import GRPOConfig
 
 from .._utils.errors import InputError, require_column, require_known
-from ..methods import EARS, VANE, Setup, ShapingMethod
+from ..methods import EARS, VANE, MaxRL, PassAtK, Setup, ShapingMethod, WeightedReinforce
 from ..methods.hooks import name_of, overrides
 from ..methods.registry import config_settings
 from ..methods.scores import (
@@ -33,6 +33,7 @@ _FOR_TURNS: dict[str, tuple[object, ...]] = {
     "off_policy_mask_threshold": (None,),
 }
 _FOR_TOKENS = _FOR_TURNS | {"loss_type": _FOR_TURNS["loss_type"][:4], "delta": (None,)}
+_ADD_OTHER_REWARDS = (MaxRL, PassAtK, WeightedReinforce)
 
 
 def check_settings(
@@ -76,8 +77,7 @@ def check_methods(args: Any, setup: Setup, reward_funcs: Sequence[Any]) -> None:
             warnings.warn(
                 f"{name_of(method)} shapes the rewards of groups whose rewards are equal. With "
                 'scale_rewards="group", dividing by such a group\'s std cancels the size of its term, so the term gets '
-                "advantages of full size even where every answer is wrong. length_penalty lost 40 to 51 points of "
-                'accuracy that way in our study. Set scale_rewards="none".',
+                'advantages of full size even where every answer is wrong. Set scale_rewards="none".',
                 stacklevel=4,
             )
 
@@ -120,7 +120,9 @@ def checked_scoring(args: Any, stack: MethodStack, rewards: Mapping[str, Any], w
     if needed_by and correctness is None:
         raise unknown_correctness(needed_by[0], list(weights))
     used = (*(correctness.rewards if correctness else ()), no_reward.__name__)
-    for method in (method for method in stack.methods if not method.reads_rewards):
+    for method in stack.methods:
+        if method.reads_rewards or isinstance(method, _ADD_OTHER_REWARDS):
+            continue
         unused = [name for name, weight in weights.items() if weight and name not in used]
         if unused := [name for name in unused if overlap(attribute_of(rewards[name], SOURCES), sources_of(method))]:
             warnings.warn(

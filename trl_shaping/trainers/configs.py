@@ -93,7 +93,8 @@ class EARSConfig(ShapedGRPOConfig):
         ears_top_k: How many of the likeliest tokens a token's entropy is taken over. The paper gives no number, and 20
             is the most that vLLM returns by default.
         ears_unbiased_std: Divide the weighted variance by 1 - Σw², so that α = 0 gives TRL's advantage.
-        ears_max_advantage: Clip the advantages to plus or minus this. Set it for groups of more than 8.
+        ears_max_advantage: Clip the advantages to plus or minus this. By default the limit is 10 if they are divided
+            by the std, and there is none otherwise. Infinity lifts the limit.
 
     Examples:
         >>> args = EARSConfig(output_dir="runs/ears", num_generations=8, ears_alpha=0.25)
@@ -107,7 +108,9 @@ class EARSConfig(ShapedGRPOConfig):
     ears_unbiased_std: bool = setting(
         EARS.unbiased_std, "Correct the weighted variance for its sample size, so that alpha 0 gives TRL's advantage."
     )
-    ears_max_advantage: float | None = setting(EARS.max_advantage, "Clip advantages to plus or minus this.")
+    ears_max_advantage: float | None = setting(
+        EARS.max_advantage, "Clip advantages to plus or minus this. By default 10 if they are scaled. inf lifts it."
+    )
 
     def __post_init__(self) -> None:
         configured_method(EARS, self)  # which checks the settings
@@ -122,7 +125,7 @@ class VANEConfig(ShapedGRPOConfig):
 
     Args:
         vane_outcome: How outcome novelty is scored: "sss" by how rare the final answer is, or "rsd" by how far the
-            reward is from the group's mean. Use "rsd" where completions have no final answer, as with code.
+            reward is from the group's mean. A group with no readable answer always gets "rsd".
         vane_balance: λ, the weight of outcome novelty. Semantic novelty has the rest, so at 1 no embedder is loaded.
         vane_intensity: β, the size of the novelty term beside the reward. It is not TRL's `beta`, the KL weight.
         vane_errors: What novelty does to a rollout below the mean: "penalize" it, "ignore" it, or "reward" it.
