@@ -28,7 +28,7 @@ PROMPTS = [
         ("E. I", "E"),
         ("B. III only\nC. E. coli", "BC"),
         ("B. III only, C. E. coli", "BC"),
-        ("C. E. coli or B", "BC"),
+        ("C. E. coli and B", "BC"),
         ("C. E. coli, and not vitamin D", "C"),
         ("C. E.", "CE"),
     ],

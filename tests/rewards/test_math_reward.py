@@ -23,8 +23,8 @@ from trl_shaping.tasks import load_task
 TOWER = "7^{7^{7^{7^{7}}}}"
 
 
-def reward(completion, gold, **kwargs):
-    return math_correctness_reward(prompts=["q"], completions=[completion], answer=[gold], **kwargs)[0]
+def reward(completion, gold, question="q", **kwargs):
+    return math_correctness_reward(prompts=[question], completions=[completion], answer=[gold], **kwargs)[0]
 
 
 def box(answer):
@@ -37,13 +37,15 @@ def box(answer):
         *cases("math.jsonl"),
         *cases("math_2.jsonl"),
         *cases("math_3.jsonl"),
+        *cases("math_4.jsonl"),
         *cases("math_kinds.jsonl"),
         *cases("math_3_kinds.jsonl"),
     ],
 )
 def test_cases(case):
     logged = {}
-    assert reward(case["completion"], case["gold"], log_metric=logged.__setitem__) == float(case["correct"])
+    score = reward(case["completion"], case["gold"], case.get("question", "q"), log_metric=logged.__setitem__)
+    assert score == float(case["correct"])
     assert logged == {"math/grader_failures": int(case["id"].startswith("tower"))}
 
 
@@ -85,6 +87,18 @@ def test_cases(case):
         ("18", "She makes 9 * 2 = $<<9*2=18>>18.\n#### 18"),
         ("18", r"Hence the total is $\boxed{18}$ in all."),
         ("18", {"ground_truth": "18", "style": "rule"}),
+        ("60 mph", "60 miles per hour"),
+        ("40 in total", "40 hours"),
+        ("30 degrees", "30 degrees Celsius"),
+        (r"25^\circ C", r"25 \text{ degrees Celsius}"),
+        ("5 cm in length", "5 centimetres"),
+        ("0.5 t", r"\frac{t}{2} \text{ cm}"),
+        (r"\left\{ t \,\middle|\, t \le 2 \right\}", r"(-\infty, 2]"),
+        (r"\{x | x < 1 \text{ or } x > 2\}", r"(-\infty, 1) \cup (2, \infty)"),
+        (r"a_1 = \frac12; a_2 = 3", "0.5, 3"),
+        (r"\text{Minimum: } 4, \text{ Maximum: } 11", "4,11"),
+        (r"f(t) = \tan t \text{ for every real } t", r"f(x)=\tan x"),
+        (r"T_{\min} = \frac{a}b", "a/b"),
         ("true", True),
         ("12345678901234567890123", 12345678901234567890123),
     ],
@@ -121,6 +135,23 @@ def test_equal_answers(answer, gold):
         ("1000001", "1000000"),
         ("12345678901234567890124", "12345678901234567890123"),
         ("100000000000000000001", "1.0e20"),
+        ("5 m", "5 cm"),
+        ("5 kg", "5 cm"),
+        ("It takes 5 h", "5 minutes"),
+        ("60 km/h", "60 mph"),
+        (r"25^\circ F", r"25^\circ C"),
+        ("5 yen", "5 yuan"),
+        ("5 厘米", "5 千米"),
+        (r"\{x \in \mathbb{Z} \mid 0 \le x \le 6\}", "[0, 6]"),
+        (r"\{x \mid 2x > 6\}", r"(3, \infty)"),
+        ("8 red pens or 3 blue pens", "8,3"),
+        ("at least 8 pens and 3 pencils", "8,3"),
+        ("x = 8, y = 3, z = 1", "8,3"),
+        ("x + y = 8, x - y = 3", "8,3"),
+        ("x = 8, y = 8", "8,3"),
+        (r"f(x) = 3 \text{ for all } x > 0", "f(x)=3"),
+        ("f(m) = m + n", "f(n)=2n"),
+        ("g(m) = 2m", "f(n)=2n"),
         ("1/0", "0"),
         (r"\frac{1}{2} + ) (", "0.5"),
         ("9" * 100_000, "9"),
@@ -155,6 +186,8 @@ def test_unequal_answers(answer, gold):
         (r"Answer: 7. Or rather \boxed{7", 0),
         (r"<think>\boxed{7}</think> I give up.", 0),
         (r"<think>a</think>\boxed{7}<think>But wait", 0),
+        ("Final answer: Shop 2 sells 7.\nThe answer is: 7", 1),
+        ("Answer: 7\nThe answer is: 6", 0),
         ("It comes to 7", 0),
     ],
 )
@@ -163,28 +196,37 @@ def test_where_the_answer_is_taken_from(completion, score):
 
 
 @pytest.mark.parametrize(
-    ("answer", "gold", "question", "score"),
+    ("answer", "gold", "question", "by_default", "if_strict"),
     [
-        ("19 jabłek", "19", "Ile jabłek ma Ola?", 1),
-        ("co najmniej 19", "19", "Ile jabłek ma Ola?", 0),
-        ("19 miljoonaa", "19", "Kuinka monta?", 0),
-        ("The opposite is 19", "19", "How many?", 0),
-        (r"x = 19 \text{ km}", "19", "How far?", 1),
-        ("19个苹果", "19", "一共有多少个苹果？", 1),
-        ("19个梨", "19", "一共有多少个苹果？", 0),
-        ("yx + sqrt(4)", "xy + 2", "Simplify.", 1),
-        ("15% Loss", "15% loss", "What happened?", 1),
+        ("19 jabłek", "19", "Ile jabłek ma Ola?", 1, 1),
+        ("co najmniej 19", "19", "Ile jabłek ma Ola?", 0, 0),
+        ("Ola ma co najmniej 19 jabłek", "19", "Ile jabłek ma Ola?", 0, 0),
+        ("co najmniej 19", "19", "How many?", 0, 0),
+        ("Almeno 19", "19", "Quante mele?", 0, 0),
+        ("19 miljoonaa", "19", "Kuinka monta?", 0, 0),
+        (r"\sqrt{2} \text{ miljoonaa}", r"\sqrt2", "Kuinka monta?", 0, 0),
+        ("щонайменше 19", "19", "Скільки?", 0, 0),
+        ("Zbyszko keeps 19 cupcakes.", "19", "How many?", 1, 0),
+        ("Ella tiene 19 manzanas", "19", "¿Cuántas?", 1, 0),
+        (r"19 \text{ mmHg}", "19", "What pressure?", 1, 0),
+        (r"v_{\text{esc}} = 19\,\mathrm{kpc}", "19", "How fast?", 1, 0),
+        (r"x = 19 \text{ km}", "19", "How far?", 1, 1),
+        ("19个苹果", "19", "一共有多少个苹果？", 1, 1),
+        ("19个梨", "19", "一共有多少个苹果？", 1, 0),
+        ("yx + sqrt(4)", "xy + 2", "Simplify.", 1, 1),
+        ("15% Loss", "15% loss", "What happened?", 1, 1),
     ],
 )
-def test_strict_grading_pays_only_known_words(answer, gold, question, score):
-    row = {"prompts": [question], "completions": [f"<answer>{answer}</answer>"], "answer": [gold]}
-    assert (math_correctness_reward(**row), math_correctness_reward(**row, strict=True)) == ([1], [score])
+def test_words_must_be_in_a_known_language_or_if_strict_in_the_question(answer, gold, question, by_default, if_strict):
+    scores = [reward(f"<answer>{answer}</answer>", gold, question, strict=strict) for strict in (False, True)]
+    assert scores == [by_default, if_strict]
 
 
-def test_evaluation_grades_strictly_if_asked(tmp_path):
-    rows = [{"question": "Ile?", "answer": "19", "completion": ["Answer: co najmniej 19", "Answer: 19"]}]
+def test_evaluation_reads_words_as_the_reward_does(tmp_path):
+    replies = ["Answer: co najmniej 19", "Answer: 19 pears", "Answer: 19 jabłek", "Answer: 19"]
+    rows = [{"question": "Ile jabłek?", "answer": "19", "completion": replies}]
     settings = {"completions": write_jsonl(tmp_path / "rows.jsonl", rows), "output_dir": tmp_path / "out"}
-    assert [evaluate(**settings, strict=strict)["value"][0] for strict in (False, True)] == [1, 0.5]
+    assert [evaluate(**settings, strict=strict)["value"][0] for strict in (False, True)] == [0.75, 0.5]
 
 
 def test_a_row_without_gold_is_skipped_and_an_empty_gold_is_an_error():

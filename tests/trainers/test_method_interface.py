@@ -16,7 +16,7 @@ from tests.same_update import SETTINGS, assert_same_update, flat_weights, some_e
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
 from trl_shaping.analysis import read_rollouts, replay
 from trl_shaping.experiments import train
-from trl_shaping.methods import PODS, VANE, CountBonus, ShapingMethod
+from trl_shaping.methods import PODS, CountBonus, ShapingMethod
 from trl_shaping.rewards import math_correctness_reward
 
 

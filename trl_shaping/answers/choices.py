@@ -3,6 +3,7 @@
 import re
 import string
 from collections.abc import Iterator
+from itertools import islice
 
 from .._utils.errors import InputError
 from .option_texts import plain_text, without_option_texts
@@ -13,7 +14,7 @@ TEN_OPTIONS = "ABCDEFGHIJ"
 
 _LIST_ITEM = re.compile(r"""[^\s,;:.、。/&|()\[\]"'•-]+""")
 _FILLER = frozenset(
-    {"and", "or", "both", "only", "the", "final", "correct", "is", "are"}
+    {"and", "or", "either", "both", "only", "the", "final", "correct", "is", "are"}
     | {"answer", "answers", "option", "options", "choice", "choices"}
 )
 _ASIDE = re.compile(r"\(([^()\n]*)\)")
@@ -29,6 +30,11 @@ _REJECTED = re.compile(
     # "A and C, B is wrong" rejects B alone: several letters take a plural verb.
     rf"|{_START}(?:[A-Z]\)? (?:is|does)|{_LETTERS} (?:are|do))(?: (?:not|wrong|incorrect|false)\b|n['’]t)"
 )
+_DOUBT = "or|maybe|perhaps|possibly|probably|alternatively"
+_OFFER = re.compile(
+    rf"(?:{_START}(?i:{_DOUBT})(?:,? (?i:{_DOUBT}|also|else|even|just|both|options?)){{0,3}},? |或者? ?)\(?"
+    rf"(?P<letters>[A-Z]+|[a-z](?! [a-z])){_END}(?=(?P<word> [a-z])?)"
+)
 # An opening "A" is the option, and not the article, before these words.
 _AFTER_AN_OPTION = (
     "and|or|is|was|are|only|alone|because|since|as|but|with|plus|seems|looks|appears|fits|holds|applies|works|matches"
@@ -40,6 +46,8 @@ _PRONOUN = re.compile(rf"{_START}I(?= (?!(?:and|or|is|are)\b)[a-z])")
 
 def extract_choices(completion: str, letters: str = "ABCD", prompt: Text | None = None) -> frozenset[str]:
     """Read the options that a completion names in its last answer block. An unreadable answer is the empty set.
+
+    So is a hedge, such as `B or C` or `B (maybe C)`.
 
     Args:
         completion: The model's text. An answer block inside its reasoning does not count.
@@ -55,7 +63,16 @@ def extract_choices(completion: str, letters: str = "ABCD", prompt: Text | None 
 
 
 def read_choices(text: str, letters: str, prompt: Text | None = None) -> frozenset[str]:
-    letters, text = letters.upper(), without_option_texts(text, prompt)
+    """The options that the text commits to. A hedge, such as `B or C`, commits to none."""
+    letters = letters.upper()
+    text = without_option_texts(text, prompt)
+    named = named_choices(text, letters)
+    return frozenset() if _hedges(text, letters, named) else named
+
+
+def named_choices(text: str, letters: str, prompt: Text | None = None) -> frozenset[str]:
+    letters = letters.upper()
+    text = without_option_texts(text, prompt)
     listed = read_bare_list(text, letters)
     return frozenset(letters) & (frozenset(_named_in_prose(plain_text(text), letters)) if listed is None else listed)
 
@@ -85,6 +102,19 @@ def gold_choices(gold: object) -> frozenset[str]:
 def option_letters(gold: frozenset[str]) -> str:
     """The letters to read when the options are not known. Too few would forgive a wrong option past the last."""
     return string.ascii_uppercase if max(gold) > TEN_OPTIONS[-1] else TEN_OPTIONS
+
+
+def _hedges(text: str, letters: str, named: frozenset[str]) -> bool:
+    """Whether the text names an option, and then offers another in its place."""
+    if not named or not _OFFER.search(text := _REJECTED.sub("~", plain_text(text))):
+        return False
+    for offer in islice(_OFFER.finditer(text), len(letters)):
+        offered = offer["letters"].upper()
+        # In "vitamin C or D deficiency", the letter is part of an option's text.
+        is_option = set(offered) <= set(letters) and (set(offered) <= named or not offer["word"])
+        if is_option and named_choices(text[: offer.start()], letters) - set(offered):
+            return True
+    return False
 
 
 def _is_ascending(run: str) -> bool:

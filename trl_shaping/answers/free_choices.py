@@ -2,7 +2,7 @@
 
 import re
 
-from .choices import read_bare_list, read_choices
+from .choices import named_choices, read_bare_list
 from .math_extraction import boxed_answer
 from .option_texts import plain_text, without_option_texts
 from .parts import final_reply
@@ -23,21 +23,21 @@ _LONGEST_STATEMENT = 4000
 def extract_free_choices(completion: str, letters: str, prompt: Text | None = None) -> frozenset[str]:
     """From the answer block, else the last box, else the last "the answer is", else a reply that is only an option."""
     if (block := answer_block(completion)) is not None:
-        return read_choices(block, letters, prompt)
+        return named_choices(block, letters, prompt)
     text = final_reply(completion)
     boxed = without_option_texts(boxed_answer(text) or "", prompt)
     if read_bare_list(boxed, letters) or _OPENING_LABEL.match(plain_text(boxed).lstrip()):
-        return read_choices(boxed, letters)
+        return named_choices(boxed, letters)
     for marker in reversed(list(_STATEMENT.finditer(text))[-10:]):
         if chosen := _read_statement(text[marker.end() : marker.end() + _LONGEST_STATEMENT], letters, prompt):
             return chosen
     reply = plain_text(without_option_texts(text, prompt)).strip()
     if read_bare_list(reply, letters) or (_OPENING_LABEL.match(reply) and "\n" not in reply):
-        return read_choices(reply, letters)
+        return named_choices(reply, letters)
     return frozenset()
 
 
 def _read_statement(text: str, letters: str, prompt: Text | None) -> frozenset[str]:
     text = _ALTERNATIVE.sub(" or ", plain_text(without_option_texts(text, prompt)).lstrip())
     statement = _END_OF_STATEMENT.split(re.sub(r"\(or (\(?[A-Z]\)?)\)", r"or \1", text), maxsplit=1)[0]
-    return read_choices(statement, letters)
+    return named_choices(statement, letters)

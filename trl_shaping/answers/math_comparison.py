@@ -110,14 +110,16 @@ def states_a_constraint(answer: Any) -> bool:
 
 
 def solution_set(expression: Any, text: str) -> Any:
-    """The set of a solved inequality in one variable, such as `1 < x <= 3` or `x < 1 or x > 3`. Otherwise None.
+    """The set of a solved inequality in one variable, such as `1 < x <= 3` or `x < 1 or x = 3`. Otherwise None.
 
     math-verify would solve any inequality, and so would pay for copying the question's.
     """
     is_list = isinstance(expression, sympy.FiniteSet)
     parts = list(expression.args) if is_list else [expression]
     bounds = [bound for part in parts for bound in (part.args if isinstance(part, sympy.And) else [part])]
-    if not bounds or not all(isinstance(bound, _INEQUALITIES) for bound in bounds) or len(expression.free_symbols) != 1:
+    if not all(isinstance(bound, (*_INEQUALITIES, sympy.Eq)) for bound in bounds):
+        return None
+    if not any(isinstance(bound, _INEQUALITIES) for bound in bounds) or len(expression.free_symbols) != 1:
         return None
     if not all(any(one.is_Symbol and other.is_number for one, other in (b.args, b.args[::-1])) for b in bounds):
         return None

@@ -29,8 +29,9 @@ _LABEL = rf"(?:{LABELS})[*_ ]{{0,4}}[:：]"
 # GSM8K's marker, but not a Markdown heading such as "#### Step 2" or "#### 2. Add them".
 _HASHES = r"(?<!#)####(?!#) *(?![^\W\d_]|[*# ]|\d+[.):] +[A-Za-z*])(?=\S)"
 # A label starts a line or a sentence. Elsewhere, as in "to check the answer: ...", it is a loose phrase.
+_SENTENCE_START = r"(?:^|[.!?] |。)[-#>*_ ]{0,8}(?:the |my )?"
 _EXPLICIT = re.compile(
-    rf"(?:(?:^|[.!?] |。)[-#>*_ ]{{0,8}}(?:the |my )?{_LABEL}|final {_LABEL})[*_\s]*|{_HASHES}", re.I | re.M
+    rf"(?:{_SENTENCE_START}(?:{_LABEL}|(?:{STATEMENTS})[:：])|final {_LABEL})[*_\s]*|{_HASHES}", re.I | re.M
 )
 _EXPLICIT_HINT = re.compile("[:：#]")  # far faster to rule out
 # The lookahead only saves time, by ruling out most places with one test.

@@ -9,10 +9,11 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from .math_literals import is_literal, literal_verdict, split_option_label, with_cases_apart
+from .math_names import values_of_parts, with_argument_of
 from .math_notation import MAX_LENGTH, as_number, normalize, spelling, value_and_unit
 from .math_process import MathProcess, WorkerDiedError
 from .math_tokens import differ_in_one_number, has_numbers_side_by_side, is_expression, tokens
-from .math_words import bare_value, powers_differ
+from .math_words import bare_value, units_differ
 from .words import content_words, words_in
 
 logger = logging.getLogger(__name__)
@@ -43,30 +44,7 @@ class MathGrader:
     def grade(self, pairs: Sequence[tuple[str, str]]) -> list[bool | None]:
         """A verdict for each (gold, answer), or None where one of them hit the time or memory limit."""
         loaded: dict[str, bool] = {}
-
-        def verdict(gold: str, answer: str) -> bool | None:
-            # As written first: normalising reads "2e-1" and "100,200" as numbers, but not "2e - 1" and "100, 200".
-            if _spelt_alike(gold, answer):
-                return True
-            (gold, gold_unit), (answer, unit) = value_and_unit(gold), value_and_unit(answer)
-            if not gold or powers_differ(gold_unit, unit):
-                return False
-            if gold_unit and not is_expression(gold) and (unit or words_in(gold)):  # as in 3 ft 5 in
-                return tokens(gold + gold_unit) == tokens(answer + unit)
-            if gold_unit and not _has_the_golds_words(gold_unit, answer, unit):
-                return False
-            whole = self._compare(gold, answer, loaded)
-            # A list such as "0.5, 1/2" gives one answer in several spellings.
-            parts = [normalize(part) for part in gold.split(", ")]
-            if (
-                whole is False
-                and len(set(parts)) == len(parts) > 1
-                and not re.search(r"^[(\[]|\\[{]|,", gold[:2] + answer)
-            ):
-                return all(self._compare(part, answer, loaded) for part in parts)
-            return whole
-
-        verdicts = {pair: verdict(*pair) for pair in dict.fromkeys(pairs)}
+        verdicts = {pair: self._verdict(*pair, loaded) for pair in dict.fromkeys(pairs)}
         return [verdicts[pair] for pair in pairs]
 
     def classes(self, answers: Iterable[str]) -> dict[str, MathClass]:
@@ -88,6 +66,29 @@ class MathGrader:
                 leaders[answer] = prints
         classes = {leader: MathClass(leader, _class_name(leader, prints)) for leader, prints in leaders.items()}
         return {answer: classes[leader_of[text]] for answer, text in normal.items()}
+
+    def _verdict(self, written_gold: str, written: str, loaded: dict[str, bool]) -> bool | None:
+        # As written first: normalising reads "2e-1" and "100,200" as numbers, but not "2e - 1" and "100, 200".
+        if _spelt_alike(written_gold, written):
+            return True
+        gold, gold_unit = value_and_unit(written_gold)
+        answer, unit = value_and_unit(written)
+        if not gold or units_differ(gold_unit, unit or _after_the_number(answer)):
+            return False
+        if gold_unit and not is_expression(gold) and (unit or words_in(gold)):  # as in 3 ft 5 in
+            return tokens(gold + gold_unit) == tokens(answer + unit)
+        if gold_unit and not _has_the_golds_words(gold_unit, answer, unit):
+            return False
+        whole = self._compare(gold, with_argument_of(gold, answer), loaded)
+        if whole is not False or "," not in gold or re.match(r"[(\[]|\\\{", gold):
+            return whole
+        # The gold is a bare list. It names none of its parts, or it gives one answer in several spellings.
+        if "=" not in gold and (values := values_of_parts(answer + unit)):
+            return self._compare(gold, values, loaded)
+        spellings = [normalize(part) for part in gold.split(", ")]
+        if len(set(spellings)) == len(spellings) > 1 and not re.search(r",|\\\{", answer):
+            return all(self._compare(part, answer, loaded) for part in spellings)
+        return False
 
     def _fingerprints(self, answer: str) -> list[Fingerprint]:
         spelt: list[Fingerprint] = [(f"spelt {spelling(answer).lower()}", 0)]
@@ -182,11 +183,17 @@ def _bare(answer: str) -> str:
     return answer if bare == answer else normalize(bare)
 
 
+def _after_the_number(answer: str) -> str:
+    """What follows the number in `5 m` or in a sentence. Elsewhere a letter is a variable."""
+    bare = bare_value(answer)
+    return "" if bare == answer else answer.rpartition(bare)[2]
+
+
 def _has_the_golds_words(gold_unit: str, answer: str, unit: str) -> bool:
     """A gold's words count unless they are a known unit. In brackets they are a note, which an answer may leave out."""
 
     def stems(text: str) -> list[str]:
-        return sorted(word.removesuffix("s") for word in content_words(text))
+        return sorted(word.lower().removesuffix("s") for word in content_words(text))
 
     wanted = stems(gold_unit)
     if not wanted or (gold_unit.lstrip().startswith("(") and not stems(unit)):

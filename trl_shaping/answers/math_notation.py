@@ -18,6 +18,12 @@ _FUNCTIONS = "(?:sqrt|exp|ln|log|(?:arc)?(?:sin|cos|tan)h?)(?! [a-z]{3})"  # but
 _NAMES = f"{_FUNCTIONS}|pi|theta|alpha|beta|gamma|lambda|omega|phi"
 _DOTS = r"(?:\.\.\.|\\[lc]?dots)"
 _MATRIX = r"\\begin{pmatrix}\1\\end{pmatrix}"
+_NUMBER_SET = r"\\in ?(?:\\mathbb ?\{?[A-Z]\}?|[RZNQℝℤℕℚ])(?:[_^]\{?[+*]\}?)?"
+_DOMAIN = rf"(?:{TEXT}|{_NUMBER_SET}|(?:real|positive|natural|integer|number)s?\b|[a-z]\b|[ ,{{}}])"
+# After a function's definition, as in "f(x) = 3 for all real x". A narrower domain stays.
+_FOR_ALL = rf"(?<=\S),? ?(?:{TEXT}\{{,? ?| )?(?:\bfor (?:all|every|any)\b|\\forall|∀){_DOMAIN}++$"
+# The real numbers that meet a condition, as in {x | x > 3}, are that condition.
+_SET_BUILDER = r"^\\?\{ ?([a-z]) ?(?:\\in ?(?:\\mathbb ?\{?R\}?|[Rℝ]) ?)?(?:\\middle ?\||\\mid|\\?\||:)(.+?)\\?\}$"
 # Commands that change only the look. The braces of their argument stay.
 _LOOKS = (
     r"\\(?:(?:text)?color(?:box)?(?:\[\w+\])?|[hv]?phantom|hspace\*?) ?\{[^{}]*\}"
@@ -52,6 +58,13 @@ def _column_as_matrix(transposed: re.Match[str]) -> str:
     return _as_matrix(transposed[1].split(","))
 
 
+def _without_degree_sign(sign: re.Match[str]) -> str:
+    """A temperature's scale stays as its unit, and a space keeps degrees apart from minutes."""
+    if sign[1]:
+        return rf"\text{{{sign[1]}}}"
+    return " " if sign[2] else ""
+
+
 def _unstyled(characters: re.Match[str]) -> str:
     """`½` as `1/2`, and raised or lowered digits as plain ones."""
     return unicodedata.normalize("NFKC", characters[0]).replace("⁄", "/").replace("−", "-")
@@ -82,8 +95,12 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"^(?:\{ ?)+((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?)(?: ?\})+$", _without_outer_braces),
     (r"(?<![\w)}])\*\*(?! )([^*]+)\*\*(?![\w(])", r"\1"),  # Markdown emphasis
     (r"^[ *_]+|(?<![\^_])[ *_.。]+$", ""),  # the same around the whole answer, and a full stop
-    (r"(?:\^ ?\{ ?\\circ ?\}|\^ ?\\circ|°|\\degree)(?: ?[CF]$)?(?=(\d)?)", lambda sign: " " * bool(sign[1])),
+    (r"(?:\^ ?\{ ?\\circ ?\}|\^ ?\\circ|°|\\degree)(?: ?([CF])$)?(?=(\d)?)", _without_degree_sign),
     (r"\\[dtc]frac", r"\\frac"),
+    (r"(\\frac ?\{(?:[^{}]|\{[^{}]*\})*\}) ?([A-Za-z])", r"\1{\2}"),  # a denominator with no braces
+    (r"_\{? ?\\(max|min)(?: ?\})?", r"_{\\text{\1}}"),
+    (_FOR_ALL, ""),
+    (_SET_BUILDER, r"\2"),
     (rf"{TEXT}\{{ ?per ?cent ?\}}|(?<=\d) per ?cent\b|(?<!\\)%", r"\\%"),
     (r" \\%", r"\\%"),
     (rf"^{TEXT}\{{ ?([-+]?\d[^{{}}]*)\}}$", r"\1"),  # a number set as text

@@ -50,10 +50,11 @@ def differ_in_one_number(gold: str, answer: str) -> bool:
     return one != other and len(one.partition(".")[2]) == len(other.partition(".")[2])
 
 
-def has_only_known_words(answer: str, gold: str, question: str) -> bool:
-    """Whether each word is a unit, or is in the gold or the question. A product of the gold's letters is no word."""
+def new_words(answer: str, gold: str, question: str) -> list[str]:
+    """The words that are no unit, and in neither the gold nor the question. A product of the gold's letters is none."""
     source = f"{gold} {question}".lower()
-    known, variables = set(words_in(source)), set("".join(words_in(normalize(gold))))
+    known = set(words_in(source))
+    variables = set("".join(words_in(normalize(gold))).lower())
 
     def is_known(word: str) -> bool:
         if re.match(f"[{UNSPACED}]", word):
@@ -61,4 +62,5 @@ def has_only_known_words(answer: str, gold: str, question: str) -> bool:
         is_product = word.isascii() and (len(word) == 1 or (set(word) <= variables and is_expression(normalize(gold))))
         return word in known or is_product
 
-    return all(map(is_known, content_words(re.sub(r"\\(?:begin|end)\{\w+\}", " ", answer))))
+    words = content_words(re.sub(r"\\(?:begin|end)\{\w+\}", " ", answer))
+    return [word for word in words if not is_known(word.lower())]

@@ -5,7 +5,7 @@ Units are removed here and not by math-verify, whose list includes `m`, `t` and 
 
 import re
 
-from .words import SCALES, UNSPACED, changes_the_value
+from .words import SCALES, UNSPACED, changes_the_value, measures_in
 
 TEXT = r"\\(?:text(?:bf|it|rm|sf|tt|normal)?|math(?:rm|bf)|mbox)\s*"
 
@@ -50,8 +50,15 @@ def split_unit(answer: str) -> tuple[str, str]:
     return (value, unit[0]) if unit and has_number and not changes_the_value(f"1{unit[0]}") else (answer, "")
 
 
-def powers_differ(unit: str, other: str) -> bool:
-    """Units are not compared by name, but an area is not a volume. `m/s^2` agrees with `m s^{-2}`."""
+def units_differ(unit: str, other: str) -> bool:
+    """Units are not converted. One may leave a part out, as "degrees" does of "degrees Celsius"."""
+    if not (unit and other):
+        return False
+    ours = measures_in(unit)
+    theirs = measures_in(other)
+    if not (ours <= theirs or theirs <= ours):
+        return True
+    # An area is not a volume, but m/s^2 agrees with m s^{-2}.
     powers = [set(re.findall(r"\d", text)) - {"1"} for text in (unit, other)]
     return all(powers) and powers[0] != powers[1]
 

@@ -24,8 +24,10 @@ LABELS, STATEMENTS = (_any_of(_DATA[name].values()) for name in ("labels", "stat
 _PHRASES = ",".join([*_DATA["labels"].values(), *_DATA["statements"].values()]).split(",")
 INITIALS = re.escape("".join(sorted({phrase.strip()[0] for phrase in _PHRASES})))  # of labels and statements
 SCALES = {int(power): _any_of([names]) for power, names in _DATA["scales"].items()}
-_UNITS = {line.partition(",")[0]: _any_of([line]) for line in _DATA["units"]["known"]}
-_UNIT = re.compile(_any_of(_DATA["units"]["known"]), re.IGNORECASE)
+_UNIT_LINES = [*_DATA["units"]["measures"], *_DATA["units"]["others"]]
+_UNITS = {line.partition(",")[0]: _any_of([line]) for line in _UNIT_LINES}
+_MEASURES = {line.partition(",")[0] for line in _DATA["units"]["measures"]}
+_UNIT = re.compile(_any_of(_UNIT_LINES), re.IGNORECASE)
 _FILLER = re.compile(_any_of([_DATA["units"]["filler"]]), re.IGNORECASE)
 _CHANGING = re.compile(
     _any_of(line for name in ("negations", "bounds", "numbers") for line in _DATA[name].values())
@@ -45,13 +47,20 @@ def changes_the_value(words: str) -> bool:
 
 
 def words_in(text: str) -> list[str]:
-    """In lower case, and without LaTeX's commands."""
-    return [word.lower() for word in _WORD.findall(text) if word]
+    """As they are written, and without LaTeX's commands."""
+    return [word for word in _WORD.findall(text) if word]
 
 
 def content_words(text: str) -> list[str]:
     """Those that are not a known unit or filler."""
     return words_in(_FILLER.sub(" ", _UNIT.sub(" ", text)))
+
+
+def measures_in(text: str) -> set[str]:
+    """The names of the units that measure something. "mph" gives those of miles and of hours."""
+    text = re.sub(r"\\[A-Za-z]+|\bin (?!per\b)(?=[a-z]{2})", " ", text)  # "in total" is not inches
+    names = {unit_name(found[0].lower()) for found in _UNIT.finditer(text)} & _MEASURES
+    return {part for name in names for part in _DATA["units"]["compounds"].get(name, [name])}
 
 
 @lru_cache(maxsize=4096)

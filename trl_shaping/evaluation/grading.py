@@ -49,8 +49,8 @@ def grade(
 
 
 def _grade_maths(question: Question, texts: Sequence[str], strict: bool) -> list[Graded]:
-    asked = [question_of(question.prompt)] * len(texts) if strict else None
-    return [Graded(*result) for result in grade_maths(texts, [question.gold] * len(texts), asked)]
+    asked = [question_of(question.prompt)] * len(texts)
+    return [Graded(*result) for result in grade_maths(texts, [question.gold] * len(texts), asked, strict)]
 
 
 def _grade_options(question: Question, text: str, is_strict: bool) -> Graded:

@@ -108,8 +108,8 @@ def math_correctness_reward(
     golds = require_golds("math_correctness_reward", kwargs, len(completions))
     texts = completion_texts(prompts, completions, **kwargs)
     graded = [i for i, gold in enumerate(golds) if gold is not None]
-    questions = [question_of(prompts[i]) if prompts else "" for i in graded] if strict is True else None
-    results = grade_maths([texts[i] for i in graded], [golds[i] for i in graded], questions)
+    questions = [question_of(prompts[i]) if prompts else "" for i in graded]
+    results = grade_maths([texts[i] for i in graded], [golds[i] for i in graded], questions, strict is True)
     verdicts = {i: verdict for i, (_, verdict) in zip(graded, results, strict=True)}
     if log_metric is not None:
         # TRL averages over ranks, so this makes it the batch's total.
