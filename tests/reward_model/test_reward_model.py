@@ -71,7 +71,7 @@ class TestLoss:
     def test_an_adapter_keeps_its_bases_dtype_under_zero3(self, model, tmp_path, stage, dtype):
         args = ProcessRewardConfig(**reward_settings(tmp_path, model_init_kwargs={"dtype": "bfloat16"}))
         args.deepspeed_plugin = SimpleNamespace(zero_stage=stage)
-        built = build_model(model, 4, args, LoraConfig(task_type="SEQ_CLS"), None)
+        built, _ = build_model(model, 4, args, LoraConfig(task_type="SEQ_CLS"), None)
         assert {weight.dtype for name, weight in built.named_parameters() if "lora_" in name} == {dtype}
 
     @pytest.mark.parametrize(("batch", "accumulation"), [(4, 2), (2, 4), (1, 8)])

@@ -1,11 +1,9 @@
 """The model to train: a sequence classifier with one output for each teacher."""
 
 from collections.abc import Collection
-from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from typing import Any
 
-import torch
 from accelerate.utils import is_peft_model
 from peft import TaskType, get_peft_model
 from transformers import AutoModelForSequenceClassification
@@ -15,7 +13,10 @@ from .._utils.errors import InputError
 from .config import ProcessRewardConfig
 
 
-def build_model(model: Any, heads: int, args: ProcessRewardConfig, peft_config: Any, quantization_config: Any) -> Any:
+def build_model(
+    model: Any, heads: int, args: ProcessRewardConfig, peft_config: Any, quantization_config: Any
+) -> tuple[Any, bool]:
+    """The model, and whether its heads are new."""
     new_weights: Collection[str] = ()
     options = args._loading_options
     if isinstance(model, str):
@@ -28,7 +29,7 @@ def build_model(model: Any, heads: int, args: ProcessRewardConfig, peft_config: 
     if peft_config is None:
         if is_peft_model(model) and model.active_peft_config.task_type != TaskType.SEQ_CLS:
             raise InputError('The PEFT model must have task_type="SEQ_CLS", or its heads are not trained or saved.')
-        return model
+        return model, bool(new_weights)
     if is_peft_model(model):
         raise InputError("The model already has an adapter. Pass either a PEFT model or a peft_config.")
     peft_config = deepcopy(peft_config)
@@ -39,7 +40,8 @@ def build_model(model: Any, heads: int, args: ProcessRewardConfig, peft_config: 
     # ZeRO-3 gathers small weights into one buffer of one dtype, so the adapter must keep its base's (TRL issue 6089).
     is_zero3 = args.deepspeed_plugin is not None and args.deepspeed_plugin.zero_stage == 3
     upcasts = not is_zero3 or getattr(model, "is_quantized", False)
-    return get_peft_model(model, peft_config, revision=options.get("revision"), autocast_adapter_dtype=upcasts)
+    model = get_peft_model(model, peft_config, revision=options.get("revision"), autocast_adapter_dtype=upcasts)
+    return model, bool(new_weights)
 
 
 def context_window(model: Any, tokenizer: Any) -> int | None:
@@ -57,20 +59,7 @@ def _load(
     model, report = create_model_from_path(
         name, AutoModelForSequenceClassification, **options, num_labels=heads, output_loading_info=True
     )
-    if "score.weight" in report["missing_keys"]:
-        # On a language model's large hidden states, random heads start far outside a cosine's range.
-        with _gathered(model.score.weight):
-            torch.nn.init.zeros_(model.score.weight)
     return model, report["missing_keys"]
-
-
-def _gathered(weight: torch.Tensor) -> AbstractContextManager[Any]:
-    """Under ZeRO-3 a weight is an empty placeholder, and writing to it does nothing."""
-    if not hasattr(weight, "ds_id"):
-        return nullcontext()
-    from deepspeed import zero
-
-    return zero.GatheredParameters(weight, modifier_rank=0)
 
 
 def _class_name(model: Any) -> str:

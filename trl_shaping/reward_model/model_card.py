@@ -10,12 +10,22 @@ _MEASURES = {"mse": "MSE", "mse_of_mean": "MSE of the training mean", "pearson":
 
 
 def results_table(teachers: Sequence[str], metrics: Mapping[str, float]) -> str:
-    """In Markdown, from what `evaluate` returns."""
-    lines = [["Head", *_MEASURES.values()], ["---"] * (1 + len(_MEASURES))]
+    """In Markdown, from what `evaluate` returns. A sentence below the table names each head that learned nothing."""
+    lines = [["Head", *_MEASURES.values(), "Error beside the mean's"], ["---"] * (2 + len(_MEASURES))]
+    verdicts = []
     for teacher in teachers:
-        values = (metrics.get(f"eval_{measure}/{teacher}") for measure in _MEASURES)
-        lines.append([teacher, *("undefined" if value is None else f"{value:.4f}" for value in values)])
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+        values = {measure: metrics.get(f"eval_{measure}/{teacher}") for measure in _MEASURES}
+        error = values["mse"]
+        error_of_mean = values["mse_of_mean"]
+        ratio = f"{error / error_of_mean:.2f} times" if error is not None and error_of_mean else "undefined"
+        lines.append([teacher, *("undefined" if value is None else f"{value:.4f}" for value in values.values()), ratio])
+        if error is not None and error_of_mean is not None and not error < error_of_mean:
+            verdicts.append(
+                f"On these rows, the head {teacher!r} is no better than always predicting the mean. As a reward it may "
+                "add only noise. Collect more questions, or try a larger backbone."
+            )
+    table = "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return "\n\n".join([table, *verdicts])
 
 
 def model_card(name: str, description: Description, metrics: Mapping[str, float], data: ModelCardData) -> ModelCard:

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 
 import torch
 from accelerate.utils import is_peft_model
-from datasets import Dataset
+from datasets import Dataset, concatenate_datasets
 from huggingface_hub import ModelCardData
+from pandas import Series
 from torch import Tensor
 from transformers import AutoTokenizer, EvalPrediction, set_seed
 from transformers.trainer_utils import HubStrategy
@@ -20,12 +21,14 @@ from trl.trainer.utils import disable_dropout_in_model
 from .._utils.errors import InputError
 from ..runs.checkpoints import saving_whole
 from ..runs.resumable import ResumableTrainer
+from ..tasks.prompts import question_of
 from .backbone import build_model, context_window
 from .checkpoint import Description, load_reward_model
 from .config import ProcessRewardConfig
 from .inputs import InputEncoder, padded_batch
 from .model_card import model_card
 from .scores import find_teachers, head_metrics, read_scores, squared_error
+from .start import FrozenModel, row_sample
 
 logger = logging.getLogger(__name__)
 
@@ -33,10 +36,12 @@ logger = logging.getLogger(__name__)
 class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
     """Trains the process reward model, which has one regression head for each teacher.
 
-    The loss sums the squared errors over the heads, and averages over the rows.
+    The loss sums the squared errors over the heads, and averages over the rows. New heads start from a ridge fit on the
+    frozen backbone. If training ends with a higher loss than it began with, the model goes back to its start. That is
+    judged on `eval_dataset`, or on the training rows if there is none.
 
     Args:
-        model: The name of a backbone, or a sequence classifier with one label for each teacher.
+        model: The name of a backbone, or a sequence classifier with one label for each teacher, which keeps its heads.
         args: The settings.
         train_dataset: Rows of `question`, `reasoning` and `scores`, and optionally `teachers`. A score of None or NaN
             masks that head for that row.
@@ -69,13 +74,15 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         if not isinstance(args, ProcessRewardConfig):
             raise InputError(f"args must be a ProcessRewardConfig, but got {type(args).__name__}.")
         teachers = find_teachers(train_dataset, args.teachers)
-        self._train_means = read_scores(train_dataset, teachers).nanmean(0)
+        assert train_dataset is not None  # which `find_teachers` has checked
+        scores = read_scores(train_dataset, teachers)
+        self._train_means = scores.nanmean(0)
         for teacher, mean in zip(teachers, self._train_means, strict=True):
             if mean.isnan():
                 raise InputError(f"No training row has a score from '{teacher}', so its head would stay untrained.")
 
         set_seed(args.seed)
-        model = build_model(model, len(teachers), args, peft_config, quantization_config)
+        model, has_new_heads = build_model(model, len(teachers), args, peft_config, quantization_config)
         if is_peft_model(model):  # a pushed checkpoint's adapter would be applied again on top of the merged model
             args.hub_strategy = HubStrategy.END
         if args.disable_dropout:
@@ -104,6 +111,15 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         )
         self.label_names = ["labels"]
 
+        frozen = FrozenModel(self.model, self.accelerator, args.per_device_eval_batch_size, not args.disable_tqdm)
+        sample = row_sample(scores, args.seed)
+        if has_new_heads:
+            questions = Series(list(map(question_of, train_dataset.select(sample)["question"]))).factorize()[0]
+            frozen.fit_heads(self.train_dataset.select(sample), torch.from_numpy(questions))
+        self._judging_rows = self._held_out_rows() or self.train_dataset.select(sample)
+        self._start = frozen.start(self._judging_rows)
+        self._judged_step: int | None = None
+
     @property
     def teachers(self) -> list[str]:
         return list(self._description.teachers)
@@ -124,6 +140,34 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         errors = squared_error(logits, inputs["labels"])
         loss = errors.sum() / num_items_in_batch if model.training and num_items_in_batch else errors.mean()
         return (loss, {"logits": logits}) if return_outputs else loss
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        # Before the last evaluation and checkpoint, so that both are of the weights that are kept.
+        if self.control.should_training_stop and self._judged_step != self.state.global_step:
+            self._judged_step = self.state.global_step
+            self._keep_better_weights()
+        super()._maybe_log_save_evaluate(*args, **kwargs)
+
+    def _keep_better_weights(self) -> None:
+        output = self.predict(self._judging_rows)
+        loss = squared_error(torch.as_tensor(output.predictions), torch.as_tensor(output.label_ids)).mean().item()
+        if loss <= self._start.loss:
+            return
+        self._start.restore(self.model)
+        if self.is_world_process_zero():
+            logger.warning(
+                "Training raised the loss on the %s rows from %.3g to %.3g, so the model is back at its start.",
+                "training" if self.eval_dataset is None else "held-out",
+                self._start.loss,
+                loss,
+            )
+
+    def _held_out_rows(self) -> Dataset | None:
+        if self.eval_dataset is None:
+            return None
+        parts = self.eval_dataset.values() if isinstance(self.eval_dataset, Mapping) else [self.eval_dataset]
+        rows = concatenate_datasets(list(parts))
+        return rows.select(row_sample(torch.tensor(rows["labels"][:]), self.args.seed))
 
     def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
         return super().evaluate(self._tokenized(eval_dataset), *args, **kwargs)
