@@ -1,4 +1,4 @@
-"""What a job's folder says of it: its settings, without secrets, and whether it finished."""
+"""What a job's folder says of it: its settings without secrets, the user's code, and whether it finished."""
 
 import json
 from typing import Any
@@ -10,6 +10,7 @@ from ..._utils.secrets import blot_out, changed_settings, without_secrets
 from ..._utils.yaml_text import write_config
 from ...runs.sweep_plan import Job
 from ...runs.versions import require_readable
+from .user_code import module_checksums
 
 FORMAT_VERSION = 1
 RECORD, CONFIG, LOG = (f"sweep_job.{suffix}" for suffix in ("json", "yaml", "log"))
@@ -33,6 +34,10 @@ def is_job_done(job: Job) -> bool:
         raise InputError(f"'{file}' cannot be read: {error}") from error
     wanted = stored_config(job) | {"command": job.command}
     changed = [key for key in changed_settings(stored, wanted) if key not in _MAY_DIFFER]
+    code = module_checksums(as_plain(job.config))
+    edited = [name for name, checksum in record.get("modules", {}).items() if code.get(name) != checksum]
+    if edited and not changed:
+        changed = [f"version of the module {name}" for name in edited]
     if changed and (record["finished"] or holds(job.folder, _SAVED_WORK)):
         raise InputError(f"its folder was made with another {', '.join(changed)}. Remove it, or change output_dir")
     return bool(record["finished"])
@@ -51,8 +56,10 @@ def blot_log(job: Job) -> str:
     return output
 
 
-def write_job_record(job: Job, is_done: bool) -> None:
+def write_job_record(job: Job, modules: dict[str, int], is_done: bool) -> None:
+    """`modules` are the checksums of the user's code as it was when the job began."""
     config = stored_config(job)
-    record = {"format_version": FORMAT_VERSION, "command": job.command, "config": config, "finished": is_done}
+    record = {"format_version": FORMAT_VERSION, "command": job.command, "config": config}
+    record |= {"modules": modules, "finished": is_done}
     write_whole_text(job.folder / RECORD, json.dumps(record, indent=1) + "\n")
     write_config(job.folder / CONFIG, config)

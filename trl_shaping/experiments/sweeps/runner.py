@@ -14,10 +14,12 @@ import cloudpickle
 import torch
 
 from ..._utils.errors import InputError
+from ..._utils.plain import as_plain
 from ...runs.locks import sole_writer
 from ...runs.sweep_plan import Job
 from .job_records import LOG, blot_log, is_job_done, stored_config, write_job_record
 from .orphans import this_process
+from .user_code import module_checksums
 
 _WORKER = ("-m", f"{__package__}.worker")
 _TRAINS = ("train", "sft", "reward-model")
@@ -66,7 +68,8 @@ class JobRunner:
             replies.close()
 
     def _run(self, job: Job, pickled: bytes) -> None:
-        write_job_record(job, is_done=False)
+        modules = module_checksums(as_plain(job.config))
+        write_job_record(job, modules, is_done=False)
         log = job.folder / LOG
         # Other machines of a launch can read only the job's folder, but a secret must never be there.
         folder = job.folder if stored_config(job) == job.config else None
@@ -79,7 +82,7 @@ class JobRunner:
             lines = output.strip().splitlines() or [""]
             cause = next((line for line in reversed(lines) if "trl-shaping: error" in line), lines[-1])
             raise InputError(f"exit code {code}: {cause:.300} (see {log})")
-        write_job_record(job, is_done=True)
+        write_job_record(job, modules, is_done=True)
 
     def _exit_code(self, command: str, file: str, log: Path) -> int:
         is_launched = self._launcher is not None and command in _TRAINS
