@@ -112,7 +112,7 @@ def test_a_long_column_that_is_in_no_prompt_is_named(tmp_path, caplog):
 def test_a_total_row_is_left_out_with_a_warning(tmp_path, caplog, total):
     (tmp_path / "own.csv").write_text(f"question,answer\nOne and one?,2\nOne and two?,3\nTwo and two?,4\n{total}\n")
     assert [row["answer"] for row in loaded(tmp_path / "own.csv")] == ["2", "3", "4"]
-    assert "line 5 looks like a total row" in caplog.text
+    assert "line 5 is a total row" in caplog.text
 
 
 def test_a_last_question_whose_answer_happens_to_be_the_sum_stays(tmp_path):

@@ -42,7 +42,8 @@ CSV_FORMS = {
     "byte-order mark": as_csv().encode("utf-8-sig"),
     "utf-16": as_csv(delimiter="\t").encode("utf-16"),
     "utf-16 with no mark": as_csv().encode("utf-16-be"),
-    "windows": as_csv().replace("\n", "\r\n").encode("cp1252"),
+    "windows": as_csv().replace("\n", "\r\n"),
+    "utf-32 with no mark": as_csv().encode("utf-32-le"),
     "old mac": as_csv().replace("\n", "\r"),
     "semicolons": as_csv(delimiter=";"),
     "separator line": "sep=;\n" + as_csv(delimiter=";"),
@@ -169,11 +170,14 @@ class TestLayouts:
         assert read("Test\nFrage;Rechts;Links;Lösung\nq;y;x;b", columns=columns) == [("q\nA. x\nB. y", "B")]
         assert read([{"question": "q", "gold": {"value": 3}}], columns={"answer": "gold.value"}) == [("q", "3")]
 
-    def test_another_encoding_must_be_named(self, read):
-        content = "question,answer\nСколько?,1".encode("cp1251")
-        with pytest.raises(ValueError, match="line 2: the text is not utf-8"):
+    @pytest.mark.parametrize(
+        ("question", "encoding"), [("Сколько?", "cp1251"), ("Ile żab?", "cp1250"), ("Öl?", "cp1252")]
+    )
+    def test_an_encoding_that_is_not_unicode_must_be_named(self, read, question, encoding):
+        content = f"question,answer\n{question},1".encode(encoding)
+        with pytest.raises(ValueError, match=r"line 2: the text is not utf-8.*encoding='cp1252'"):
             read(content)
-        assert read(content, encoding="cp1251") == [("Сколько?", "1")]
+        assert read(content, encoding=encoding) == [(question, "1")]
 
 
 CHOICES = "question,A,B,C,answer\nq,x,y,z,A\n"
@@ -232,19 +236,24 @@ def test_what_is_broken_or_ambiguous_is_named(read, name, content, message):
 class TestTotals:
     QUIZ = "question,answer\nOne and one?,2\nOne and two?,3\nTwo and two?,4\n"
 
-    @pytest.mark.parametrize("rows", ["average,7\ntotal,5", "sum,3", "total,9\nLast?,1"])
-    def test_a_word_alone_drops_no_row(self, read, rows):
+    @pytest.mark.parametrize(
+        "rows", ["average,7\ntotal,5", "sum,8", "total,9\nLast?,1", "Nonagon sides,9", "Total sides,9"]
+    )
+    def test_a_word_alone_or_a_sum_alone_drops_no_row(self, read, rows):
         assert read(self.QUIZ + rows)[3:] == [tuple(row.split(",")) for row in rows.split("\n")]
 
     def test_a_row_with_no_answer_is_named(self, read):
         with pytest.raises(ValueError, match=r"line 5.*the answer is empty"):
             read(self.QUIZ + "Total,")
 
-    def test_empty_cells_show_a_total(self, read):
-        assert (
-            read(as_csv([[*HEADER, "points"], *([*row, "1"] for row in ROWS), ["Alles", "", "", "", "", "17"]]))
-            == EXPECTED
-        )
+    def test_a_total_under_one_column_needs_its_word_and_its_sum(self, read):
+        def with_last_row(label, total):
+            return read(as_csv([[*HEADER, "points"], *([*row, "8"] for row in ROWS), [label, "", "", "", "", total]]))
+
+        assert with_last_row("Summe", "16") == EXPECTED
+        for label, total in [("Summe", "17"), ("Bonus", "16")]:
+            with pytest.raises(ValueError, match="line 5"):
+                with_last_row(label, total)
 
 
 class TestChats:

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Collection
 from contextlib import suppress
-from itertools import product
+from statistics import fmean
 from typing import Any
 
 from .._utils.errors import InputError, suggest
@@ -16,7 +16,15 @@ logger = logging.getLogger(__name__)
 Record = tuple[int, list[str]]  # the line that a row starts on, and its cells
 
 LINES_TO_SEARCH = 50  # for the header
-_LABEL = re.compile(r"[^\W\d]{1,15}(?: [^\W\d]+)?(?: \(.*\))? ?:?")
+# What spreadsheets and people call a row of totals. A question can have the same number as a total by chance.
+_TOTAL_LABEL = re.compile(
+    r"(?:(?:grand|sub|overall)[ -]?)?(?:totals?|sum|average|avg|mean|count|overall"
+    r"|summe|gesamt(?:summe|ergebnis)?|insgesamt|ergebnis|mittelwert|durchschnitt|anzahl|somme|total général|moyenne"
+    r"|suma|total general|promedio|media|soma|total geral|média|totale|somma|totaal|gemiddelde|razem|średnia|summa"
+    r"|totalt|yhteensä|celkem|összesen|toplam|итого?|всего|сумма|среднее|合计|总计|合計|總計|総計|平均|합계|총계|평균)"
+    r"(?: \(.*\))? ?[:：]?",
+    re.IGNORECASE,
+)
 _NUMBER = re.compile(r"[-+$€£]?[\d.,\s]+[%€]?")
 
 
@@ -53,36 +61,37 @@ def no_header_error(source: str, cells: list[str], header_names: Collection[str]
 
 
 def _without_totals(records: list[Record], source: str) -> list[Record]:
-    """Up to three last rows that sum up the rest. Each has a short label and otherwise numbers."""
-    for count in (3, 2, 1):
-        body, tail = [cells for _, cells in records[:-count]], [cells for _, cells in records[-count:]]
-        if body and all(map(_is_labelled_numbers, tail)) and _sum_up(tail, body):
-            for line, cells in records[-count:]:
-                logger.warning("'%s', line %d looks like a total row, and is not read: %.80s", source, line, cells)
-            return records[:-count]
-    return records
+    """Leaves out last rows that are labelled as totals, if all their numbers agree with the rows above them."""
+    end = len(records)
+    while end > 1 and _is_labelled_total(records[end - 1][1]):
+        end -= 1
+    body = [cells for _, cells in records[:end]]
+    if not all(_agrees(cells, body) for _, cells in records[end:]):
+        return records
+    for line, cells in records[end:]:
+        logger.warning("'%s', line %d is a total row, and is not read: %.80s", source, line, cells)
+    return records[:end]
 
 
-def _is_labelled_numbers(cells: list[str]) -> bool:
-    labels = [cell for cell in cells if cell and not _NUMBER.fullmatch(cell)]
-    return len(labels) == 1 and _LABEL.fullmatch(labels[0]) is not None
+def _is_labelled_total(cells: list[str]) -> bool:
+    filled = [cell for cell in cells if cell]
+    labels = [cell for cell in filled if not _NUMBER.fullmatch(cell)]
+    return len(labels) == 1 < len(filled) and _TOTAL_LABEL.fullmatch(labels[0]) is not None
 
 
-def _sum_up(tail: list[list[str]], body: list[list[str]]) -> bool:
-    """Whether the rows are mostly empty, or one holds a column's sum and any other its mean or its count."""
-    filled = [position for position, column in enumerate(zip(*body, strict=False)) if all(column)]
-    if filled and all(2 * sum(not "".join(row[i : i + 1]) for i in filled) > len(filled) for row in tail):
-        return True
-    fewest = 3 if any(map(_is_labelled_numbers, body)) else 2  # "one,1", "two,2" and "three,3" add up by chance
-    for position, mark in product(range(min(map(len, tail))), ".,"):
-        numbers = [_number(row[position], mark) for row in body if position < len(row)]
-        numbers = [number for number in numbers if not math.isnan(number)]
-        total, found = sum(numbers), [_number(row[position], mark) for row in tail]
-        if sum(map(bool, numbers)) >= fewest and sum(math.isclose(value, total) for value in found) == 1:
-            known = (total, total / len(numbers), len(numbers))
-            if all(any(math.isclose(value, other, rel_tol=1e-2) for other in known) for value in found):
-                return True
-    return False
+def _agrees(cells: list[str], body: list[list[str]]) -> bool:
+    """Whether each number is its column's sum, mean or count, with either decimal mark."""
+
+    def is_statistic(position: int, decimal_mark: str) -> bool:
+        column = [_number(row[position], decimal_mark) for row in body if position < len(row)]
+        numbers = [number for number in column if not math.isnan(number)]
+        value = _number(cells[position], decimal_mark)
+        if value == len(body) or (numbers and math.isclose(value, sum(numbers))):
+            return True
+        return bool(numbers) and math.isclose(value, fmean(numbers), rel_tol=1e-2)  # a mean is shown rounded
+
+    positions = [position for position, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
+    return all(is_statistic(position, ".") or is_statistic(position, ",") for position in positions)
 
 
 def _number(cell: str, decimal_mark: str) -> float:
