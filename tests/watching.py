@@ -63,9 +63,3 @@ def assert_trained_on(records, group_size, **recomputation):
         assert len(group) == group_size
         expected = expected_advantages(group, **recomputation)
         assert [record["advantage"] for record in group] == pytest.approx(expected, abs=1e-3)
-
-
-def as_stock_decodes(records):
-    """Stock TRL gives a reward function the text without special tokens, and with an end token that is not one."""
-    decode = tiny.tokenizer().decode
-    return [record | {"text": decode(record["completion"], skip_special_tokens=True)} for record in records]

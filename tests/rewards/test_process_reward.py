@@ -142,8 +142,6 @@ class TestInTrainers:
     def test_it_is_weighted_logged_and_frozen(self, model, reward, reward_model, tmp_path, trainer_class):
         tokenizer = tiny.tokenizer()
         texts = [f"so {'x' * i}<answer>{answer}</answer>" for i, answer in enumerate(["A, C", "A", "AC", "B"])]
-        if trainer_class is GRPOTrainer:  # which cannot see tags that are special tokens
-            tokenizer = tiny.tokenizer(special_tags=False)
         process = GatedProcessReward(reward_model)
         args = GRPOConfig(
             **tiny.settings(tmp_path, max_steps=1, per_device_train_batch_size=4, reward_weights=[1, 0.5])

@@ -10,7 +10,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from tests import tiny
 from tests.processes import run
-from tests.watching import as_stock_decodes, assert_trained_on, watch
+from tests.watching import assert_trained_on, watch
 from trl_shaping.rewards import VANEReward, math_correctness_reward, set_correctness_reward, think_answer_format_reward
 
 
@@ -39,11 +39,11 @@ def test_in_stock_trl_with_another_group_size_for_evaluation(model, embedder, tm
     trainer = GRPOTrainer(model, reward, args, tiny.prompts(), tiny.prompts(2))
     records = watch(trainer)
     trainer.train()
-    assert_trained_on(as_stock_decodes(records), 4, embedder=embedder)
+    assert_trained_on(records, 4, embedder=embedder)
     assert {"rewards/vane_token_reward/mean", "vane/base_reward", "vane/novelty"} <= trainer.state.log_history[0].keys()
     records.clear()
     trainer.evaluate()
-    assert_trained_on(as_stock_decodes(records), 8, embedder=embedder)
+    assert_trained_on(records, 8, embedder=embedder)
 
 
 def test_a_group_size_that_is_not_the_trainers_is_refused(model, tmp_path):

@@ -123,6 +123,19 @@ def test_a_mistake_is_refused_at_the_start(mixed, methods, settings, message):
         mixed(methods, **settings)
 
 
+@pytest.mark.parametrize("is_stream", [False, True])
+def test_a_source_with_no_reward_stops_the_run_before_it_is_trained_on(build, model, is_stream):
+    def trainer(methods):
+        settings = {"source_column": "kind", "shuffle_dataset": False, "per_device_train_batch_size": 4}
+        data = DATA.to_iterable_dataset() if is_stream else DATA
+        return build(ShapedGRPOTrainer, ShapedGRPOConfig, REWARDS[:2], settings, train_dataset=data, methods=methods)
+
+    with pytest.raises(ValueError, match="No reward is for the source 'open'"):
+        (stopped := trainer([])).train()
+    assert stopped.state.global_step == (2 if is_stream else 0)
+    assert trainer([{"name": "distill", "teacher": model, "sources": ["open"]}]).train().global_step == 3
+
+
 def test_a_config_mixes_its_data_by_the_weights(config_file, tmp_path):
     write_jsonl(tmp_path / "open.jsonl", [{"question": f"q{i}?"} for i in range(300)])
     datasets = [{"name": "sums", "weight": 3}, str(tmp_path / "open.jsonl")]

@@ -5,7 +5,7 @@ import pytest
 from tests.processes import launch_two_ranks
 from tests.rank_worker import SPEEDUP_RUNS
 from tests.same_update import assert_same_update
-from tests.watching import as_stock_decodes, assert_trained_on, groups_of
+from tests.watching import assert_trained_on, groups_of
 from trl_shaping.experiments.self_check import reference
 
 
@@ -39,7 +39,7 @@ def test_split_groups_get_the_advantages_of_whole_ones(ranks, embedder, name):
         "vane_reward": {"embedder": embedder},
         "both_lora": {"embedder": "policy", "total_steps": 3},
     }.get(name, {"total_steps": 3})
-    assert_trained_on(as_stock_decodes(records) if name == "vane_reward" else records, 4, **recomputation)
+    assert_trained_on(records, 4, **recomputation)
 
     last_step = [record["advantage"] for record in records if record["training"] and record["step"] == 2]
     assert first["logged"] == second["logged"]

@@ -24,6 +24,9 @@ SECRET = "s3cr3t-value"
         {"vllm_kwargs": f'{{"hf_token": "{SECRET}"}}'},
         {"headers": {"Authorization": f"Bearer {SECRET}"}},
         {"base_url": f"https://me:{SECRET}@example.org/v1"},
+        {"base_url": f"https://{SECRET}@example.org/v1"},
+        {"teacher": f"https://me:a/b@{SECRET}@example.org:8000/v1"},
+        {"reward_funcs": [f"{{name: judge, base_url: 'https://example.org/v1?subscription-key={SECRET}', seed: 1}}"]},
         {"base_url": f"https://example.org/v1?key={SECRET}&v=1"},
     ],
     ids=str,
@@ -61,6 +64,7 @@ def ending_with(token):
     [
         lambda value: {"reward_funcs": [{"name": "ends", "end_token": value}]},
         lambda value: {"reward_funcs": [f"{{name: ends, end_token: {value}}}"]},
+        lambda value: {"base_url": f"https://example.org/v1?api-version={value}&empty="},
         lambda value: {"method": {"name": "guess", "secret": value}},
         lambda value: {"reward_funcs": {"name": "ends", "token": value}},
         lambda value: {"reward_funcs": partial(print, value)},
@@ -80,3 +84,8 @@ def test_what_an_older_release_stored_without_checksums_is_unchanged():
     stored = {"reward_funcs": [{"end_token": "[hidden]"}, {"name": "builtins.print"}]}
     wanted = without_secrets(as_plain({"reward_funcs": [{"end_token": "w3"}, partial(print, 1)]}))
     assert (stored == wanted, changed_settings(stored, wanted)) == (False, [])
+
+
+def test_a_url_that_an_older_release_stored_is_unchanged():
+    stored = without_secrets({"base_url": "https://me:[hidden]@example.org/v1?key=[hidden]&v=1"})
+    assert stored == without_secrets({"base_url": f"https://me:{SECRET}@example.org/v1?key={SECRET}&v=1"})

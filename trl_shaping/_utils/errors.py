@@ -1,11 +1,36 @@
 """The error for bad input, and checks that name its cause."""
 
 import difflib
-from collections.abc import Collection, Iterable
+import re
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
+
+from .secrets import blot_out, without_url_secrets
+
+_CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 class InputError(ValueError):
     """A fault in a setting or in data. The command line prints its message without a traceback."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(without_url_secrets(message)))
+
+
+def printable(text: str) -> str:
+    """The text with its control characters spelt out, since a terminal would obey them. Line ends and tabs stay."""
+    return _CONTROL_CHARACTER.sub(lambda character: f"\\x{ord(character[0]):02x}", text)
+
+
+@contextmanager
+def errors_without_secrets(url: str | None) -> Iterator[None]:
+    """For a library's client, whose errors may hold the URL that it was given."""
+    try:
+        yield
+    except Exception as error:
+        if url is None or without_url_secrets(url) == url or blot_out(str(error), url) == str(error):
+            raise
+        raise InputError(blot_out(str(error), url)) from None
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

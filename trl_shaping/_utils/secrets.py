@@ -1,10 +1,12 @@
 """Keeping tokens, keys and passwords out of what is stored. Only settings are hidden, and only as they are written."""
 
+import base64
 import re
 import zlib
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, Self
+from urllib.parse import quote_plus, unquote
 
 from .patching import replaced
 
@@ -15,15 +17,17 @@ _SPECIAL_TOKENS = "".join(f"(?<!{name}_)" for name in ("bos", "eos", "pad", "unk
 _KEY = r"(?:api|access|secret|private)[_-]?key|password|credentials?|authorization"
 _NAME = rf"(?:{_KEY}|{_SPECIAL_TOKENS}token|secret)"
 _SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
-# A named value in a mapping that is written as text or in a URL's query, and the password in a URL.
+# A named value in a mapping that is written as text.
 _SECRET_IN_TEXT = re.compile(
-    rf"""(?:([\w-]{{0,40}}?{_NAME}|(?<=[?&])key)["']?\s*[:=]\s*["']?(?:Bearer )?|://[^/\s:]*:(?=[^/\s]+@))"""
-    rf"""(?!{re.escape(HIDDEN)})((?(1)[^\s"',&}}]+|[^/\s]+(?=@)))""",
-    re.IGNORECASE,
+    rf"""([\w-]{{0,40}}?{_NAME})["']?\s*[:=]\s*["']?(?:Bearer )?(?!{re.escape(HIDDEN)})([^\s"',&}}]+)""", re.IGNORECASE
 )
+# A password may hold a slash that nobody escaped. A colon before digits and a slash is a port.
+_USER_PART = re.compile(r"(?<=://)(?:[^\s/]+|[^\s/:]*:(?!\d+/)\S+)(?=@)")
+_URL_QUERY = re.compile(r"""(://[^\s?"']*\?)((?:\[hidden \w{4}\]|[^\s"'}])*[^\s"'}.,;:)])""")
+_QUERY_VALUE = re.compile(r"(?<![^&])(?:([^&=]*)=)?([^&]+)")
 # A secret with such a name or value only gives access. Any other, such as an `end_token`, may change the result.
 _CREDENTIAL_NAME = re.compile(
-    rf"(?:{_KEY}|^key|(?:hub|hf|auth|access|api|bearer|kwargs)[._-]?token|client_?secret)$", re.IGNORECASE
+    rf"(?:{_KEY}|(?:^|[_-])key|(?:hub|hf|auth|access|api|bearer|kwargs)[._-]?token|client_?secret)$", re.IGNORECASE
 )
 _CREDENTIAL = re.compile(r"(?:hf_|sk-)\S+|(?=.*\d)[\w.=+/-]{20,}")
 _CHECKSUM = re.compile(rf"(?<={re.escape(HIDDEN)}) [0-9a-f]{{4}}(?=\])")
@@ -38,6 +42,19 @@ def without_secrets(settings: Any) -> Any:
             for name, value in hidden["env"].items()
         }
     return hidden
+
+
+def without_url_secrets(text: str) -> str:
+    """The text with the user part and the query values of each URL hidden."""
+
+    def hide_value(pair: re.Match[str]) -> str:
+        name, value = pair.groups("")
+        if value.startswith(HIDDEN) or value == f"{name}=":
+            return pair[0]
+        return pair[0].removesuffix(value) + _stand_in(name, value)
+
+    text = _USER_PART.sub(f"{HIDDEN}]", text)
+    return _URL_QUERY.sub(lambda url: url[1] + _QUERY_VALUE.sub(hide_value, url[2]), text)
 
 
 def without_checksums(text: str) -> str:
@@ -58,10 +75,13 @@ def changed_settings(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> lis
 
 
 def blot_out(text: str, settings: Any) -> str:
-    """The text without the secrets that the settings hold."""
-    for secret in _secrets(settings):
-        text = text.replace(secret, f"{HIDDEN}]") if len(secret) >= SHORTEST_SECRET else text
-    return text
+    """The text without the secrets that the settings hold. A server may echo a part of a URL, such as its query."""
+    secrets = _secrets(settings)
+    parts = [part for secret in secrets for part in _url_parts(secret)]
+    for secret in sorted({*parts, *secrets}, key=len, reverse=True):
+        if len(secret) >= SHORTEST_SECRET:
+            text = text.replace(secret, without_url_secrets(secret) if _url_parts(secret) else f"{HIDDEN}]")
+    return without_url_secrets(text)
 
 
 def hidden_in_pickles(args: Any) -> AbstractContextManager[None]:
@@ -77,6 +97,15 @@ def hidden_from_readers(args: Any) -> AbstractContextManager[None]:
 
 def _secret_attributes(args: Any, replace: Callable[[str, str], Any]) -> dict[str, Any]:
     return {name: _each_secret(value, replace, name) for name, value in vars(args).items() if _secrets({name: value})}
+
+
+def _url_parts(text: str) -> list[str]:
+    """The secrets of the URLs in the text, as they are written and as a client would send them."""
+    user_parts = _USER_PART.findall(text)
+    parts = [part for user_part in user_parts for part in user_part.split(":", 1)]
+    parts += [value for _, query in _URL_QUERY.findall(text) for _, value in _QUERY_VALUE.findall(query)]
+    sent = [base64.b64encode(unquote(part if ":" in part else f"{part}:").encode()).decode() for part in user_parts]
+    return [*parts, *map(unquote, parts), *(quote_plus(unquote(part)) for part in parts), *sent]
 
 
 def _secrets(settings: Any) -> list[str]:
@@ -114,13 +143,14 @@ def _each_secret(value: Any, replace: Callable[[str, str], Any], path: str = "")
         return value
     if _SECRET_NAME.search(path):
         return replace(value, _stand_in(path, value))
-    if not (value.lstrip().startswith("{") or "://" in value) or not _SECRET_IN_TEXT.search(value):
+    if not (value.lstrip().startswith("{") or "://" in value):
         return value
 
     def hide(match: re.Match[str]) -> str:
-        return match[0].removesuffix(match[2]) + _stand_in(match[1] or "password", match[2])
+        return match[0].removesuffix(match[2]) + _stand_in(match[1], match[2])
 
-    return replace(value, _SECRET_IN_TEXT.sub(hide, value))
+    hidden = _SECRET_IN_TEXT.sub(hide, without_url_secrets(value))
+    return value if hidden == value else replace(value, hidden)
 
 
 def _stand_in(name: str, secret: str) -> str:

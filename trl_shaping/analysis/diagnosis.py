@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
+from .._utils.errors import printable
 from ..answers.identity import AnswerExtractor
 from ..methods.scores import Correctness
 from ..symptoms.counts import Symptoms
@@ -87,7 +88,7 @@ class Diagnosis:
                 parts.append([f"{heading}:", *lines])
         parts += [[self.next_step], [CAVEAT]]
         return "\n\n".join(
-            "\n".join(textwrap.fill(line, 120, subsequent_indent="    ") for line in part) for part in parts
+            "\n".join(textwrap.fill(printable(line), 120, subsequent_indent="    ") for line in part) for part in parts
         )
 
 

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from .._utils.errors import InputError, require_known
+from .._utils.errors import InputError, printable, require_known
 from .._utils.names import as_list
 from ..answers.golds import gold_as_text
 from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
@@ -157,7 +157,7 @@ def _reward_weights(table: Table, given: Any) -> dict[str, float]:
         raise InputError(
             f"'{table.source}' has no rewards. Name their column, as in '{{reward: ...}}': {', '.join(table.names)}."
         )
-    warnings.warn(f"The reward is taken as the sum of the columns {', '.join(named)}.", stacklevel=1)
+    warnings.warn(f"The reward is taken as the sum of the columns {printable(', '.join(named))}.", stacklevel=1)
     return dict.fromkeys(named, 1)
 
 

@@ -147,7 +147,7 @@ class MathGrader:
             if reply is None:
                 self.failures += 1
                 logger.warning(
-                    "The maths grader hit its time or memory limit on %.200s, which counts as unequal (%d so far).",
+                    "The maths grader hit its time or memory limit on %.200r, which counts as unequal (%d so far).",
                     " against ".join(request[1:]),
                     self.failures,
                 )

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from .._utils.errors import printable
 from .._utils.yaml_text import inline_mapping
 from ..answers.transcript import Text, message_text
 
@@ -29,15 +30,15 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         print("\n".join(TASKS))
         return
     splits = load_every_split(args.task, args.split, args.path, inline_mapping("--options", args.options))
-    for name, rows in splits.items():
-        print(f"{name}: {_counts(rows)}")
+    lines = [f"{name}: {_counts(rows)}" for name, rows in splits.items()]
     rows = next(iter(splits.values()))
-    print(f"Columns: {', '.join(rows.column_names)}")
+    lines.append(f"Columns: {', '.join(rows.column_names)}")
     for number, row in enumerate(rows.select(range(min(max(args.show, 0), len(rows)))), start=1):
-        print(f"\n--- Row {number}\n{_rendered(row['prompt'])}")
+        lines.append(f"\n--- Row {number}\n{_rendered(row['prompt'])}")
         for column in ("reasoning", "answer"):
             if row.get(column) is not None:
-                print(f"[{column}] {row[column]}")
+                lines.append(f"[{column}] {row[column]}")
+    print(printable("\n".join(lines)))
 
 
 def _counts(rows: Any) -> str:

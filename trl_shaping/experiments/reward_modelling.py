@@ -7,7 +7,7 @@ from typing import Any
 from datasets import Dataset, concatenate_datasets
 from trl import ModelConfig
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, printable
 from .._utils.settings import Config, setting
 from ..reward_model.config import ProcessRewardConfig
 from ..reward_model.model_card import results_table
@@ -47,7 +47,7 @@ def train_reward_model(config: Config = None, **keys: Any) -> ProcessRewardTrain
     if trainer.eval_dataset is not None:
         metrics = trainer.evaluate()
         trainer.save_metrics("eval", metrics, combined=False)
-        trainer.accelerator.print(results_table(trainer.teachers, metrics))
+        trainer.accelerator.print(printable(results_table(trainer.teachers, metrics)))
         trainer.create_model_card()
     return trainer
 

@@ -1,8 +1,7 @@
-"""Mixed data: methods that act on some sources only, and what is logged and warned of for each source."""
+"""Mixed data: methods that act on some sources only, and what is logged for each source."""
 
 import copy
-from collections.abc import Callable, Sequence
-from itertools import compress
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -61,26 +60,3 @@ def log_sources(groups: Groups, rewards: Tensor) -> None:
         for name, values in measures.items():
             if values is not None:
                 groups.log(f"sources/{source}/{name}", values[chosen])
-
-
-class SourceWatch:
-    """Warns if a method needs correctness, and no rollout of a source that it acts on has been judged so far."""
-
-    def __init__(self, needs: Sequence[tuple[Any, frozenset[str]]], warn: Callable[[str], None]) -> None:
-        self._methods = [method for method, signals in needs if "correct" in signals]
-        self._warn = warn
-        self._settled: set[str] = set()
-
-    def __call__(self, groups: Groups) -> None:
-        if groups.sources is None or groups.correct is None:
-            return
-        is_judged = ~groups.correct.isnan().all(1)
-        self._settled.update(compress(groups.sources, is_judged.tolist()))
-        for source in sorted(set(groups.sources) - self._settled):
-            self._settled.add(source)
-            acting = [method for method in self._methods if overlap(sources_of(method), frozenset([source]))]
-            if names := " and ".join(method.__class__.__name__ for method in acting):
-                self._warn(
-                    f"No correctness reward judges the source {source!r}, so {names} cannot tell right from wrong "
-                    "there. Add its reward to correctness_reward, or give the method the sources that it is for."
-                )

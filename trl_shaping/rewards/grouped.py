@@ -16,7 +16,8 @@ from .._utils.ranks import gather, rank, world_size
 from ..answers.transcript import Text
 from .attributes import SOURCES, attribute_of
 from .inputs import TRAINER_ARGUMENTS, ExactText, completion_texts
-from .wrapping import RewardFunc, calling_trainer, checked_scores, reward_name
+from .stock_trainer import calling_trainer
+from .wrapping import RewardFunc, checked_scores, reward_name
 
 Scores = list[float | None]
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from .._utils.errors import require_column
 from ..answers.golds import GOLD_COLUMNS
 from ..answers.transcript import Text, rebuild_completion
+from .stock_trainer import calling_trainer, decoded_texts
 
 EXACT_TEXT = "exact_completion"  # the keyword under which our trainers pass one `ExactText` per rollout
 TRAINER_ARGUMENTS = frozenset(
@@ -32,21 +33,29 @@ class ExactText(NamedTuple):
 def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text], **kwargs: Any) -> list[str]:
     """The text of each completion, from a reward function's arguments.
 
-    In our trainers it is exactly what the model wrote, special tokens included. Elsewhere it is rebuilt from
-    `completions`. Either way it starts with `<think>` if the prompt is seen to end with it.
+    In our trainers, `GRPOTrainer` and `RLOOTrainer` it is exactly what the model wrote, special tokens included.
+    Elsewhere it is rebuilt from `completions`. It starts with `<think>` if the prompt is seen to end with that.
 
     Args:
         prompts: The reward function's argument of that name.
         completions: The reward function's argument of that name.
         **kwargs: All its other arguments.
     """
+    prompts = prompts or [""] * len(completions)
+    rows = zip(prompts, completions, _exact_texts(prompts, completions, kwargs), strict=True)
+    return [rebuild_completion(prompt, completion) if text is None else text for prompt, completion, text in rows]
+
+
+def _exact_texts(prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, Any]) -> list[str | None]:
+    """None where it is not known. A wrapper that edits the completions and passes its kwargs on means the edits."""
     exact: Sequence[ExactText] = kwargs.get(EXACT_TEXT) or []
-    texts = []
-    for i, (prompt, completion) in enumerate(zip(prompts or [""] * len(completions), completions, strict=True)):
-        # A wrapper that edits the completions and passes its kwargs on means the edited ones.
-        is_unedited = len(exact) == len(completions) and exact[i].completion == completion
-        texts.append(exact[i].text if is_unedited else rebuild_completion(prompt, completion))
-    return texts
+    if len(exact) == len(completions):
+        return [one.text if one.completion == given else None for one, given in zip(exact, completions, strict=True)]
+    trainer = calling_trainer(kwargs)
+    completion_ids = kwargs.get("completion_ids") or []
+    if trainer and len(completion_ids) == len(completions):
+        return decoded_texts(trainer, prompts, completions, completion_ids)
+    return [None] * len(completions)
 
 
 def find_golds(columns: Mapping[str, Any], count: int) -> list[Any]:

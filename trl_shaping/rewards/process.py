@@ -16,8 +16,9 @@ from ..functional import aggregate_heads
 from ..reward_model.checkpoint import load_reward_model, read_description
 from ..reward_model.inputs import InputEncoder, padded_batch
 from .inputs import completion_texts
+from .stock_trainer import calling_trainer
 from .verifiable import set_correctness_reward
-from .wrapping import RewardFunc, calling_trainer, is_plain_function, scores_of
+from .wrapping import RewardFunc, is_plain_function, scores_of
 
 
 class GatedProcessReward:

@@ -1,4 +1,4 @@
-"""VANE as a reward function for stock `GRPOTrainer`."""
+"""VANE as a reward function for stock `GRPOTrainer` and `RLOOTrainer`."""
 
 import math
 import os
@@ -21,8 +21,9 @@ from ..methods.scores import weighted_rewards
 from ..methods.stack import MethodStack
 from .attributes import answer_kind
 from .inputs import completion_texts, find_golds
+from .stock_trainer import calling_trainer
 from .verifiable import math_correctness_reward, set_correctness_reward, think_answer_format_reward
-from .wrapping import RewardFunc, calling_trainer, is_plain_function, reward_name, scores_of
+from .wrapping import RewardFunc, is_plain_function, reward_name, scores_of
 
 EMBEDDING_MODEL_VARIABLE = "TRL_SHAPING_EMBEDDING_MODEL"
 
@@ -89,7 +90,7 @@ class VANEReward:
             needs=stack.needs,
             wanted=stack.groups_to_shape(rewards),
             read_answer=answer_reader(self.answer_extractor),
-            scale_rewards=trainer.scale_rewards if trainer else "group",
+            scale_rewards=_scaling(trainer),
         )
         shaped = stack.shape_rewards(groups)
         if log_metric is not None:
@@ -148,6 +149,13 @@ class VANEReward:
                 "so they are not whole groups."
             )
         return size
+
+
+def _scaling(trainer: Any) -> str:
+    """How the trainer scales advantages, for the metrics. RLOO can only divide by the batch's std."""
+    if hasattr(trainer, "normalize_advantages"):
+        return "batch" if trainer.normalize_advantages else "none"
+    return str(getattr(trainer, "scale_rewards", "group"))
 
 
 # For `trl grpo --config`, which names rewards by dotted path and cannot pass arguments.

@@ -137,9 +137,3 @@ class _CheckedAsync(_Checked):
     async def __call__(self, *args: Any, **kwargs: Any) -> Any:
         rows, chosen = self._of_its_sources(kwargs)
         return self._spread(await self.__wrapped__(*args, **chosen) if rows is None or any(rows) else [], rows, chosen)
-
-
-def calling_trainer(kwargs: Mapping[str, Any]) -> Any:
-    """TRL does not pass the trainer, but the logging function that it passes is a method of it."""
-    trainer = getattr(kwargs.get("log_metric"), "__self__", None)
-    return trainer if hasattr(trainer, "num_generations_eval") else None

@@ -4,10 +4,13 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 import openai
 
 from .._utils.errors import InputError
+from .._utils.secrets import blot_out
+from .client import openai_client
 from .engines import Generated, Sampling
 
 _REQUESTS_AT_ONCE = 256
@@ -17,17 +20,16 @@ _PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}  # or th
 
 class VLLMServerEngine:
     def __init__(self, base_url: str, checkpoint: str, served_name: str | None) -> None:
-        self._url = base_url.rstrip("/").removesuffix("/v1")
-        # A key is always given, or the client would send OPENAI_API_KEY to this server.
-        self._client = openai.OpenAI(
-            base_url=f"{self._url}/v1",
-            api_key=os.environ.get("VLLM_API_KEY") or "none",
-            timeout=openai.Timeout(_TIMEOUT, connect=10),
-        )
+        url = urlsplit(base_url)
+        self._url = base_url
+        api_url = url._replace(path=url.path.rstrip("/").removesuffix("/v1") + "/v1").geturl()
+        self._client = openai_client(api_url, os.environ.get("VLLM_API_KEY"), _TIMEOUT)
         try:
             served = [card.to_dict() for card in self._client.models.list()]
         except openai.APIError as error:
-            raise InputError(f"Cannot reach the vLLM server at {self._url}: {error}") from None
+            raise InputError(
+                f"Cannot reach the vLLM server at {self._url}: {blot_out(str(error), self._url)}"
+            ) from None
         card = _card_of(served, checkpoint, served_name)
         if card is None:
             raise InputError(
@@ -44,7 +46,8 @@ class VLLMServerEngine:
             return list(pool.map(lambda prompt, seed: self._complete(prompt, sampling, seed), prompts, seeds))
         except openai.APIError as error:
             raise InputError(
-                f"The vLLM server at {self._url} failed: {error}\nThe same command asks only for what is not saved."
+                f"The vLLM server at {self._url} failed: {blot_out(str(error), self._url)}\n"
+                "The same command asks only for what is not saved."
             ) from None
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

@@ -25,7 +25,7 @@ def read_delimited(text: str, source: str, header_names: Collection[str], prefer
         start, delimiter = _find_header(lines[:LINES_TO_SEARCH], source, header_names, preferred)
         title = [line for line in lines[:start] if line.strip(f'{_DELIMITERS}" ') and not line.startswith("sep=")]
         if title:
-            logger.warning("'%s': the header is on line %d. Above it, not read: %.80s", source, start + 1, title[0])
+            logger.warning("'%s': the header is on line %d. Above it, not read: %.80r", source, start + 1, title[0])
         records = _records(lines, start, delimiter, source)
     return table_of(records, source, delimiter)
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection
 from itertools import islice
 
+from .._utils.errors import printable
 from .._utils.names import as_list
 from ..answers.transcript import Text, prompt_as_text
 from .table import Table, squashed
@@ -34,8 +35,8 @@ def warn_of_unused_text(table: Table, used: Collection[str], prompts: list[Text]
     if long := list(filter(is_long_and_unshown, unused)):
         logger.warning(
             "'%s' has long text that is in no prompt: %s. If it is a part of the question, pass "
-            "columns={'question': ..., 'context': '%s'}.",
+            "columns={'question': ..., 'context': %r}.",
             table.source,
-            ", ".join(long),
+            printable(", ".join(long)),
             long[0],
         )

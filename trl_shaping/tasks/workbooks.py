@@ -39,7 +39,7 @@ def read_workbook(path: Path, source: str, header_names: Collection[str]) -> Tab
         raise InputError(f"'{source}' has data in several sheets: {', '.join(found)}. Hide all but one, or save each.")
     ((title, start),) = found.items()
     if start:
-        logger.warning("'%s': above the header, not read: %.80s", source, " ".join(sheets[title][0][1]))
+        logger.warning("'%s': above the header, not read: %.80r", source, " ".join(sheets[title][0][1]))
     return table_of(sheets[title][start:], source)
 
 

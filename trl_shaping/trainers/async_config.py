@@ -9,6 +9,7 @@ from ..methods import EARS, VANE
 from ..methods.registry import configured_method
 from .configs import AllMethodsConfig
 from .contract import async_trl
+from .pairing import ShapingSettings
 
 _SHARED_KEYS = ("ears_", "vane_", "answer_extractor", "correctness_reward", "correct_threshold")
 _WithMethodKeys: Any = make_dataclass(
@@ -23,7 +24,7 @@ _WithMethodKeys: Any = make_dataclass(
 
 
 @dataclass
-class AsyncShapedGRPOConfig(_WithMethodKeys):
+class AsyncShapedGRPOConfig(ShapingSettings, _WithMethodKeys):
     """The settings of `AsyncShapedGRPOTrainer`. It also takes every setting of TRL's `AsyncGRPOConfig`.
 
     The keys `ears_*`, `vane_*`, `answer_extractor`, `correctness_reward` and `correct_threshold` are those of
@@ -36,6 +37,8 @@ class AsyncShapedGRPOConfig(_WithMethodKeys):
         source_column: The column that says where a row came from. Rewards and methods may then have `sources`.
         diagnose_while_training: With `log_rollouts`, log one line when a trouble that `diagnose` knows first shows.
     """
+
+    _trainer_name = "AsyncShapedGRPOTrainer"
 
     reward_weights: list[float] | None = setting(None, "A weight for each reward function. By default all are 1.")
     log_rollouts: bool = setting(True, "Save each scored rollout, with its advantage, in output_dir/rollouts.")

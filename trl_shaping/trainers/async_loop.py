@@ -23,8 +23,7 @@ from ..answers.identity import AnswerReader
 from ..methods import Groups
 from ..methods.pipeline import scored_groups, shape
 from ..methods.scores import Scoring
-from ..methods.sources import SourceWatch
-from ..methods.stack import MethodStack, Shaped, needs_of
+from ..methods.stack import MethodStack, Shaped
 from ..rewards.grouped import score_whole_groups
 from ..rewards.inputs import EXACT_TEXT
 from ..rewards.wrapping import with_checked_scores
@@ -33,6 +32,7 @@ from .contract import ASYNC_LOOP_ATTRIBUTES, require_attributes
 from .rollout_logging import LogEntry, RolloutLogger
 from .rollouts import GenerationBatch, Round, Sampled, TokenRollout
 from .signals.vllm_entropy import listed_entropy
+from .source_watch import SourceWatch
 
 _GROUPS_A_WRITE = 64
 
@@ -72,8 +72,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         self.reward_funcs: list[Any] = list(map(with_checked_scores, self.reward_funcs, self.reward_func_names))
         weights = dict.fromkeys(self.reward_func_names, 1.0) | dict(self._plan.scoring.weights)
         self._scoring = replace(self._plan.scoring, weights=weights)
-        needs = [(method, needs_of(method)) for method in self._plan.stack.methods]
-        self._watch_sources = SourceWatch(needs, logging.getLogger(__name__).warning)
+        self._watch_sources = SourceWatch(self._plan.stack, self.reward_funcs, logging.getLogger(__name__).warning)
         self._embedder = self._plan.stack.load_embedder(torch.device("cpu"))
         self._first_version, self._first_prompt = self.model_version, kwargs.get("dataset_start_index", 0)
         self._logger = RolloutLogger(self.config, self._plan.stack, self._plan.read_answer, self._plan.stack.top_k)

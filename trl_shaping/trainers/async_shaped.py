@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 import cloudpickle
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, errors_without_secrets
 from .._utils.names import as_list, numbered
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..embeddings import POLICY
@@ -26,6 +26,7 @@ from .async_loop import LoopPlan, ShapedRolloutLoop
 from .checks import check_methods, check_sources, checked_scoring
 from .configs import shaping_setting
 from .contract import ASYNC_ATTRIBUTES, ASYNC_WORKER_ATTRIBUTES, async_trl, require_attributes
+from .pairing import require_own_config
 from .resuming import ResumePoint
 
 AsyncGRPOTrainer: Any = async_trl().AsyncGRPOTrainer
@@ -63,6 +64,7 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         if not issubclass(self.loop_cls, ShapedRolloutLoop):
             raise InputError("loop_cls must be a subclass of AsyncShapedGRPOTrainer.loop_cls, or no method would run.")
         args = args or AsyncShapedGRPOConfig()
+        require_own_config(self, args)
         named = [configured_method(entry, args) for entry in as_list(methods or [])]
         stack = MethodStack(named)
         functions = as_list(reward_functions(reward_funcs) or []) or [no_reward] * stack.needs_no_reward
@@ -78,7 +80,8 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         extractor = answer_extractor or shaping_setting(args, "answer_extractor")
         read_answer = answer_reader(answer_kind(functions) if extractor == "auto" else extractor)
 
-        super().__init__(model, functions, args, *trl_args, **trl_kwargs)
+        with errors_without_secrets(args.vllm_server_base_url):
+            super().__init__(model, functions, args, *trl_args, **trl_kwargs)
 
         require_attributes(self, ASYNC_ATTRIBUTES)
         check_sources(self.args, named, functions, self.train_dataset)
@@ -103,7 +106,8 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
             plan = replace(self._plan, first_step=first_step, resumed_from=checkpoint)
             # cloudpickle, so that a method from a notebook or a script reaches the other process.
             self.rollout_worker._loop_kwargs["pickled_plan"] = cloudpickle.dumps(plan)
-        return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+        with errors_without_secrets(self.args.vllm_server_base_url):
+            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
 
 def _refuse_what_cannot_run(args: Any, methods: Sequence[ShapingMethod], stack: MethodStack) -> None:

@@ -147,14 +147,20 @@ def judges_by_correctness(args: GRPOConfig, scoring: Scoring) -> bool:
     return bool(scoring.correctness and (is_chosen or scoring.correctness.threshold != DEFAULT_THRESHOLD))
 
 
+def listed_sources(args: Any, dataset: Any) -> list[str] | None:
+    """None if the run has no sources, or if the data is a stream."""
+    column = shaping_setting(args, "source_column")
+    return sorted(map(str, dataset.unique(column))) if column and hasattr(dataset, "unique") else None
+
+
 def check_sources(args: Any, methods: Sequence[ShapingMethod], reward_funcs: Sequence[Any], dataset: Any) -> None:
-    """A stream's sources cannot be listed, so they are not checked."""
+    """Refuse a source that a method or a reward names, but the data lacks."""
     column = shaping_setting(args, "source_column")
     limits = [(name_of(method), sources_of(method)) for method in methods]
     limits += [(reward_name(reward), attribute_of(reward, SOURCES)) for reward in reward_funcs]
     if column and getattr(dataset, "column_names", None):
         require_column([column], dataset.column_names, "source_column")
-    known = sorted(map(str, dataset.unique(column))) if column and hasattr(dataset, "unique") else None
+    known = listed_sources(args, dataset)
     for name, sources in limits:
         if sources and not column:
             raise InputError(f"{name} has sources, but no source_column says which source a row has.")

@@ -13,10 +13,11 @@ from ..embeddings import DEFAULT_EMBEDDING_MODEL
 from ..methods import EARS, VANE
 from ..methods.registry import configured_method
 from ..methods.scores import DEFAULT_THRESHOLD
+from .pairing import ShapingSettings
 
 
 @dataclass
-class ShapedGRPOConfig(GRPOConfig):
+class ShapedGRPOConfig(ShapingSettings, GRPOConfig):
     """The settings that all shaping methods share. It also takes every setting of TRL's `GRPOConfig`.
 
     Args:
@@ -100,6 +101,9 @@ class EARSConfig(ShapedGRPOConfig):
         >>> args = EARSConfig(output_dir="runs/ears", num_generations=8, ears_alpha=0.25)
     """
 
+    _trainer_name = "EARSTrainer"
+    _names_a_method = True
+
     ears_alpha: float = setting(EARS.alpha, "How strongly the weights favour uncertain rollouts at step 0.")
     ears_decay: float = setting(
         EARS.decay, "Alpha reaches 0 after 1/decay of the run. 0 keeps it constant, and inf makes it 0 from the start."
@@ -137,6 +141,9 @@ class VANEConfig(ShapedGRPOConfig):
     Examples:
         >>> args = VANEConfig(output_dir="runs/vane", num_generations=8, vane_embedding_model="policy")
     """
+
+    _trainer_name = "VANETrainer"
+    _names_a_method = True
 
     vane_outcome: str = setting(
         VANE.outcome, "Outcome novelty: 'sss' for how rare the answer is, or 'rsd' for how far out the reward is."

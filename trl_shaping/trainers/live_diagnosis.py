@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from .._utils.errors import printable
 from ..runs.rollout_log import StoredBatch
 from ..symptoms.counts import Symptoms
 from ..symptoms.troubles import TROUBLES, judge_troubles
@@ -36,5 +37,5 @@ class TroubleWatch:
                     self._named.add((name, source))
                     place = f"At step {batch.step}" + f", in the source {source}" * bool(source)
                     remedy = TROUBLES[name].remedy or f"For what to try, run: trl-shaping diagnose {self._run}"
-                    logger.warning("%s: %s. %s %s", place, TROUBLES[name].title, evidence, remedy)
+                    logger.warning("%s", printable(f"{place}: {TROUBLES[name].title}. {evidence} {remedy}"))
         self._spent += time.monotonic() - now

@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers.trainer_utils import has_length
 from trl import GRPOConfig, GRPOTrainer
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, errors_without_secrets
 from .._utils.files import writing_in
 from .._utils.names import numbered
 from .._utils.ranks import WarnOnce
@@ -25,8 +25,7 @@ from ..methods.hooks import run_hook
 from ..methods.pipeline import scored_groups, shape
 from ..methods.registry import MethodEntry, configured_method, describe
 from ..methods.scores import Scoring, no_reward
-from ..methods.sources import SourceWatch
-from ..methods.stack import MethodStack, adjusted_settings, needs_of
+from ..methods.stack import MethodStack, adjusted_settings
 from ..rewards.attributes import answer_kind
 from ..rewards.from_config import reward_functions
 from ..rewards.grouped import score_whole_groups
@@ -43,6 +42,7 @@ from .checks import (
     check_sources,
     checked_scoring,
     judges_by_correctness,
+    listed_sources,
 )
 from .configs import shaping_setting
 from .consensus import agree
@@ -63,6 +63,7 @@ from .loss_inputs import (
     with_rollout_values,
     with_shaping,
 )
+from .pairing import require_own_config
 from .prompt_feed import PromptFeed, Rows
 from .reference_model import load_reference, save_reference
 from .refilling import Refill
@@ -72,6 +73,7 @@ from .rollouts import GenerationBatch, Round, Sampled
 from .signals.collector import Generation, SignalCollector, generation_obstacle
 from .signals.policy_pass import PolicyPass, opened_policy
 from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
+from .source_watch import SourceWatch
 from .speedups.conditions import LossSetup
 from .speedups.speedups import Speedups
 from .streams import one_stream
@@ -113,6 +115,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
         **trl_kwargs: Any,
     ) -> None:
         require_methods()
+        require_own_config(self, args)
         if not isinstance(methods, Sequence | None) or isinstance(methods, str):
             raise InputError(f"methods must be a list of ShapingMethod objects or their names, but got {methods!r}.")
         named = [configured_method(entry, args) for entry in (*self._preset_methods, *(methods or ()))]
@@ -129,7 +132,8 @@ class ShapedGRPOTrainer(GRPOTrainer):
             check_settings(args, named, self._stack, functions, self._shapes)
         teacher = copy.deepcopy(model) if self._stack.teacher is model else self._stack.teacher  # as it is at the start
 
-        super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
+        with errors_without_secrets(getattr(args, "vllm_server_base_url", None)):
+            super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
 
         require_attributes(self, ATTRIBUTES)
         if args is None:
@@ -152,7 +156,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     def _build_collaborators(self, teacher: Any) -> None:
         self._warn = WarnOnce(logger)
-        self._watch_sources = SourceWatch([(method, needs_of(method)) for method in self.methods], self._warn)
+        self._watch_sources = SourceWatch(self._stack, self.reward_funcs, self._warn)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         # A PeftModel generates through its base model, so a hook on the PeftModel would never fire.
         self._causal_lm = model.get_base_model() if is_peft_model(model) else model
@@ -214,6 +218,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
 
     def _start_from(self, checkpoint: Path | None) -> None:
+        self._watch_sources.require_signal(listed_sources(self.args, self.train_dataset) or ())
         if checkpoint and self.args.sync_ref_model:
             load_reference(self.ref_model, checkpoint)
         start = ResumePoint.read(checkpoint) if checkpoint else ResumePoint()

@@ -11,7 +11,7 @@ from transformers import AutoTokenizer
 from trl.models import prepare_deepspeed, prepare_fsdp
 from trl.trainer.utils import add_fused_lm_head, create_model_from_path
 
-from .._utils.errors import InputError
+from .._utils.errors import InputError, errors_without_secrets
 from ..sampling.checkpoints import loading_model
 
 _SHARED_LOADING = ("dtype", "attn_implementation", "token", "device_map")
@@ -44,9 +44,11 @@ class ServerTeacher:
                 f"A vLLM server scores given tokens at temperature 1 only, but the run samples at {temperature}. "
                 "Set temperature to 1, or name a model as the teacher."
             )
-        self._client = VLLMClient(base_url=url.rstrip("/").removesuffix("/v1"), connection_timeout=60)
+        self._url = url
         ids = list(range(len(tokenizer)))
-        reply = self._client.session.post(f"{self._client.base_url}/detokenize", json={"tokens": ids})
+        with errors_without_secrets(url):
+            self._client = VLLMClient(base_url=url.rstrip("/").removesuffix("/v1"), connection_timeout=60)
+            reply = self._client.session.post(f"{self._client.base_url}/detokenize", json={"tokens": ids})
         if not reply.ok or reply.json()["prompt"].split() != tokenizer.decode(ids).split():
             raise _other_vocabulary(f"the server decodes the policy's ids to other text (status {reply.status_code})")
 
@@ -56,7 +58,8 @@ class ServerTeacher:
         prompts = [batch["prompt_ids"][row][batch["prompt_mask"][row].bool()].tolist() for row in rows]
         whole = [ids + batch["completion_ids"][row][mask[row]].tolist() for ids, row in zip(prompts, rows, strict=True)]
         if rows:
-            reply = self._client.get_sequence_logprobs(whole, list(map(len, prompts)), 1, chunk_size=batch_size)
+            with errors_without_secrets(self._url):
+                reply = self._client.get_sequence_logprobs(whole, list(map(len, prompts)), 1, chunk_size=batch_size)
             logps[mask] = logps.new_tensor([token[0] for row in reply["actual_logprobs"] for token in row])
         return logps
 

@@ -9,9 +9,10 @@ from typing import Any
 
 import openai
 
-from ..._utils.errors import InputError, require_positive
-from ..._utils.secrets import SHORTEST_SECRET
+from ..._utils.errors import InputError, printable, require_positive
+from ..._utils.secrets import SHORTEST_SECRET, blot_out
 from ...sampling import Request
+from ...sampling.client import openai_client
 from .replies import Reply
 
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
@@ -31,7 +32,7 @@ class NoReplyError(Exception):
 class Endpoint:
     """`request` holds further fields of the request's body. After `max_failures` in a row, it is not asked again."""
 
-    base_url: str
+    base_url: str = field(repr=False)
     model: str
     api_key_env: str | None = None
     request: dict[str, Any] = field(default_factory=dict)
@@ -60,14 +61,7 @@ class Endpoint:
         return {"model": self.model} | {key: value for key, value in self.request.items() if key not in _LENGTH_LIMITS}
 
     def prepare(self) -> None:
-        # Always given, or the client would send OPENAI_API_KEY to whatever server this is.
-        self._client = openai.OpenAI(
-            base_url=self.base_url,
-            api_key=self._key() or "none",
-            timeout=openai.Timeout(self.timeout, connect=min(self.timeout, 10)),
-            max_retries=self.max_retries,
-            http_client=openai.DefaultHttpxClient(event_hooks={"response": [_unmask_error]}),
-        )
+        self._client = openai_client(self.base_url, self._key(), self.timeout, self.max_retries, [_unmask_error])
 
     def ask(self, request: Request) -> Reply:
         assert self._client is not None
@@ -121,7 +115,7 @@ class Endpoint:
         return text.replace(key, "[key]") if len(key) >= SHORTEST_SECRET else text
 
     def _brief(self, text: str) -> str:
-        return " ".join(self._safe(text).split())[:300]
+        return printable(" ".join(blot_out(self._safe(text), self.base_url).split())[:300])
 
 
 def _unmask_error(response: Any) -> None:

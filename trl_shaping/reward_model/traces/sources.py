@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tqdm.auto import tqdm
 
-from ..._utils.errors import InputError
+from ..._utils.errors import InputError, printable
 from ..._utils.names import call_with
 from ..._utils.plain import as_plain
 from ...runs.journal import Journal
@@ -102,7 +102,7 @@ class Inquiry:
             self._probed.add(request.key)
             if request.key not in self.errors:
                 if replies := self.replies(request):
-                    print(f"{self.name} is answered by {replies[0].model or 'a model that gives no name'}")
+                    print(f"{self.name} is answered by {printable(replies[0].model or 'a model that gives no name')}")
                 return
         has_ever_answered = any(map(self.replies, self.requests))
         if not has_ever_answered or (self._failures_in_a_row >= _PROBES and len(pending) > _PROBES):
