@@ -19,5 +19,6 @@ method:
   - {method: count_bonus, tasks: [rare_success]}
   - {method: vane, tasks: [many_right]}
   - {method: maxrl, tasks: [missed_options]}
+  - {method: length_penalty, tasks: [needless_length]}
   - {method: length_penalty, scale_rewards: none, tasks: [needless_length]}
   - {process_reward: 0.5}

@@ -50,7 +50,7 @@ class TestOwnMethod:
         assert counts(tmp_path / "checkpoint-2", eval_strategy="steps", eval_steps=1) == whole
 
 
-def test_vane_with_a_code_reward(model, tmp_path, recwarn):
+def test_vane_with_a_code_reward(model, tmp_path):
     namespace = {"VANEConfig": VANEConfig, "VANETrainer": VANETrainer, "model": model}
     namespace["settings"] = tiny.settings(tmp_path, max_steps=1, per_device_train_batch_size=4, log_rollouts=True)
     namespace["dataset"] = tiny.prompts(1).add_column("tests", [["assert f(1) == 2", "assert f(2) == 4"]])
@@ -63,7 +63,7 @@ def test_vane_with_a_code_reward(model, tmp_path, recwarn):
     trainer.train()
     rows = read_rollouts(tmp_path)
     assert (rows["reward"].tolist(), rows["advantage"].idxmax()) == ([1, 0.5, 0, 0], 0)
-    assert not [warning for warning in recwarn if "readable answer" in str(warning.message)]
+    assert rows["outcome_novelty"].min() > 0.1
 
 
 def test_the_table_of_methods_has_every_method():
@@ -98,7 +98,7 @@ def test_every_public_name_describes_its_own_arguments(package):
     assert missing == []
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CONTRIBUTING.md"], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_outside_the_site_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8")):
         target = page.parent / path if path else page
