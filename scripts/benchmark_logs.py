@@ -26,7 +26,7 @@ COMMANDS = {
 
 def write_log(run: Path, steps: int, as_trl: bool) -> None:
     """A log with the columns of a VANE run on maths. Every text differs, so that none is stored only once."""
-    from trl_shaping.runs.rollout_log import FOLDER, write_batch
+    from trl_shaping.rollouts.log import FOLDER, write_batch
 
     rng, rows = np.random.default_rng(0), GROUPS * GROUP_SIZE
     words = " ".join(map(str, rng.integers(1000, size=rows * TEXT_BYTES // 3)))

@@ -16,11 +16,11 @@ from trl.rewards import accuracy_reward
 
 from trl_shaping.answers.identity import MathAnswer, answer_ids
 from trl_shaping.methods import Groups, Turn, build_method
-from trl_shaping.methods.metrics import answer_spread, log_changes, log_reward_shaping
-from trl_shaping.methods.pipeline import shape
-from trl_shaping.methods.stack import MethodStack
-from trl_shaping.methods.turns import turn_fields
+from trl_shaping.methods.engine.metrics import answer_spread, log_changes, log_reward_shaping
+from trl_shaping.methods.engine.pipeline import shape
+from trl_shaping.methods.engine.stack import MethodStack
 from trl_shaping.rewards import math_correctness_reward
+from trl_shaping.rollouts.turns import turn_fields
 
 EMBEDDING_SIZE = 1024  # the default embedder's
 TEXT_LENGTH = 4000

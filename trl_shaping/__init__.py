@@ -21,7 +21,7 @@ if tuple(map(int, version("trl").split(".")[:2])) >= (1, 20):  # `import *` must
     __all__ += ["AsyncShapedGRPOConfig", "AsyncShapedGRPOTrainer"]
 _OUTSIDE_TRAINERS = {
     "AsyncShapedGRPOConfig": ".trainers.async_config",
-    "AsyncShapedGRPOTrainer": ".trainers.async_shaped",
+    "AsyncShapedGRPOTrainer": ".trainers.asynchronous.trainer",
     "ProcessRewardConfig": ".reward_model.config",
     "ProcessRewardTrainer": ".reward_model.trainer",
 }
@@ -31,7 +31,7 @@ if TYPE_CHECKING:
     from .reward_model.trainer import ProcessRewardTrainer
     from .trainers import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
     from .trainers.async_config import AsyncShapedGRPOConfig
-    from .trainers.async_shaped import AsyncShapedGRPOTrainer
+    from .trainers.asynchronous.trainer import AsyncShapedGRPOTrainer
 else:
     # Lazy, because `--help` and the maths worker must start without importing torch.
     __getattr__ = lazy_attributes(__name__, dict.fromkeys(__all__, ".trainers") | _OUTSIDE_TRAINERS)

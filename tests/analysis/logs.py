@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from trl_shaping.runs.rollout_log import write_batch
+from trl_shaping.rollouts.log import write_batch
 
 
 def write_log(folder, steps, rewards, texts=None, name="set_correctness_reward", metrics=None, notes=None, **more):

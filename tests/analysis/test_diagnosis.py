@@ -8,7 +8,7 @@ import pytest
 from tests.processes import error_of
 from trl_shaping.analysis import diagnose, write_report
 from trl_shaping.cli import main
-from trl_shaping.runs.rollout_log import write_batch
+from trl_shaping.rollouts.log import write_batch
 
 HEALTHY = ["aaxy", "aaax"]
 

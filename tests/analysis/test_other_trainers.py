@@ -13,7 +13,7 @@ from tests.processes import ROOT, error_of
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import curves, diagnose, read_rollouts, replay, write_report
 from trl_shaping.cli import main
-from trl_shaping.trainers import live_diagnosis
+from trl_shaping.trainers.logs import live_diagnosis
 
 
 def verdicts(diagnosis):

@@ -6,7 +6,7 @@ from tests import tiny
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import replay
 from trl_shaping.answers.identity import MathAnswer, answer_ids, answer_reader
-from trl_shaping.answers.math_grader import MathGrader
+from trl_shaping.answers.math.grader import MathGrader
 from trl_shaping.methods import VANE
 
 

@@ -15,7 +15,7 @@ from trl_shaping.embeddings import SentenceEmbedder
 from trl_shaping.experiments.self_check import reference
 from trl_shaping.functional import has_signal, inverted_groups
 from trl_shaping.methods import VANE
-from trl_shaping.methods.gathering import LocalRollouts, gather_groups
+from trl_shaping.rollouts.gather import LocalRollouts, gather_groups
 
 pytestmark = pytest.mark.examples
 

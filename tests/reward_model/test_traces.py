@@ -19,9 +19,9 @@ from tests.processes import ROOT, error_of
 from trl_shaping.cli import main
 from trl_shaping.reward_model import similarity_targets
 from trl_shaping.reward_model.targets import read_targets
-from trl_shaping.reward_model.traces.replies import Reply
 from trl_shaping.reward_model.traces.sources import build_source
 from trl_shaping.sampling import engines
+from trl_shaping.sampling.replies import Reply
 
 COUNT = 12
 KEY = "sk-test-0123456789abcdef"

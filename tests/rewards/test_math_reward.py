@@ -13,9 +13,9 @@ from hypothesis import strategies as st
 
 from tests.files import cases, read_jsonl, write_jsonl
 from trl_shaping.answers.identity import MathAnswer, answer_ids
-from trl_shaping.answers.math_extraction import gold_math_answer
-from trl_shaping.answers.math_grader import MathGrader
-from trl_shaping.answers.math_process import MathProcess
+from trl_shaping.answers.math.extraction import gold_math_answer
+from trl_shaping.answers.math.grader import MathGrader
+from trl_shaping.answers.math.process import MathProcess
 from trl_shaping.evaluation import evaluate
 from trl_shaping.rewards import math_correctness_reward
 from trl_shaping.tasks import load_task

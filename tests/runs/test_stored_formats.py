@@ -13,10 +13,10 @@ from trl_shaping.evaluation.results import read_results
 from trl_shaping.experiments.sweeps.job_records import is_job_done
 from trl_shaping.reward_model.checkpoint import Description
 from trl_shaping.reward_model.targets import read_targets
-from trl_shaping.reward_model.traces.replies import Reply
 from trl_shaping.runs.journal import Journal
 from trl_shaping.runs.sweep_plan import Job
 from trl_shaping.sampling import Request
+from trl_shaping.sampling.replies import Reply
 from trl_shaping.tasks.prompts import question_of
 
 

@@ -24,7 +24,7 @@ from trl_shaping.rewards import (
     set_correctness_reward,
     think_answer_format_reward,
 )
-from trl_shaping.trainers.checks import check_parallelism
+from trl_shaping.trainers.checks.settings import check_parallelism
 
 
 def both(build, embedder, rewards=tiny.token_reward, settings=None, **kwargs):

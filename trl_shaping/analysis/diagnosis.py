@@ -9,7 +9,7 @@ import pandas as pd
 
 from .._utils.errors import printable
 from ..answers.identity import AnswerExtractor
-from ..methods.scores import Correctness
+from ..rollouts.scoring import Correctness
 from ..symptoms.counts import Symptoms
 from ..symptoms.troubles import TROUBLES, judge_troubles
 from .advice import advice_for

@@ -20,7 +20,7 @@ from .._utils.names import as_list
 from ..answers.golds import gold_as_text
 from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
 from ..answers.transcript import prompt_as_text
-from ..runs.rollout_log import REWARD_PREFIX, batch_files, text_array, write_batch
+from ..rollouts.log import REWARD_PREFIX, batch_files, text_array, write_batch
 from ..tasks.cells import COMMA_DECIMAL, with_decimal_point
 from ..tasks.responses_api import REQUEST_COLUMN, request_as_chat
 from ..tasks.sources import read_file

@@ -10,7 +10,7 @@ import pandas as pd
 
 from .._utils.errors import InputError, require_known
 from ..evaluation.metrics.pass_at_k import pass_chances
-from ..runs.rollout_log import FOLDER
+from ..rollouts.log import FOLDER
 from ..symptoms.correctness import correctness_of
 from .opening import open_run
 from .runs import PathLike, Run

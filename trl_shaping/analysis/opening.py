@@ -10,7 +10,7 @@ import pandas as pd
 
 from .._utils.errors import InputError
 from ..answers.identity import AnswerExtractor, answer_reader
-from ..runs.rollout_log import FOLDER, batch_files
+from ..rollouts.log import FOLDER, batch_files
 from .grouped_file import logged_files, read_grouped_files
 from .runs import PathLike, Run
 

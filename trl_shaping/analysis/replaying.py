@@ -18,17 +18,17 @@ from ..answers.identity import AnswerExtractor
 from ..embeddings import Embedder
 from ..functional import has_signal, inverted_groups
 from ..methods import EARS, VANE, Groups
-from ..methods.metrics import SIGN_FLIPS, answer_spread, changes_in
-from ..methods.pipeline import shape
+from ..methods.engine.metrics import SIGN_FLIPS, answer_spread, changes_in
+from ..methods.engine.pipeline import shape
+from ..methods.engine.sources import sources_of
+from ..methods.engine.stack import MethodStack, Shaped, needs_of
 from ..methods.registry import MethodEntry, build_method, describe, rebuild
-from ..methods.sources import sources_of
-from ..methods.stack import MethodStack, Shaped, needs_of
-from ..methods.turns import as_lists
-from ..runs.rollout_log import StoredBatch
+from ..rollouts.log import StoredBatch
+from ..rollouts.turns import as_lists
 from .opening import open_run
 from .replay_result import TURN_VALUES, Replay, ReplayedRollouts
 from .runs import PathLike, Run
-from .signals import MissingSignalError, SignalSettings, StoredSignals
+from .stored_groups import MissingSignalError, SignalSettings, StoredSignals
 
 AS_LOGGED = "own"
 Methods = MethodEntry | Sequence[MethodEntry]

@@ -14,9 +14,9 @@ from tqdm.auto import tqdm
 
 from .._utils.errors import InputError, require_known
 from .._utils.names import as_list
+from ..rollouts.log import StoredBatch
 from ..runs.checkpoints import STATE_FILE, checkpoints, is_replaced
 from ..runs.record import RUN_FILE
-from ..runs.rollout_log import StoredBatch
 from ..symptoms.correctness import correctness_rule
 
 PathLike = str | os.PathLike[str]

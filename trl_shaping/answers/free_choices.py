@@ -3,7 +3,7 @@
 import re
 
 from .choices import named_choices, read_bare_list
-from .math_extraction import boxed_answer
+from .math.extraction import boxed_answer
 from .option_texts import plain_text, without_option_texts
 from .parts import final_reply
 from .tags import answer_block

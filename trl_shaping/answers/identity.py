@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 from .._utils.errors import InputError
 from .._utils.names import resolve
 from .choices import TEN_OPTIONS, extract_choices, gold_choices, option_letters, read_bare_list, read_choices
-from .math_extraction import extract_math_answer
-from .math_grader import MathClass, shared_grader, spelling_class
+from .math.extraction import extract_math_answer
+from .math.grader import MathClass, shared_grader, spelling_class
 from .parts import CALL, REPLY, texts_of
 from .tags import answer_block
 

@@ -9,8 +9,8 @@ from tqdm.auto import tqdm
 from .._utils.errors import InputError
 from ..answers.choices import extract_choices, gold_choices, option_letters
 from ..answers.free_choices import extract_free_choices
-from ..answers.math_extraction import gold_math_answer
-from ..answers.math_verdicts import grade_maths
+from ..answers.math.extraction import gold_math_answer
+from ..answers.math.verdicts import grade_maths
 from ..tasks.prompts import question_of
 from .samples import Question
 

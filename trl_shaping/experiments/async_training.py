@@ -8,7 +8,7 @@ from .._utils.errors import InputError
 from .._utils.settings import Config
 from ..tasks.splits import MixedDataArguments
 from ..trainers.async_config import AsyncShapedGRPOConfig
-from ..trainers.async_shaped import AsyncShapedGRPOTrainer
+from ..trainers.asynchronous.trainer import AsyncShapedGRPOTrainer
 from .running import FolderArguments, record_settings, train_and_save, trainer_arguments, training_settings
 from .training import ShapingArguments, shaping_inputs
 

@@ -7,13 +7,13 @@ from trl import ModelConfig
 
 from .._utils.errors import InputError
 from .._utils.settings import Config, setting
+from ..methods.engine.stack import MethodStack
 from ..methods.registry import configured_method
-from ..methods.stack import MethodStack
 from ..rewards.from_config import build_reward, check_data, entry_weights
 from ..sampling.checkpoints import lacks_chat_template
 from ..tasks.splits import MixedDataArguments, load_mixture, load_splits
 from ..trainers import ShapedGRPOTrainer
-from ..trainers.checks import check_sources
+from ..trainers.checks.settings import check_sources
 from ..trainers.configs import AllMethodsConfig
 from .running import (
     BatchArguments,

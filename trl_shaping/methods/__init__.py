@@ -1,14 +1,14 @@
 """Shaping methods: plain objects that map whole groups to rewards or advantages, and know no trainer."""
 
-from .applying import apply_methods
+from ..rollouts.groups import Groups, Turn
 from .base import Setup, ShapingMethod, Tokens
 from .baselines import ClipCov, EntAdv, KLCov
 from .count_bonus import CountBonus
 from .distill import Distill
 from .ears import EARS
+from .engine.applying import apply_methods
 from .explore import Explore
 from .gigpo import GiGPO
-from .groups import Groups, Turn
 from .length_penalty import LengthPenalty
 from .live_tokens import LiveTokens
 from .majority_vote import MajorityVote

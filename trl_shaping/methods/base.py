@@ -10,7 +10,7 @@ from torch import Tensor
 from .._utils.errors import InputError
 from ..embeddings import DEFAULT_EMBEDDING_MODEL, Embedder
 from ..functional import grpo_advantages
-from .groups import Groups
+from ..rollouts.groups import Groups
 
 
 @dataclass(frozen=True, kw_only=True)

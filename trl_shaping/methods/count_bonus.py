@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .._utils.errors import InputError, require_positive
 from ..functional import has_signal
+from ..rollouts.groups import Groups
 from .base import ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

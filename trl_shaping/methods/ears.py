@@ -9,8 +9,8 @@ from torch import Tensor
 from .._utils.errors import InputError
 from ..functional.ears import DEFAULT_ALPHA, DEFAULT_DECAY, ears_advantages, ears_alpha
 from ..functional.groups import has_signal
+from ..rollouts.groups import Groups
 from .base import Setup, ShapingMethod
-from .groups import Groups
 
 # Dividing by σ_w gives up to 3,123 in a group of 32. The paper's groups of 8 reach 9.0, so they stay exact.
 _MAX_SCALED_ADVANTAGE = 10.0

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._utils.errors import InputError
+from ..rollouts.groups import Groups
 from .base import Setup, ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

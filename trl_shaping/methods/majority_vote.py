@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ..functional import has_signal
+from ..rollouts.groups import Groups
 from .base import Setup, ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

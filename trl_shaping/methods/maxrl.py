@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..rollouts.groups import Groups
 from .base import ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from .._utils.errors import InputError
 from ..functional import grpo_advantages, has_signal
+from ..rollouts.groups import Groups
 from .base import Setup, ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._utils.errors import InputError, require_positive
+from ..rollouts.groups import Groups
 from .base import Setup, ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

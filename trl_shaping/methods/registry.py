@@ -13,6 +13,7 @@ from .baselines import ClipCov, EntAdv, KLCov
 from .count_bonus import CountBonus
 from .distill import Distill
 from .ears import EARS
+from .engine.sources import ForSources, sources_of
 from .explore import Explore
 from .gigpo import GiGPO
 from .grpo import DAPO, GRPO, EntropyReg
@@ -24,7 +25,6 @@ from .ngrpo import NGRPO
 from .pass_at_k import PassAtK
 from .pods import PODS
 from .repeat_penalty import RepeatPenalty
-from .sources import ForSources, sources_of
 from .unlikeliness import Unlikeliness
 from .vane import VANE
 from .weighted_reinforce import WeightedReinforce

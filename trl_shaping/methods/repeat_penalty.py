@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .._utils.errors import require_positive
+from ..rollouts.groups import Groups
 from .base import ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

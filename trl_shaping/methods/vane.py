@@ -17,8 +17,8 @@ from ..functional.vane import (
     check_vane_settings,
     vane_parts,
 )
+from ..rollouts.groups import Groups
 from .base import ShapingMethod
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._utils.errors import require_positive
+from ..rollouts.groups import Groups
 from .base import ShapingMethod, Tokens
-from .groups import Groups
 
 
 @dataclass(kw_only=True)

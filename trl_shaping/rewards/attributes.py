@@ -5,7 +5,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from .._utils.errors import require_known
-from ..methods.scores import CORRECTNESS, PROCESS, Roles, role_by_name
+from ..rollouts.scoring import CORRECTNESS, PROCESS, Roles, role_by_name
 
 F = TypeVar("F")
 SOURCES = "_sources"  # the attribute in which an entry's `sources` are left

@@ -12,8 +12,8 @@ from .._utils.errors import InputError, require_column, require_known
 from .._utils.names import as_list, call_with, named_parameters, resolve, split_entry, takes_sources
 from ..answers.choices import gold_choices
 from ..answers.golds import GOLD_COLUMNS
-from ..answers.math_extraction import gold_math_answer
-from ..methods.sources import source_names
+from ..answers.math.extraction import gold_math_answer
+from ..methods.engine.sources import source_names
 from .attributes import SOURCES, answer_kind, attribute_of
 from .inputs import TRAINER_ARGUMENTS, find_golds
 from .judge import JudgeReward

@@ -13,8 +13,8 @@ from .._utils.errors import InputError
 from .._utils.names import call_with
 from ..answers.parts import REASONING, REPLY, final_reply, parts_of
 from ..answers.transcript import Text, prompt_as_text, rebuild_completion
-from ..reward_model.traces.endpoint import Endpoint, NoReplyError
 from ..sampling import Request
+from ..sampling.endpoint import Endpoint, NoReplyError
 from .grouped import RewardGroup, Scores, scores_by_group
 
 logger = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from ..answers.identity import AnswerExtractor, answer_reader
 from ..answers.transcript import Text
 from ..embeddings import POLICY, Embedder
 from ..methods import VANE
-from ..methods.gathering import LocalRollouts, gather_groups, local_rows
-from ..methods.metrics import log_changes, log_reward_shaping
-from ..methods.scores import weighted_rewards
-from ..methods.stack import MethodStack
+from ..methods.engine.metrics import log_changes, log_reward_shaping
+from ..methods.engine.stack import MethodStack
+from ..rollouts.gather import LocalRollouts, gather_groups, local_rows
+from ..rollouts.scoring import weighted_rewards
 from .attributes import answer_kind
 from .inputs import completion_texts, find_golds
 from .stock_trainer import calling_trainer

@@ -9,7 +9,7 @@ from typing import Any
 from .._utils.errors import InputError
 from .._utils.ranks import world_size
 from ..answers.choices import extract_choices, gold_choices, option_letters
-from ..answers.math_verdicts import grade_maths
+from ..answers.math.verdicts import grade_maths
 from ..answers.tags import is_think_answer_format
 from ..answers.transcript import Text
 from ..tasks.prompts import question_of

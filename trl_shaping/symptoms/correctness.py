@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from ..methods.scores import CORRECTNESS, Correctness, find_correctness, roles_in_log
-from ..runs.rollout_log import REWARD_PREFIX, StoredBatch
+from ..rollouts.log import REWARD_PREFIX, StoredBatch
+from ..rollouts.scoring import CORRECTNESS, Correctness, find_correctness, roles_in_log
 
 _NAMED_LIKE_CORRECTNESS = re.compile(r"(?!vane_)(.*_)?(correctness|accuracy)(_.*)?")
 

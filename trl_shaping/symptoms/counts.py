@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from .._utils.errors import InputError
 from ..answers.choices import gold_choices
-from ..answers.math_grader import spelling_class
-from ..methods.scores import PROCESS, Correctness, no_reward, roles_in_log
-from ..runs.rollout_log import REWARD_PREFIX, StoredBatch
+from ..answers.math.grader import spelling_class
+from ..rollouts.log import REWARD_PREFIX, StoredBatch
+from ..rollouts.scoring import PROCESS, Correctness, no_reward, roles_in_log
 from .correctness import correctness_of, correctness_rule
 from .history import history_counts
 from .troubles import SELDOM_GIVEN

@@ -7,7 +7,7 @@ from typing import Any
 
 from .._utils.errors import InputError
 from ..answers.choices import TEN_OPTIONS, read_bare_list
-from ..answers.math_extraction import gold_math_answer, json_list
+from ..answers.math.extraction import gold_math_answer, json_list
 from .cells import COMMA_DECIMAL, Options, is_blank, text_of, unpacked, with_decimal_point
 from .table import NumberCell, Table
 

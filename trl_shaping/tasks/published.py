@@ -10,7 +10,7 @@ from typing import Any
 from tqdm.auto import tqdm
 
 from .._utils.errors import InputError, require_column
-from ..answers.math_extraction import gold_math_answer
+from ..answers.math.extraction import gold_math_answer
 from .cells import options_of, prompt_of, text_of
 from .golds import bare_gold, choice_golds
 from .layouts import read_options, read_questions

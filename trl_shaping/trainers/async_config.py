@@ -7,9 +7,9 @@ from .._utils.errors import require_positive
 from .._utils.settings import setting
 from ..methods import EARS, VANE
 from ..methods.registry import configured_method
+from .checks.pairing import ShapingSettings
 from .configs import AllMethodsConfig
 from .contract import async_trl
-from .pairing import ShapingSettings
 
 _SHARED_KEYS = ("ears_", "vane_", "answer_extractor", "correctness_reward", "correct_threshold")
 _WithMethodKeys: Any = make_dataclass(

@@ -12,8 +12,8 @@ from .._utils.yaml_text import inline_list
 from ..embeddings import DEFAULT_EMBEDDING_MODEL
 from ..methods import EARS, VANE
 from ..methods.registry import configured_method
-from ..methods.scores import DEFAULT_THRESHOLD
-from .pairing import ShapingSettings
+from ..rollouts.scoring import DEFAULT_THRESHOLD
+from .checks.pairing import ShapingSettings
 
 
 @dataclass

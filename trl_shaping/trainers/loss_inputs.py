@@ -11,12 +11,12 @@ from torch import Tensor
 
 from .._utils.ranks import gather, rank
 from ..methods import Groups, Tokens
-from ..methods.gathering import local_rows
-from ..methods.hooks import IS_FOR_TOKEN_METHOD
-from ..methods.metrics import plain_advantages
-from ..methods.sources import in_sources
-from ..methods.stack import Shaped
-from ..runs.rollout_log import REWARD_PREFIX
+from ..methods.engine.hooks import IS_FOR_TOKEN_METHOD
+from ..methods.engine.metrics import plain_advantages
+from ..methods.engine.sources import in_sources
+from ..methods.engine.stack import Shaped
+from ..rollouts.gather import local_rows
+from ..rollouts.log import REWARD_PREFIX
 
 LOSS_SCALE = "shaping/loss_scale"
 PROMPT_WIDTH = "shaping/prompt_width"  # for each rollout, the value from its generation batch

@@ -12,8 +12,8 @@ from .._utils.names import as_list
 from ..answers.golds import GOLD_COLUMNS
 from ..answers.transcript import decode_completions, exact_decoder, joined_turns, with_parsed_parts
 from ..methods import Groups, Turn
-from ..methods.gathering import LocalRollouts
 from ..rewards.inputs import ExactText, find_golds
+from ..rollouts.gather import LocalRollouts
 
 T = TypeVar("T")
 

@@ -21,21 +21,24 @@ from .._utils.ranks import WarnOnce
 from .._utils.secrets import hidden_in_pickles
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..methods import Groups, ShapingMethod
-from ..methods.hooks import run_hook
-from ..methods.pipeline import scored_groups, shape
+from ..methods.engine.consensus import agree
+from ..methods.engine.hooks import run_hook
+from ..methods.engine.pipeline import scored_groups, shape
+from ..methods.engine.stack import MethodStack, adjusted_settings
 from ..methods.registry import MethodEntry, configured_method, describe
-from ..methods.scores import Scoring, no_reward
-from ..methods.stack import MethodStack, adjusted_settings
 from ..rewards.attributes import answer_kind
 from ..rewards.from_config import reward_functions
 from ..rewards.grouped import score_whole_groups
 from ..rewards.inputs import EXACT_TEXT
 from ..rewards.wrapping import with_checked_scores
+from ..rollouts.scoring import Scoring, no_reward
 from ..runs.checkpoints import checkpoint_to_resume, mark_unfinished
 from ..runs.locks import sole_trainer
 from ..runs.record import RunRecord
-from .batch_metrics import TokenMetrics, add_batch_metrics, correct_trl_metrics
-from .checks import (
+from .checkpoints.reference_model import load_reference, save_reference
+from .checkpoints.resuming import ResumePoint, save_shaping_state, save_unlogged
+from .checks.pairing import require_own_config
+from .checks.settings import (
     check_model_settings,
     check_parallelism,
     check_settings,
@@ -44,8 +47,8 @@ from .checks import (
     judges_by_correctness,
     listed_sources,
 )
+from .checks.source_watch import SourceWatch
 from .configs import shaping_setting
-from .consensus import agree
 from .contract import (
     ATTRIBUTES,
     LOOP_ATTRIBUTES,
@@ -54,6 +57,10 @@ from .contract import (
     require_attributes,
     require_methods,
 )
+from .dynamic_sampling.prompt_feed import PromptFeed, Rows
+from .dynamic_sampling.refilling import Refill
+from .logs.batch_metrics import TokenMetrics, add_batch_metrics, correct_trl_metrics
+from .logs.rollout_logging import RolloutLogger
 from .loss_inputs import (
     TEACHER_LOGPS,
     LossInputs,
@@ -63,17 +70,10 @@ from .loss_inputs import (
     with_rollout_values,
     with_shaping,
 )
-from .pairing import require_own_config
-from .prompt_feed import PromptFeed, Rows
-from .reference_model import load_reference, save_reference
-from .refilling import Refill
-from .resuming import ResumePoint, save_shaping_state, save_unlogged
-from .rollout_logging import RolloutLogger
 from .rollouts import GenerationBatch, Round, Sampled
 from .signals.collector import Generation, SignalCollector, generation_obstacle
 from .signals.policy_pass import PolicyPass, opened_policy
 from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
-from .source_watch import SourceWatch
 from .speedups.conditions import LossSetup
 from .speedups.speedups import Speedups
 from .streams import one_stream

@@ -15,7 +15,8 @@ from tests import stand_in_flash, tiny
 from tests.same_update import BOTH, SETTINGS, long_prompts, some_equal, spy, trained
 from tests.watching import assert_trained_on, watch
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
-from trl_shaping.answers import math_grader, math_verdicts
+from trl_shaping.answers.math import grader as math_grader
+from trl_shaping.answers.math import verdicts as math_verdicts
 from trl_shaping.methods import EARS, VANE, Groups
 from trl_shaping.rewards import math_correctness_reward
 from trl_shaping.trainers.signals.recorders import EntropyRecorder, StateRecorder

@@ -14,9 +14,9 @@ from scipy.stats import rankdata
 
 from ...functional import ears_weights, has_signal, inverted_groups
 from ...methods import ShapingMethod
-from ...methods.metrics import SIGN_FLIPS, changes_from_plain
+from ...methods.engine.metrics import SIGN_FLIPS, changes_from_plain
 from ...methods.registry import BY_NAME
-from ...runs.rollout_log import REWARD_PREFIX, StoredBatch
+from ...rollouts.log import REWARD_PREFIX, StoredBatch
 from ...symptoms.correctness import correctness_of
 from ..runs import Run
 

@@ -11,12 +11,12 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 from ..._utils.settings import build_settings
-from ...methods.stack import MethodStack, adjusted_settings
+from ...methods.engine.stack import MethodStack, adjusted_settings
 from ...rewards import GatedProcessReward
 from ...tasks.prompts import question_of
 from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
-from ...trainers.checks import check_settings
+from ...trainers.checks.settings import check_settings
 from .candidates import Candidate
 from .corridor import CorridorEnvironment
 from .measuring import held_out_measures

@@ -12,8 +12,8 @@ from ..._utils.names import call_with
 from ..._utils.plain import as_plain
 from ...runs.journal import Journal
 from ...sampling import LocalModel, Request
-from .endpoint import Endpoint, NoReplyError
-from .replies import Reply
+from ...sampling.endpoint import Endpoint, NoReplyError
+from ...sampling.replies import Reply
 from .trace_file import TraceFile
 
 logger = logging.getLogger(__name__)

@@ -13,7 +13,7 @@ import torch
 
 from ..._utils.ranks import gather
 from ...embeddings import Embedder
-from ...methods.gathering import LocalRollouts
+from ...rollouts.gather import LocalRollouts
 from ..rollouts import GenerationBatch, TokenRollout, without_padding
 from .policy_pass import PolicyPass
 from .recorders import EntropyRecorder, FullEntropyRecorder, LogprobRecorder, StateRecorder

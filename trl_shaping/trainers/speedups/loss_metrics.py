@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..._utils.ranks import gather
-from ..batch_metrics import Metrics
+from ..logs.batch_metrics import Metrics
 from ..loss_inputs import LossInputs, loss_mask
 
 ROLLOUT_ENTROPY = "shaping/rollout_entropy"  # a key of TRL's batch, with NaN where generation did not give it

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from ..._utils.ranks import gather
-from ..batch_metrics import Metrics
 from ..configs import shaping_setting
+from ..logs.batch_metrics import Metrics
 from ..loss_inputs import PROMPT_WIDTH, LossInputs
 from ..rollouts import GenerationBatch
 from .conditions import LossSetup, against_all, against_packing, against_skipping, kernel_of

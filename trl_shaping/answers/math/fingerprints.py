@@ -1,0 +1,57 @@
+"""Numbers that are equal for equal answers, so that a group is sorted without comparing every pair symbolically.
+
+A fingerprint is a kind, a tolerance, and the logarithm's real and imaginary part for each of some values. An answer
+can have several: `y = 2x` equals both the expression `2x` and the equation `2x - y = 0`. Only the worker imports this.
+"""
+
+from collections.abc import Iterator
+from typing import Any
+
+import sympy
+
+from .comparison import members_of, parsed, solution_set, states_a_constraint, value_of
+
+_EXACT, _ROUNDED = 1e-11, 1e-4
+
+
+def fingerprints(answer: str) -> list[list[Any]]:
+    readings, _ = parsed(answer)
+    if not readings or isinstance(readings[0], str):
+        return []
+    expression = solution_set(readings[0], answer)
+    expression = readings[0] if expression is None else expression
+    found = [_fingerprint("values", list(_values(expression)), _ROUNDED if expression.has(sympy.Float) else _EXACT)]
+    if isinstance(expression, sympy.core.relational.Relational):
+        found.append(_fingerprint("relation", _residual_ratios(expression), _EXACT))
+    return [fingerprint for fingerprint in found if fingerprint is not None]
+
+
+def _values(expression: Any) -> Iterator[Any]:
+    """The value of each part of a list, an interval or a matrix. Of `x = 5`, the value of its right side."""
+    parts = expression.args if isinstance(expression, sympy.Union | sympy.And) else members_of(expression)
+    if isinstance(expression, sympy.Equality):
+        yield from [None] if states_a_constraint(expression) else _values(expression.rhs)
+    elif parts:
+        yield from (value for part in parts for value in _values(part))
+    elif expression not in (sympy.oo, -sympy.oo):
+        value = value_of(expression)
+        yield None if value is None else value.number
+
+
+def _residual_ratios(relation: Any) -> list[Any]:
+    """How left minus right changes from one point to two others, in proportion. Scaling the relation keeps that."""
+    if not all(isinstance(side, sympy.Expr) for side in relation.args):
+        return [None]
+    residual = (relation.lhs - relation.rhs).as_numer_denom()[0]
+    first, *others = (value_of(residual, point_number) for point_number in range(3))
+    return [other.number / first.number - 1 if first and other and first.number else None for other in others]
+
+
+def _fingerprint(kind: str, values: list[Any], tolerance: float) -> list[Any] | None:
+    if any(value is None for value in values):
+        return None
+    logs = sorted(
+        (complex(sympy.log(value).evalf()) for value in values if value != 0), key=lambda z: (round(z.real, 3), z.imag)
+    )
+    pattern = "0" * (len(values) - len(logs)) + "n" * len(logs)
+    return [f"{kind} {pattern}", tolerance, *(part for log in logs for part in (log.real, log.imag))]

@@ -1,0 +1,48 @@
+"""Methods on a batch of groups, with no trainer."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ..._utils.errors import InputError
+from ..._utils.names import as_list
+from ...functional.groups import checked_rewards, narrow
+from ...rollouts.groups import SIGNALS, Groups
+from ..registry import MethodEntry, build_method
+from .hooks import name_of
+from .stack import MethodStack, needs_of
+
+
+def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) -> Tensor:
+    """The advantages that a trainer with these methods would give the rollouts of `groups`, before any per-token hook.
+
+    They are shaped [groups, group_size], or like `groups.turn_mask` if a method gives each turn an advantage.
+    What the methods log and record is in `groups.metrics` and `groups.columns` afterwards. A method that is given as
+    an object updates its state, as in training.
+
+    Args:
+        methods: A method, or a list of them, in any form that `build_method` takes.
+        groups: The rewards, and the signals that the methods need.
+
+    Examples:
+        >>> correct = torch.tensor([[1.0, 0, 0, 0]])
+        >>> apply_methods(["maxrl"], Groups(rewards=correct, correct=correct))
+        tensor([[ 3., -1., -1., -1.]])
+    """
+    stack = MethodStack([build_method(entry) for entry in as_list(methods)])
+    groups = replace(groups, rewards=narrow(checked_rewards(groups.rewards), groups.rewards))
+    for name, values in vars(groups).items():
+        if torch.is_tensor(values) and values.shape[:2] != groups.rewards.shape:
+            raise InputError(f"groups.{name} is shaped {list(values.shape)}, but rewards {list(groups.rewards.shape)}.")
+    try:
+        shaped = stack.run(groups)
+        return shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages
+    except (TypeError, AttributeError, InputError) as error:
+        # Not checked beforehand, because a method may do without a signal that it asks for.
+        for method in stack.methods:
+            fields = [field for signal, field in SIGNALS.items() if signal in needs_of(method)]
+            if missing := [field for field in sorted(fields) if getattr(groups, field) is None]:
+                raise InputError(f"{name_of(method)} needs groups.{missing[0]}, which is None.") from error
+        raise

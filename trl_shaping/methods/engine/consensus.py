@@ -1,0 +1,28 @@
+"""The first rank's verdicts are everyone's, since a method may draw random numbers or ask a judge."""
+
+import pickle
+import zlib
+
+from ..._utils.ranks import from_first_rank, gather, rank, world_size
+from ..._utils.tagged_json import from_tagged, to_tagged
+from .. import Groups
+from .stack import MethodStack, Shaped
+
+
+def agree(stack: MethodStack, groups: Groups, shaped: Shaped) -> Shaped:
+    """The first rank's `shaped`. Its metrics, columns and state also replace this rank's. All ranks must call this."""
+    if world_size() == 1:
+        return shaped
+    # On the CPU, or each rank would unpickle them onto the first rank's GPU.
+    columns = {name: values.cpu() for name, values in groups.columns.items()}
+    shaped, columns, metrics = from_first_rank((shaped, columns, dict(groups.metrics)))
+    groups.columns.clear()
+    groups.columns.update(columns)
+    groups.metrics.clear()
+    groups.metrics.update(metrics)
+    state = stack.state_dict()
+    if state and len(set(gather([zlib.crc32(pickle.dumps(state))]))) > 1:
+        first_state = from_first_rank(to_tagged(state) if rank() == 0 else None)
+        if rank() != 0:
+            stack.load_state_dict(from_tagged(first_state))
+    return shaped

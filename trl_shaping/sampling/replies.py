@@ -1,0 +1,45 @@
+"""What a source replies, and whether that is a usable trace."""
+
+import re
+from typing import NamedTuple
+
+from ..answers.parts import REASONING, final_reply, parts_of
+from ..answers.tags import reasoning_of, think_blocks
+
+_NORMAL_ENDS = {"stop", "eos", "eos_token", "end_turn", "stop_sequence"}
+_FILTERED = ("content_filter", "refusal", "safety", "recitation")
+_SPOKEN_REFUSAL = re.compile(
+    r"(?:(?:I['’]m |I am )?sorry,? (?:but )?|I apologi[sz]e,? (?:but )?|As an AI[^,]{0,30}, )?"
+    r"I(?: cannot| can['’]t| won['’]t| will not|(?:['’]m| am) (?:unable|not able) to) "
+    r"(?:help|assist|comply|provide|answer|fulfil|do that)",
+    re.IGNORECASE,
+)
+_LONGEST_REFUSAL = 400
+
+
+class Reply(NamedTuple):
+    """As it was received. It is judged each time that it is read."""
+
+    text: str
+    reasoning: str = ""  # from the server's own field for it
+    refusal: str = ""
+    finish_reason: str | None = None
+    model: str | None = None  # the one that answered, which a provider may have put in the place of ours
+
+    @property
+    def trace(self) -> str:
+        """A provider's own reasoning comes second, because it speaks freely of the answer key in the prompt."""
+        return think_blocks(self.text) or reasoning_of(self.reasoning) or reasoning_of(self.text)
+
+    @property
+    def problem(self) -> str | None:
+        """Why this is no usable trace: "refused", "cut off" or "empty"."""
+        ending, text = (self.finish_reason or "stop").lower(), self.text.strip()
+        spoken = final_reply(text).strip()
+        says_no = len(spoken) < _LONGEST_REFUSAL and _SPOKEN_REFUSAL.match(spoken)
+        if self.refusal or says_no or ending.startswith(_FILTERED):
+            return "refused"
+        is_unfinished = any(part.kind == REASONING and not part.is_whole for part in parts_of(text)[-1:])
+        if ending not in _NORMAL_ENDS or is_unfinished:
+            return "cut off"
+        return None if self.trace else "empty"

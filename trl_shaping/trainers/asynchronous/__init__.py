@@ -1,0 +1,1 @@
+"""TRL's async trainer with shaping, and its rollout process."""

@@ -1,0 +1,1 @@
+"""Mistakes that would make a run differ from what its user meant."""

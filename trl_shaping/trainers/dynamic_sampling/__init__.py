@@ -1,0 +1,1 @@
+"""Replacing the groups that have no signal with groups of new prompts."""

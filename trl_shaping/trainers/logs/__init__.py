@@ -1,0 +1,1 @@
+"""What a run reports as it trains: its metrics, its rollouts and its troubles."""
