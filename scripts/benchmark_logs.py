@@ -8,7 +8,6 @@ import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -26,24 +25,19 @@ COMMANDS = {
 
 def write_log(run: Path, steps: int, as_trl: bool) -> None:
     """A log with the columns of a VANE run on maths. Every text differs, so that none is stored only once."""
-    from trl_shaping.rollouts.log import FOLDER, write_batch
+    from trl_shaping.rollouts.log import FOLDER, guessed_header, write_batch
 
     rng, rows = np.random.default_rng(0), GROUPS * GROUP_SIZE
     words = " ".join(map(str, rng.integers(1000, size=rows * TEXT_BYTES // 3)))
-    notes: dict[str, Any] = {
-        "group_size": GROUP_SIZE,
-        "trained_groups": GROUPS,
-        "total_steps": steps,
-        "weights": {"math_correctness_reward": 1.0},
-        "normalizes": False,
-        "scale_rewards": "group",
-        "correctness": {"reward": "math_correctness_reward", "threshold": 1.0},
-        "methods": [{"name": "vane"}],
-        "top_k": 20,
-        "embedding_model": "Qwen/Qwen3-Embedding-0.6B",
-        "answers_are_maths": True,
-        "metrics": {},
-    }
+    header = guessed_header(
+        {"math_correctness_reward": 1.0},
+        group_size=GROUP_SIZE,
+        total_steps=steps,
+        methods=[{"name": "vane"}],
+        top_k=20,
+        embedding_model="Qwen/Qwen3-Embedding-0.6B",
+        answers_are_maths=True,
+    )
     for step in tqdm(range(steps), "Writing the log"):
         answers, vectors = rng.integers(3, size=rows), rng.normal(size=(GROUPS, GROUP_SIZE, 16))
         prompts = [f"Problem {number}" for number in rng.permutation(17_000)[:GROUPS].repeat(GROUP_SIZE)]
@@ -68,7 +62,7 @@ def write_log(run: Path, steps: int, as_trl: bool) -> None:
             (run / "completions").mkdir(exist_ok=True)
             pq.write_table(pa.table(table), run / f"completions/completions_{step:05d}.parquet")
         else:
-            write_batch(run / FOLDER, step, 0, columns, notes)
+            write_batch(run / FOLDER, step, 0, columns, header)
 
 
 def measured(arguments: list[str]) -> tuple[float, float]:

@@ -15,10 +15,11 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from trl.rewards import accuracy_reward
 
 from trl_shaping.answers.identity import MathAnswer, answer_ids
-from trl_shaping.methods import Groups, Turn, build_method
+from trl_shaping.methods import Groups, Turn
 from trl_shaping.methods.engine.metrics import answer_spread, log_changes, log_reward_shaping
 from trl_shaping.methods.engine.pipeline import shape
 from trl_shaping.methods.engine.stack import MethodStack
+from trl_shaping.methods.registry import method_entry
 from trl_shaping.rewards import math_correctness_reward
 from trl_shaping.rollouts.turns import turn_fields
 
@@ -38,7 +39,7 @@ def seconds(work: Callable[[], object]) -> float:
 
 def shaping(methods: list[Any], rollouts: int) -> Callable[[], None]:
     """The methods with their checks and metrics, on groups of 8 with prompts that all differ."""
-    size, stack = (rollouts // 8, 8), MethodStack(list(map(build_method, methods)))
+    size, stack = (rollouts // 8, 8), MethodStack(list(map(method_entry, methods)))
     correct, answers = torch.randint(2, size).float(), torch.randint(4, size)
     groups = Groups(
         rewards=correct,
@@ -67,7 +68,7 @@ def turn_shaping(episodes: int = 2048, turns: int = 30) -> None:
     draw, tokens = random.Random(0), 16  # a turn and its observation
     played = [[Turn(f"room {draw.randrange(20)} " * 20, "go", 4) for _ in range(turns)] for _ in range(episodes)]
     rewards = [[draw.random() for _ in episode] for episode in played]
-    totals, stack = torch.tensor(rewards).sum(1).view(-1, 8), MethodStack([build_method("gigpo")])
+    totals, stack = torch.tensor(rewards).sum(1).view(-1, 8), MethodStack([method_entry("gigpo")])
     groups = partial(Groups, rewards=totals, answer_ids=torch.randint(4, totals.shape))
     shaping = statistics.median(
         seconds(lambda: shape(stack, groups(**turn_fields(played, rewards, 8)))) for _ in range(5)

@@ -7,9 +7,7 @@ import types
 from collections import defaultdict
 from importlib.util import resolve_name
 
-from trl import GRPOTrainer
-
-from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOTrainer
+from trl_shaping import EARSConfig, EARSTrainer
 
 from .processes import ROOT
 
@@ -42,8 +40,7 @@ def test_a_class_or_function_that_is_shared_has_a_name_of_its_own():
     assert {name: files for name, files in places.items() if len(files) > 1} == {}
 
 
-def test_the_trainer_has_one_base_and_no_collaborator_holds_it(build):
-    assert ShapedGRPOTrainer.__bases__ == (GRPOTrainer,)
+def test_no_collaborator_holds_the_trainer(build):
     trainer = build(EARSTrainer, EARSConfig, settings={"max_steps": 1, "share_prompts": True, "log_rollouts": True})
     trainer.train()
     assert (trainer._batch, trainer._loss) == (None, None)

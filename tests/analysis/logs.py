@@ -2,7 +2,7 @@
 
 import pyarrow as pa
 
-from trl_shaping.rollouts.log import write_batch
+from trl_shaping.rollouts.log import guessed_header, write_batch
 
 
 def write_log(folder, steps, rewards, texts=None, name="set_correctness_reward", metrics=None, notes=None, **more):
@@ -19,5 +19,10 @@ def write_log(folder, steps, rewards, texts=None, name="set_correctness_reward",
             "uncertainty": pa.nulls(count, pa.float32()),
             "trained": [True] * count,
         } | {key: values(step) if callable(values) else values for key, values in more.items()}
-        write_batch(folder / "rollouts", step, 0, columns, {"group_size": 4, "metrics": metrics or {}} | (notes or {}))
+        header = guessed_header(weights_in(columns), group_size=4, metrics=metrics or {}, **notes or {})
+        write_batch(folder / "rollouts", step, 0, columns, header)
     return folder
+
+
+def weights_in(columns):
+    return {name.removeprefix("rewards/"): 1.0 for name in columns if name.startswith("rewards/")}

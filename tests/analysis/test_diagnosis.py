@@ -5,10 +5,12 @@ import json
 import pyarrow as pa
 import pytest
 
+from tests.analysis.logs import weights_in
 from tests.processes import error_of
 from trl_shaping.analysis import diagnose, write_report
 from trl_shaping.cli import main
-from trl_shaping.rollouts.log import write_batch
+from trl_shaping.rollouts.correctness import Correctness
+from trl_shaping.rollouts.log import guessed_header, write_batch
 
 HEALTHY = ["aaxy", "aaax"]
 
@@ -35,10 +37,8 @@ def write_run(folder, early=HEALTHY, late=None, *, side=None, lengths=(10, 10), 
             "length": length * (128 // len(length)) if isinstance(length, list) else [length] * 128,
             "uncertainty": pa.nulls(128, pa.float32()),
         }
-        rule = {"reward": "score", "threshold": 1.0}
-        write_batch(
-            folder / "rollouts", step, 0, columns, {"group_size": 4, "metrics": {}, "correctness": rule} | notes
-        )
+        known = {"weights": weights_in(columns), "group_size": 4, "correctness": Correctness("score")}
+        write_batch(folder / "rollouts", step, 0, columns, guessed_header(**known | notes))
     (folder / "run.json").write_text(json.dumps({"config": {"max_completion_length": 100}}))
     return folder
 

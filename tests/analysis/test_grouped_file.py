@@ -75,7 +75,7 @@ class TestAFile:
         assert "have one rollout, such as that of 'r'" in caplog.text
 
     def test_published_responses(self, data, tmp_path, capsys):
-        methods = ["--method", "grpo", "{name: vane, vane_balance: 1}", "--output", str(tmp_path / "out.parquet")]
+        methods = ["--method", "grpo", "{name: vane, balance: 1}", "--output", str(tmp_path / "out.parquet")]
         main(["replay", str(data / "outputs/qwen_math_cot_100x8.jsonl"), *methods])
         assert "800 rollouts in 100 groups" in capsys.readouterr().out
         assert pd.read_parquet(tmp_path / "out.parquet").query("`advantage/grpo` != 0")["group"].nunique() == 10

@@ -51,7 +51,7 @@ def command(name, **config):
 
 def test_the_chain_ends_in_an_ears_run_that_logs_the_process_reward(served, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    main(["quickstart", "--warm_start_only"])
+    main(["warm-start", "--output_dir", "runs/quickstart"])
     policy = "runs/quickstart/warm-start"
     load_task("number_sets").to_json("worked.jsonl")
 

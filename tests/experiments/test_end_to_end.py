@@ -15,7 +15,9 @@ from trl_shaping.embeddings import SentenceEmbedder
 from trl_shaping.experiments.self_check import reference
 from trl_shaping.functional import has_signal, inverted_groups
 from trl_shaping.methods import VANE
-from trl_shaping.rollouts.gather import LocalRollouts, gather_groups
+from trl_shaping.rollouts.gather import gather_groups
+from trl_shaping.rollouts.record import Rollouts
+from trl_shaping.rollouts.scoring import Scoring
 
 pytestmark = pytest.mark.examples
 
@@ -39,9 +41,15 @@ def test_minilm_inverts_some_real_groups_unless_novelty_is_clamped(data):
     texts, embed = [text for row in rows for text in row["response"]], SentenceEmbedder(MINILM)
     rewards = torch.tensor([row["score"] for row in rows]).float()
     blank = [None] * len(texts)
-    local = LocalRollouts(prompts=blank, texts=texts, golds=blank, embed=lambda rows: embed([texts[i] for i in rows]))
+    rollouts = Rollouts(
+        group_size=8, needs=VANE().needs, prompts=blank, texts=texts, golds=blank, scores=rewards.view(-1, 1)
+    )
     groups = gather_groups(
-        rewards, local, needs=VANE().needs, wanted=has_signal(rewards), read_answer=answer_reader("math")
+        rollouts,
+        Scoring({"score": 1.0}),
+        read_answer=answer_reader("math"),
+        groups_to_shape=lambda groups: has_signal(groups.rewards),
+        embed=lambda rows: embed([texts[row] for row in rows]),
     )
     signals = zip(rewards.tolist(), (row["pred"] for row in rows), groups.embeddings.tolist(), strict=True)
     expected = torch.tensor([reference.vane(*group) for group in signals])

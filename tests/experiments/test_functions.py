@@ -175,7 +175,7 @@ def test_a_tracker_gets_no_secret_and_the_trainer_keeps_it(base, tmp_path, monke
     monkeypatch.setitem(INTEGRATION_TO_CALLBACK, "tensorboard", Tracker)
     url = f"http://me:{SECRET}@127.0.0.1"
     trainer = train(base, output_dir=tmp_path / "out", report_to="tensorboard", vllm_server_base_url=url)
-    assert "http://me:[hidden]@127.0.0.1" in (tmp_path / "tracked").read_text()
+    assert "http://[hidden]@127.0.0.1" in (tmp_path / "tracked").read_text()
     assert pickle.loads(pickle.dumps(trainer.args)).vllm_server_base_url == url
 
 

@@ -16,7 +16,7 @@ from trl_shaping.cli import COMMANDS
 from trl_shaping.experiments import sft, train
 from trl_shaping.experiments.running import training_settings
 from trl_shaping.methods import ClipCov, EntAdv, KLCov
-from trl_shaping.methods.registry import configured_method
+from trl_shaping.methods.registry import method_entry
 from trl_shaping.runs.sweep_plan import Job, read_plan
 
 ROWS = {
@@ -122,7 +122,7 @@ def test_the_vane_recipes_have_the_papers_settings():
         )
         assert_has(settings, use_vllm=True, vllm_importance_sampling_correction=False)
         assert_has(settings, epsilon=0.2 if is_dapo else 0.28, loss_type="dapo" if is_dapo else "grpo")
-        methods.append(configured_method("vane", SimpleNamespace(**settings)))
+        methods.append(method_entry("vane", SimpleNamespace(**settings)).method)
     assert {method.intensity for method in methods} == {0.5, 1, 1.5, 2, 2.5, 3}
     assert {method.balance for method in methods} == {0, 0.1, 0.3, 0.5, 0.7, 0.9, 1}
     assert {method.embedding_model for method in methods} == {"Qwen/Qwen3-Embedding-0.6B"}

@@ -12,7 +12,6 @@ from trl_shaping.methods import EARS, build_method
 
 SPELLINGS = [
     {"name": "ears", "alpha": 1},
-    {"name": "ears", "ears_alpha": 1},
     "{name: ears, alpha: 1}",
     {"name": "trl_shaping.methods.EARS", "alpha": 1},
     {"name": EARS, "alpha": 1},
@@ -29,9 +28,9 @@ def test_each_spelling_gives_the_same_method_everywhere(build, config_file, entr
 
 def test_replay_takes_them_too(config_file, tmp_path):
     train(config_file(), method=SPELLINGS[0], max_steps=1)
-    choices = dict(zip("abcdef", SPELLINGS, strict=True)) | {"ears": "ears", "plain": ["grpo", "dapo"]}
+    choices = dict(zip("abcde", SPELLINGS, strict=True)) | {"ears": "ears", "plain": ["grpo", "dapo"]}
     changes = replay(tmp_path / "out", choices).summary["max_change"]
-    assert list(changes < 1e-6) == [True] * 6 + [False] * 2
+    assert list(changes < 1e-6) == [True] * 5 + [False] * 2
 
 
 def test_the_configs_keys_fill_in_what_an_entry_does_not_give(build):

@@ -1,4 +1,4 @@
-"""The public interface as plain data. `python -m tests.release.interface` prints it, to pin a release."""
+"""The public interface as plain data. `python -m tests.release.interface` pins it, after `make docs`."""
 
 import argparse
 import contextlib
@@ -6,7 +6,9 @@ import importlib
 import inspect
 import io
 import json
+import re
 from dataclasses import fields
+from pathlib import Path
 from unittest.mock import patch
 
 from trl import GRPOConfig, ModelConfig, SFTConfig
@@ -21,6 +23,7 @@ from trl_shaping.runs.sweep_plan import _KEYS as SWEEP_KEYS
 from trl_shaping.tasks.catalogue import TASKS
 from trl_shaping.tasks.loading import OPTIONS
 
+PINNED = Path(__file__).with_name("interface.json")
 PACKAGES = "functional answers tasks embeddings methods reward_model rewards evaluation analysis experiments cli"
 # TRL's own keys change with its releases, so one of each of its configs stands for the rest.
 TRL_KEYS = {field.name for config in (GRPOConfig, SFTConfig, ModelConfig) for field in fields(config)}
@@ -29,6 +32,18 @@ KEPT_TRL_KEYS = {"num_generations", "packing", "use_peft", "learning_rate"}
 
 def interface():
     return {"names": public_names(), "commands": {name: flags(name) for name in COMMANDS}, "words": words()}
+
+
+def shown_in(site, everything):
+    """Without the names and the flags that no page of the built manual shows."""
+    text = " ".join(page.read_text() for page in site.rglob("*.html"))
+    shown = {"__call__", *re.findall(r"\w+", text), *re.findall(r"(?<=--)[\w-]+", text)}
+    names = {name: value for name, value in everything["names"].items() if name.split(".")[-1] in shown}
+    commands = {
+        command: {flag: value for flag, value in known.items() if flag.lstrip("-") in shown}
+        for command, known in everything["commands"].items()
+    }
+    return everything | {"names": names, "commands": commands}
 
 
 def public_names():
@@ -96,4 +111,4 @@ def words():
 
 
 if __name__ == "__main__":
-    print(json.dumps(interface(), indent=1, sort_keys=True))
+    PINNED.write_text(json.dumps(shown_in(Path("site"), interface()), indent=1, sort_keys=True) + "\n")

@@ -1,21 +1,12 @@
-"""Programs and configs that were written for a release keep working. Each has its interface.json, by its commit."""
+"""Programs and configs that follow the manual of the last release keep working. interface.json has what it shows."""
 
 import json
-from pathlib import Path
 
 import pytest
 
 from . import interface
 
-RELEASES = {file.parent.name: json.loads(file.read_text()) for file in Path(__file__).parent.glob("*/interface.json")}
-# The one default that has changed. Packing is now on with skipping, and gives the same update.
-for released in RELEASES["057f4c0"]["names"].values():
-    if released and "KEYWORD_ONLY share_prompts=False" in released:
-        released[released.index("KEYWORD_ONLY share_prompts=False")] = "KEYWORD_ONLY share_prompts=None"
-RELEASES["057f4c0"]["commands"]["train"] |= dict.fromkeys(
-    ["--share_prompts", "--share-prompts"], "nargs ?, default None"
-)
-each_release = pytest.mark.parametrize("commit", sorted(RELEASES))
+RELEASED = json.loads(interface.PINNED.read_text())
 
 
 def broken_calls(old, new):
@@ -26,9 +17,8 @@ def broken_calls(old, new):
     return [p for p in old if p not in new] + required + ["the order"] * is_moved
 
 
-@each_release
-def test_every_public_name_takes_the_calls_that_it_took(commit):
-    today, names = interface.public_names(), RELEASES[commit]["names"]
+def test_every_public_name_takes_the_calls_that_it_took():
+    today, names = interface.public_names(), RELEASED["names"]
     assert sorted(names.keys() - today.keys()) == []
     broken = {name: broken_calls(old, today[name] or []) for name, old in names.items() if old}
     assert {name: reasons for name, reasons in broken.items() if reasons} == {}
@@ -48,16 +38,12 @@ def test_the_check_of_calls_finds_a_break(new, is_broken):
     assert bool(broken_calls(*map(interface.parameters, (lambda a, b=1: None, new)))) == is_broken
 
 
-@pytest.mark.parametrize(
-    ("commit", "command"),
-    [(commit, command) for commit in sorted(RELEASES) for command in RELEASES[commit]["commands"]],
-)
-def test_a_command_keeps_its_flags_keys_and_defaults(commit, command):
-    today, flags = interface.flags(command), RELEASES[commit]["commands"][command]
+@pytest.mark.parametrize("command", RELEASED["commands"])
+def test_a_command_keeps_its_flags_keys_and_defaults(command):
+    today, flags = interface.flags(command), RELEASED["commands"][command]
     assert {flag: today.get(flag) for flag in flags} == flags
 
 
-@each_release
-def test_the_names_inside_a_config_are_still_known(commit):
-    today, words = interface.words(), RELEASES[commit]["words"]
+def test_the_names_inside_a_config_are_still_known():
+    today, words = interface.words(), RELEASED["words"]
     assert [word for kind in words for word in words[kind] if word not in today[kind]] == []

@@ -10,7 +10,7 @@ import torch
 from tests import tiny
 from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.rewards import VANEReward
-from trl_shaping.rewards.wrapping import checked_scores
+from trl_shaping.rewards.results import checked_scores
 
 WRONG = [
     None,

@@ -32,7 +32,12 @@ def spy(trainer, name, calls):
 def stock(model, tmp_path_factory):
     """A stock trainer after one step and one save, and each call of a private method, in the order they ended."""
     settings = tiny.settings(tmp_path_factory.mktemp("stock"), max_steps=1, save_strategy="steps", save_steps=1)
-    trainer, calls = GRPOTrainer(model, tiny.token_reward, GRPOConfig(**settings), tiny.prompts()), []
+
+    def reward(completions, log_extra, **kwargs):
+        log_extra("text", completions)
+        return tiny.token_reward(completions=completions, **kwargs)
+
+    trainer, calls = GRPOTrainer(model, reward, GRPOConfig(**settings), tiny.prompts()), []
     for name in contract.METHODS:
         spy(trainer, name, calls)
     trainer.train()

@@ -37,12 +37,13 @@ def teacher(tmp_path_factory):
 
 def both_runs(model, teacher, folder, name, **settings):
     sizes = {"per_device_train_batch_size": 6 // PartialState(cpu=True).num_processes, "temperature": 0.8}
-    args = ShapedGRPOConfig(**tiny.settings(folder, **SETTINGS | sizes | settings, log_rollouts=True))
+    args = ShapedGRPOConfig(**tiny.settings(folder, **SETTINGS | sizes | settings))
     by_hand = episodes.distill_tokens(AutoModelForCausalLM.from_pretrained(teacher), 0.5)
     method, by_hand = (
         (GiGPO(), episodes.gigpo_tokens) if name == "gigpo" else (Distill(teacher=teacher, weight=0.5), by_hand)
     )
     stock = trained(episodes.stock_with(by_hand), model, episodes.total_reward, args, **PLAYED)
+    args.log_rollouts = True
     return trained(ShapedGRPOTrainer, model, episodes.turn_reward, args, methods=[method], **PLAYED), stock
 
 

@@ -9,12 +9,12 @@ import pandas as pd
 
 from .._utils.errors import printable
 from ..answers.identity import AnswerExtractor
-from ..rollouts.scoring import Correctness
+from ..rollouts.correctness import Correctness
+from ..rollouts.opening import HOW_TO_LOG, open_run
+from ..rollouts.run import PathLike, Run
 from ..symptoms.counts import Symptoms
 from ..symptoms.troubles import TROUBLES, judge_troubles
 from .advice import advice_for
-from .opening import HOW_TO_LOG, open_run
-from .runs import PathLike, Run
 
 CAVEAT = (
     "The evidence for any method named here is from tiny models on generated tasks, and may not hold for your model. "

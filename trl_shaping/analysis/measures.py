@@ -9,14 +9,12 @@ import numpy as np
 import pandas as pd
 
 from .._utils.errors import InputError, require_known
-from ..evaluation.metrics.pass_at_k import pass_chances
 from ..rollouts.log import FOLDER
-from ..symptoms.correctness import correctness_of
-from .opening import open_run
-from .runs import PathLike, Run
+from ..rollouts.opening import open_run
+from ..rollouts.run import PathLike, Run
 
 _PARTIAL = -0.5  # `set_correctness_reward` for a strict subset of the gold
-_FROM_NOTES = {"shaping/k_eff": "k_eff", "shaping/coverage": "coverage", "ears/alpha": "alpha"}
+_FROM_HEADER = {"shaping/k_eff": "k_eff", "shaping/coverage": "coverage", "ears/alpha": "alpha"}
 _FROM_TRL = {
     "reward": "reward",
     "completions/mean_length": "length",
@@ -47,11 +45,11 @@ def curves_by_source(run: Run) -> dict[str | None, pd.DataFrame]:
     sums, counts = defaultdict(list), defaultdict(list)
     for batch in run.batches("Averaging"):
         values = {name: batch.grouped(name) for name in ("reward", "uncertainty", "length")}
-        values["accuracy"] = correctness_of(batch)[1]
+        values["accuracy"] = batch.judged()[1]
         parts = {
             source: {name: values[name][groups] for name in values} for source, groups in batch.by_source().items()
         }
-        values |= {name: np.array(batch.notes["metrics"].get(key), float) for key, name in _FROM_NOTES.items()}
+        values |= {name: np.array(batch.header.metrics.get(key), float) for key, name in _FROM_HEADER.items()}
         for source, part in [(None, values), *parts.items()]:
             sums[source].append({"step": batch.step} | {name: np.nansum(part[name], dtype=float) for name in part})
             counts[source].append({"step": batch.step} | {name: np.sum(~np.isnan(part[name])) for name in part})
@@ -82,7 +80,7 @@ def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame
     for batch in open_run(run).batches("Ranking"):
         if batch.step >= steps:
             break
-        (scores, exact), uncertainty = correctness_of(batch), batch.grouped("uncertainty")
+        (scores, exact), uncertainty = batch.judged(), batch.grouped("uncertainty")
         if (known := ~np.isnan(exact + uncertainty)).any():
             uncertainties.append(uncertainty[known])
             kinds.append(np.select([exact == 1, scores == _PARTIAL], [0, 1], 2)[known].astype(np.int8))
@@ -109,6 +107,8 @@ def pass_at_k(run: PathLike | Run, last_share: float = 0.2) -> pd.Series:
 
 
 def pass_at_k_of(groups: pd.DataFrame) -> pd.Series:
+    from ..evaluation.metrics.pass_at_k import pass_chances  # which imports torch, and `curves` must not
+
     copies = groups.value_counts(["rollouts", "right"])
     counts = [(int(size), int(right)) for size, right in copies.index]
     sizes = range(1, min((size for size, _ in counts), default=0) + 1)
@@ -121,7 +121,7 @@ def last_groups(run: Run, share: float) -> pd.DataFrame:
     if not 0 < share <= 1:
         raise InputError(f"last_share must be above 0 and at most 1, but got {share}.")
     parts = [
-        np.stack(np.broadcast_arrays(batch.step, batch.group_size, correctness_of(batch)[1].sum(1)), axis=1)
+        np.stack(np.broadcast_arrays(batch.step, batch.group_size, batch.judged()[1].sum(1)), axis=1)
         for batch in run.batches("Counting")
     ]
     groups = np.concatenate([np.empty((0, 3)), *parts])

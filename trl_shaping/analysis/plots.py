@@ -10,8 +10,8 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ..rollouts.opening import Runs, open_runs
 from .measures import curves, pass_at_k
-from .opening import Runs, open_runs
 
 CURVE_TITLES = {
     "reward": "Reward before shaping",

@@ -1,6 +1,7 @@
 """What `replay` returns. It holds the advantages, and reads the rollouts' texts only when they are asked for."""
 
-from dataclasses import dataclass, field
+import math
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -10,7 +11,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from .._utils.files import written_whole
-from .runs import PathLike, Run
+from ..rollouts.run import PathLike, Run
 
 TURN_VALUES = pa.list_(pa.float32())
 
@@ -40,51 +41,44 @@ class ReplayedRollouts(NamedTuple):
         return name in self.advantages or name in self.turn_advantages
 
 
-class _ReadOnFirstUse:
-    """A dataclass field that takes a table, or `ReplayedRollouts` to make one from."""
-
-    def __get__(self, replay: Any, owner: type) -> pd.DataFrame:
-        if replay is None:
-            raise AttributeError  # which tells `dataclass` that the field has no default
-        if isinstance(stored := vars(replay)["rollouts"], ReplayedRollouts):
-            tables = [stored.empty(), *stored.tables("Reading")]
-            vars(replay)["rollouts"] = pa.concat_tables(tables, promote_options="default").to_pandas()
-        return vars(replay)["rollouts"]
-
-    def __set__(self, replay: Any, rollouts: pd.DataFrame | ReplayedRollouts) -> None:
-        vars(replay)["rollouts"] = rollouts
-
-
-@dataclass(frozen=True)
 class Replay:
     """What `replay` gives. Printed, it is the summary.
 
-    Attributes:
+    Args:
+        replayed: The log and the new advantages, from which `rollouts` is made.
         summary: A row for each label, with `sign_flips`, `inverted_groups`, `k_eff` and `max_advantage`. For a run's
             log, `max_change` is the largest difference from the advantages that were trained on.
-        rollouts: The stored rows, with a column `advantage/<label>` for each label, and `turn_advantages/<label>` for
-            one with a method for turns. The whole log is read into memory when you first use this, so for a large
-            one use `save`.
         left_out: For each default method that could not be replayed, the reason.
     """
 
-    summary: pd.DataFrame
-    rollouts: _ReadOnFirstUse = _ReadOnFirstUse()
-    left_out: dict[str, str] = field(default_factory=dict)
+    def __init__(self, summary: pd.DataFrame, replayed: ReplayedRollouts, left_out: dict[str, str]) -> None:
+        self.summary = summary
+        self.left_out = left_out
+        self._replayed = replayed
+
+    @cached_property
+    def rollouts(self) -> pd.DataFrame:
+        """The stored rows, with a column `advantage/<label>` for each label.
+
+        A label with a method for turns has `turn_advantages/<label>` too. The whole log is read into memory when you
+        first use this, so for a large one use `save`.
+        """
+        tables = [self._replayed.empty(), *self._replayed.tables("Reading")]
+        return pa.concat_tables(tables, promote_options="default").to_pandas()
 
     def save(self, file: PathLike) -> None:
         """Write `rollouts` to a Parquet file, one batch at a time."""
-        with written_whole(Path(file).expanduser()) as unfinished:
-            if not isinstance(stored := vars(self)["rollouts"], ReplayedRollouts):
-                stored.to_parquet(unfinished)
-                return
-            empty = stored.empty()
-            with pq.ParquetWriter(unfinished, empty.schema, compression="zstd", write_statistics=["step"]) as writer:
-                for table in stored.tables("Saving"):
-                    writer.write_table(pa.concat_tables([empty, table], promote_options="default"))
+        empty = self._replayed.empty()
+        with (
+            written_whole(Path(file).expanduser()) as unfinished,
+            pq.ParquetWriter(unfinished, empty.schema, compression="zstd", write_statistics=["step"]) as writer,
+        ):
+            for table in self._replayed.tables("Saving"):
+                writer.write_table(pa.concat_tables([empty, table], promote_options="default"))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Replay, (self.summary, self.rollouts, self.left_out)  # a pickle must not depend on the log
+    def __getstate__(self) -> dict[str, Any]:
+        self._replayed.run.hold_if_under(math.inf)  # a pickle must not depend on the log's files
+        return vars(self)
 
     def __repr__(self) -> str:
         formats = {"sign_flips": "{:.1%}".format, "inverted_groups": "{:.1%}".format, "max_change": "{:.4f}".format}

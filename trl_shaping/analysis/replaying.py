@@ -20,18 +20,18 @@ from ..functional import has_signal, inverted_groups
 from ..methods import EARS, VANE, Groups
 from ..methods.engine.metrics import SIGN_FLIPS, answer_spread, changes_in
 from ..methods.engine.pipeline import shape
-from ..methods.engine.sources import sources_of
-from ..methods.engine.stack import MethodStack, Shaped, needs_of
-from ..methods.registry import MethodEntry, build_method, describe, rebuild
-from ..rollouts.log import StoredBatch
+from ..methods.engine.stack import MethodStack
+from ..methods.registry import MethodChoice, describe, method_entry, rebuild
+from ..rollouts.groups import Shaped
+from ..rollouts.log import LogHeader, StoredBatch
+from ..rollouts.opening import open_run
+from ..rollouts.run import PathLike, Run
 from ..rollouts.turns import as_lists
-from .opening import open_run
 from .replay_result import TURN_VALUES, Replay, ReplayedRollouts
-from .runs import PathLike, Run
 from .stored_groups import MissingSignalError, SignalSettings, StoredSignals
 
 AS_LOGGED = "own"
-Methods = MethodEntry | Sequence[MethodEntry]
+Methods = MethodChoice | Sequence[MethodChoice]
 _SMALL_LOG = 32_000_000  # bytes on disk
 # The methods of a log with an older version had other defaults, so its own advantages are read and not recomputed.
 _METHODS_AS_TODAY = 4
@@ -69,20 +69,25 @@ def replay(
     Examples:
         >>> print(replay("runs/grpo", {"gentle": EARS(alpha=0.25), "both": [VANE(), EARS()]}))
     """
-    run = open_run(source, needs_rollouts=True, columns=columns, answer_extractor=answer_extractor, decimal=decimal)
+    run = open_run(
+        source,
+        needs_rollouts=True,
+        columns=columns,
+        answer_extractor=answer_extractor,
+        decimal=decimal,
+        correctness_reward=correctness_reward,
+        correct_threshold=correct_threshold,
+    )
     run.hold_if_under(_SMALL_LOG)
     logged: dict[str, Methods] = {AS_LOGGED: AS_LOGGED} if "advantage" in run.batch(0).names else {}
     choices = methods or {"grpo": [], **logged, "ears": EARS(), "vane": VANE()}
     rows = [_Row(label, choice, run.batch(0)) for label, choice in choices.items()]
-    for method in (method for row in rows for method in row.stack.methods):
-        for name in sorted(sources_of(method) or ()):
+    entries = [entry for row in rows for entry in row.stack.entries]
+    for entry in entries:
+        for name in sorted(entry.sources or ()):
             require_known("source", name, run.sources)
     # One way to tell answers apart serves all rows, so that their K_eff can be compared.
-    by_value = any("answers" in needs_of(method) for row in rows for method in row.stack.methods)
-    rule = {"reward": correctness_reward, "threshold": correct_threshold}
-    settings = SignalSettings(
-        run.source, embedding_model, by_value, {key: value for key, value in rule.items() if value is not None}
-    )
+    settings = SignalSettings(run.source, embedding_model, by_value=any("answers" in entry.needs for entry in entries))
     for together in _without_shared_state(rows):
         groups, rollouts = _one_pass(run, together, settings, may_leave_out=not methods)
     summary = pd.DataFrame({row.label: row.summary() for row in rows if not row.lack}).T
@@ -97,15 +102,22 @@ def replay(
 
 
 class _Row:
-    """One label's way through the log. `lack` says why it had to stop, if it did."""
+    """One row of the summary: a label's methods, and what they have given the batches so far.
+
+    Attributes:
+        lack: Why the label cannot be replayed, once that is known.
+    """
 
     def __init__(self, label: str, choice: Methods, first: StoredBatch) -> None:
-        self.label, self.lack = label, ""
-        self.stack = MethodStack([] if choice == AS_LOGGED else [build_method(entry) for entry in as_list(choice)])
+        self.label = label
+        self.lack = ""
+        self.stack = MethodStack([] if choice == AS_LOGGED else list(map(method_entry, as_list(choice))))
         self.advantages: list[NDArray[Any]] = []
         self.turn_advantages: dict[int, pa.Array] = {}  # by the batch's number
-        self._is_as_logged, self._logged_methods = choice == AS_LOGGED, list[Any]()
-        self._first_step, self._first_methods = first.step, first.notes["methods"] or ()
+        self._is_as_logged = choice == AS_LOGGED
+        self._logged_methods: Sequence[Mapping[str, Any]] | None = []
+        self._first_step = first.step
+        self._first_methods = first.header.methods or ()
         self._sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros(2, dtype=torch.float64))
         self._largest: dict[str, float] = defaultdict(float)
 
@@ -137,12 +149,12 @@ class _Row:
         return {name: (total / count).item() for name, (total, count) in self._sums.items()} | self._largest
 
     def _shaped(self, batch: StoredBatch, signals: StoredSignals) -> tuple[Groups, Shaped]:
-        if self._is_as_logged and batch.notes["format_version"] < _METHODS_AS_TODAY:
+        if self._is_as_logged and batch.header.format_version < _METHODS_AS_TODAY:
             return signals.as_trained()
-        if self._is_as_logged and batch.notes["methods"] != self._logged_methods:  # a resumed run may have changed them
-            self._take_methods(batch.notes)
+        if self._is_as_logged and batch.header.methods != self._logged_methods:  # a resumed run may have changed them
+            self._take_methods(batch.header)
         per_token = None if self._is_as_logged else self.stack.token_method
-        if per_token and describe(per_token) not in self._first_methods:
+        if per_token and describe(per_token.method, per_token.sources) not in self._first_methods:
             raise MissingSignalError("needs each token's logprob during the update, which no log has.")
         groups = signals.groups(self.stack)
         return groups, shape(self.stack, groups)
@@ -156,21 +168,22 @@ class _Row:
         for name, values in parts.items():
             self._sums[name] += torch.stack([values.double().nansum(), (~values.double().isnan()).sum()])
 
-    def _take_methods(self, notes: dict[str, Any]) -> None:
-        methods = None if notes["methods"] is None else rebuild(notes["methods"])
+    def _take_methods(self, header: LogHeader) -> None:
+        methods = None if header.methods is None else rebuild(header.methods)
         if methods is None:
             raise MissingSignalError("needs the run's methods, which are not the built-in ones. Name them yourself.")
         stack = MethodStack(methods)  # the log has the advantages from before any per-token hook
-        if stack.stateful and notes.get("shaped_one_at_a_time"):
+        if stack.stateful and header.shaped_one_at_a_time:
             raise MissingSignalError(
                 f"needs the order in which an async run's groups met {next(iter(stack.stateful))}."
             )
-        if stack.stateful and (notes.get("logged_every", 1) > 1 or self._first_step > 0):
+        if stack.stateful and (header.logged_every > 1 or self._first_step > 0):
             raise MissingSignalError(
                 f"needs every step for the state of {next(iter(stack.stateful))}, but the log has gaps."
             )
         stack.load_state_dict(self.stack.state_dict())
-        self.stack, self._logged_methods = stack, notes["methods"]
+        self.stack = stack
+        self._logged_methods = header.methods
 
 
 def _without_shared_state(rows: Sequence[_Row]) -> Iterator[list[_Row]]:

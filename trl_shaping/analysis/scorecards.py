@@ -9,9 +9,9 @@ from scipy import stats
 
 from .._utils.errors import InputError, require_column, require_known
 from .._utils.files import written_whole
+from ..rollouts.run import PathLike
 from ..runs.versions import require_readable
 from ..tasks.troubles import SUITE
-from .runs import PathLike
 
 FORMAT_VERSION = 1
 STUDY = Path(__file__).with_name("study.csv")

@@ -11,15 +11,10 @@ from ..answers.transcript import Text, message_text
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.allow_abbrev = True
     add = parser.add_argument
     add("task", nargs="?", help="A known task, a Hub id or a file. With none, the known tasks are listed.")
-    add("--path", "--dataset_path", help="A local copy of a known task.")
-    add(
-        "--options",
-        "--dataset_options",
-        help="Those of load_task, such as '{chat: false, columns: {question: Frage}}'.",
-    )
+    add("--path", help="A local copy of a known task.")
+    add("--options", help="Those of load_task, such as '{chat: false, columns: {question: Frage}}'.")
     add("--split", help="Only this split.")
     add("--show", type=int, default=3, help="How many rows to print. By default %(default)s.")
     args = parser.parse_args(arguments)

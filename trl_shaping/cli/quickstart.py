@@ -6,18 +6,13 @@ from pathlib import Path
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
-    parser.allow_abbrev = True
     add = parser.add_argument
-    add("--output_dir", "--output-dir", type=Path, default=Path("runs/quickstart"), help="By default %(default)s.")
+    add("--output_dir", type=Path, default=Path("runs/quickstart"), help="By default %(default)s.")
     add("--seed", type=int, default=0, help="The seed of the model, the training and the sampling.")
-    add("--warm_start_only", "--warm-start-only", action="store_true", help="Stop once there is a model to start from.")
     options = parser.parse_args(arguments)
-    from ..experiments import quickstart, warm_start
+    from ..experiments import quickstart
 
     folder = options.output_dir
-    if options.warm_start_only:
-        print(f"Saved to {warm_start(output_dir=folder, seed=options.seed, overwrite_output_dir=True)}")
-        return
     scores = quickstart(folder, options.seed)
     print("\nSampled exact match on the test prompts\nmethod  before   after")
     for method, row in scores.iterrows():

@@ -19,7 +19,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add = parser.add_argument
     add("source", help=ANY_LOG)
     methods = "Each is a method as in `train`, own for the run's, or a list such as '[vane, ears]'. By default several."
-    add("--method", "--methods", nargs="+", action="extend", default=[], help=methods)
+    add("--method", nargs="+", action="extend", default=[], help=methods)
     add("--embedding_model", help="Embed the completions with this sentence-transformers model.")
     add("--output", type=Path, help="A .parquet file for every rollout's advantages.")
     options = parse_with_log_flags(parser, arguments)

@@ -9,7 +9,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add = parser.add_argument
     add("--config", required=True, metavar="FILE", help="The sweep's YAML file.")
     add_plan_flags(parser)
-    add("--dry_run", "--dry-run", action="store_true", help="List the jobs and their states.")
+    add("--dry_run", action="store_true", help="List the jobs and their states.")
     add("--jobs", type=int, default=1, help="How many runs at once, on a CPU or on one GPU.")
     add("--accelerate", action="store_true", help="Train through `accelerate launch`.")
     add("--accelerate_config", metavar="FILE", help="Train through `accelerate launch` with this config.")

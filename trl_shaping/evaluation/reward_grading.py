@@ -11,9 +11,8 @@ from tqdm.auto import tqdm
 
 from .._utils.errors import InputError, require_known
 from .._utils.names import named_parameters, split_entry
-from ..rewards.attributes import SOURCES, attribute_of
 from ..rewards.from_config import build_reward, built_in_rewards, check_data
-from ..rewards.wrapping import checked_scores
+from ..rewards.results import checked_scores, totals
 from .grading import GRADERS, Graded
 from .samples import Question
 
@@ -27,15 +26,18 @@ class RewardGrader:
         if isinstance(name := split_entry("grader", entry)[0], str) and "." not in name:
             require_known("grader", name, [*GRADERS, *built_in_rewards()])
         reward = build_reward(entry)
-        if attribute_of(reward.function, SOURCES):
+        if reward.sources:
             raise InputError(f"The grader '{reward.name}' cannot have sources. Evaluate each source as a task.")
-        self.name, self._function, self._threshold = reward.name, reward.function, threshold
+        self.name = reward.name
+        self._entry = reward
+        self._function = reward.function
+        self._threshold = threshold
 
     def check(self, rows: Dataset) -> None:
         needed = named_parameters(self._function).get("completion_ids")
         if needed is not None and needed.default is needed.empty:
             raise InputError(f"The grader '{self.name}' needs completion_ids, but an evaluation has only the texts.")
-        check_data(self._function, self.name, rows)
+        check_data(self._entry, rows)
 
     def grade(self, questions: Sequence[Question], texts: Sequence[Sequence[str]], task: str) -> list[list[Graded]]:
         graded: list[list[Graded]] = []
@@ -65,7 +67,7 @@ class RewardGrader:
         if inspect.iscoroutine(result):
             with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
                 result = thread.submit(asyncio.run, result).result()
-        return checked_scores(self.name, result, len(texts))
+        return totals(checked_scores(self.name, result, len(texts)))
 
 
 def _ignore(name: str, value: object) -> None:

@@ -15,7 +15,8 @@ from .._utils.files import holds, require_writable
 from .._utils.ranks import gather
 from .._utils.settings import Config, build_settings, read_settings, setting
 from .._utils.yaml_text import inline_yaml
-from ..runs.checkpoints import STATE_FILE, checkpoints, has_whole_state, is_replaced, mark_replaced
+from ..runs.checkpoints import has_whole_state, mark_replaced
+from ..runs.folder import STATE_FILE, checkpoints, is_replaced
 from ..runs.locks import TRAINING_LOCK, sole_trainer
 from ..sampling.checkpoints import loading_model
 from .saving import require_room, save_whole_model

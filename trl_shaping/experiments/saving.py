@@ -8,7 +8,8 @@ from transformers import Trainer
 from .._utils.files import files_written_whole, holds, remove_unfinished, require_writable
 from .._utils.patching import replaced
 from .._utils.ranks import gather
-from ..runs.checkpoints import STATE_FILE, mark_current, saving_whole
+from ..runs.checkpoints import mark_current, saving_whole
+from ..runs.folder import STATE_FILE
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.json")

@@ -1,6 +1,6 @@
 """The `train` job."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trl import ModelConfig
@@ -8,7 +8,7 @@ from trl import ModelConfig
 from .._utils.errors import InputError
 from .._utils.settings import Config, setting
 from ..methods.engine.stack import MethodStack
-from ..methods.registry import configured_method
+from ..methods.registry import method_entry
 from ..rewards.from_config import build_reward, check_data, entry_weights
 from ..sampling.checkpoints import lacks_chat_template
 from ..tasks.splits import MixedDataArguments, load_mixture, load_splits
@@ -69,7 +69,7 @@ def shaping_inputs(
     shaping: ShapingArguments, data: MixedDataArguments, model: ModelConfig, args: Any
 ) -> dict[str, Any]:
     """A trainer's methods, rewards and data, checked against each other. The rewards' weights go into `args`."""
-    methods = [configured_method(entry, args) for entry in shaping.method]
+    methods = [method_entry(entry, args) for entry in shaping.method]
     rewards = [build_reward(entry) for entry in shaping.reward_funcs]
     if not rewards and not MethodStack(methods).needs_no_reward:
         raise InputError("reward_funcs is not set.")
@@ -87,9 +87,9 @@ def shaping_inputs(
         rows, test = load_mixture(data, args.source_column, evaluates, as_strings)
     else:
         rows, test = load_splits(data, evaluates, as_strings)
-    functions = [reward.function for reward in rewards]
-    check_sources(args, methods, functions, rows)  # before the model loads
+    check_sources(args, methods, rewards, rows)  # before the model loads
     for reward in rewards:
         for split in filter(None, (rows, test)):
-            check_data(reward.function, reward.name, split, args.source_column)
-    return {"reward_funcs": functions, "methods": methods, "train_dataset": rows, "eval_dataset": test}
+            check_data(reward, split, args.source_column)
+    unweighted = [replace(reward, weight=None) for reward in rewards]
+    return {"reward_funcs": unweighted, "methods": methods, "train_dataset": rows, "eval_dataset": test}

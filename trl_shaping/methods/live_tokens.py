@@ -26,10 +26,7 @@ class LiveTokens(ShapingMethod):
                 'LiveTokens changes the denominator of loss_type "dapo" with beta 0, and has no meaning with '
                 f'loss_type "{setup.loss_type}" and beta {setup.beta}.'
             )
-        place = next(
-            (i for i, method in enumerate(setup.methods) if getattr(method, "__wrapped__", method) is self),
-            len(setup.methods),
-        )
+        place = next((i for i, method in enumerate(setup.methods) if method is self), len(setup.methods))
         for i, method in enumerate(setup.methods):
             kind = method.__class__
             classes = kind.__mro__[: kind.__mro__.index(ShapingMethod)]

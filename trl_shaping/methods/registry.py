@@ -3,17 +3,18 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import fields, is_dataclass
-from typing import Any, cast
+from typing import Any
 
 from .._utils.errors import InputError
 from .._utils.names import call_with, resolve, split_entry, takes_sources
 from .._utils.secrets import without_secrets
+from ..rollouts.sources import source_names
 from .base import ShapingMethod
 from .baselines import ClipCov, EntAdv, KLCov
 from .count_bonus import CountBonus
 from .distill import Distill
 from .ears import EARS
-from .engine.sources import ForSources, sources_of
+from .engine.entries import MethodEntry
 from .explore import Explore
 from .gigpo import GiGPO
 from .grpo import DAPO, GRPO, EntropyReg
@@ -30,7 +31,7 @@ from .vane import VANE
 from .weighted_reinforce import WeightedReinforce
 from .zvp import ZVP
 
-MethodEntry = str | Mapping[str, Any] | ShapingMethod | type[ShapingMethod]
+MethodChoice = str | Mapping[str, Any] | ShapingMethod | type[ShapingMethod] | MethodEntry  # as a user gives one
 
 BY_NAME: dict[str, type[ShapingMethod]] = {
     "grpo": GRPO,
@@ -59,11 +60,12 @@ BY_NAME: dict[str, type[ShapingMethod]] = {
 }
 
 
-def build_method(entry: MethodEntry) -> ShapingMethod:
+def build_method(entry: MethodChoice) -> ShapingMethod | MethodEntry:
     """A method from its name, or from a mapping of its `name` and its settings.
 
     A name is a built-in one, or the dotted path of a `ShapingMethod`, of its class or of a function that makes it.
-    A method that is already built comes back as it is. A mapping may limit the method to some `sources`.
+    A method that is already built comes back as it is. A mapping may limit the method to some `sources`. The result
+    is then a pair of `method` and `sources`, which serves wherever a method does.
 
     Args:
         entry: The name, the mapping or the method.
@@ -72,16 +74,18 @@ def build_method(entry: MethodEntry) -> ShapingMethod:
         >>> build_method({"name": "ears", "alpha": 1}) == EARS(alpha=1)
         True
     """
-    return configured_method(entry, None)
+    built = method_entry(entry)
+    return built if built.sources else built.method
 
 
-def configured_method(entry: MethodEntry, config: object) -> ShapingMethod:
-    """`build_method`, with the config's keys such as `ears_alpha` for the settings that the entry does not give."""
-    name, given = split_entry("method", entry)
+def method_entry(choice: MethodChoice, config: object = None) -> MethodEntry:
+    """The config's keys, such as `ears_alpha`, fill in the settings that the choice does not give."""
+    if isinstance(choice, MethodEntry):
+        return choice
+    name, settings = split_entry("method", choice)
     target = resolve("method", name, BY_NAME)
-    sources = None if takes_sources(target) else given.pop("sources", None)
+    sources = None if takes_sources(target) else source_names(settings.pop("sources", None))
     label = _name_of(target) if target in BY_NAME.values() else getattr(name, "__name__", name)
-    settings = {str(key).removeprefix(f"{label}_"): value for key, value in given.items()}
     for key, value in config_settings(target, config).items():
         if settings.setdefault(key, value) != value:
             raise InputError(f"{label} has {key}={settings[key]!r}, but {label}_{key} is {value!r}. Keep one of them.")
@@ -91,7 +95,7 @@ def configured_method(entry: MethodEntry, config: object) -> ShapingMethod:
         raise InputError(f"The method '{label}' is already built, so it takes no settings.")
     if not isinstance(target, ShapingMethod):
         raise InputError(f"The method '{label}' is not a ShapingMethod.")
-    return target if sources is None else cast(ShapingMethod, ForSources(target, sources))
+    return MethodEntry(target, sources)
 
 
 def config_settings(kind: Any, config: object) -> dict[str, Any]:
@@ -104,22 +108,22 @@ def config_settings(kind: Any, config: object) -> dict[str, Any]:
     return {declared.name: value for declared, value in values.items() if value != declared.default}
 
 
-def describe(method: ShapingMethod) -> dict[str, Any]:
+def describe(method: ShapingMethod, sources: frozenset[str] | None = None) -> dict[str, Any]:
     """The name and settings to store. A setting that is an object, such as an embedder, is given by its type's name."""
     settings: dict[str, Any] = (
         {declared.name: getattr(method, declared.name) for declared in fields(method)} if is_dataclass(method) else {}
     )
     plain = {k: v if isinstance(v, str | int | float | None) else f"<{type(v).__name__}>" for k, v in settings.items()}
-    limit = {"sources": sorted(sources)} if (sources := sources_of(method)) else {}
+    limit = {"sources": sorted(sources)} if sources else {}
     return dict(without_secrets(plain), **limit, name=_name_of(method.__class__))
 
 
-def rebuild(descriptions: Sequence[Mapping[str, Any]]) -> list[ShapingMethod] | None:
+def rebuild(descriptions: Sequence[Mapping[str, Any]]) -> list[MethodEntry] | None:
     """The methods that `describe` stored. None if one is not built in, since a file must not choose code to import."""
     if not all(description["name"] in BY_NAME for description in descriptions):
         return None
     of_the_machine = ("embedding_device", "embedding_dtype")
-    return [build_method({k: v for k, v in entry.items() if k not in of_the_machine}) for entry in descriptions]
+    return [method_entry({k: v for k, v in entry.items() if k not in of_the_machine}) for entry in descriptions]
 
 
 def _name_of(kind: type) -> str:

@@ -1,14 +1,17 @@
 """What a reward function says of itself. A user's function may set `reward_role` and `answer_kind` too."""
 
+import inspect
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
+import torch
+
 from .._utils.errors import require_known
-from ..rollouts.scoring import CORRECTNESS, PROCESS, Roles, role_by_name
+from ..rollouts.correctness import ROLES, Roles, role_by_name
+from .entries import RewardEntry
 
 F = TypeVar("F")
-SOURCES = "_sources"  # the attribute in which an entry's `sources` are left
 
 
 def described(**attributes: str) -> Callable[[F], F]:
@@ -20,20 +23,40 @@ def described(**attributes: str) -> Callable[[F], F]:
 
 
 def attribute_of(reward: Any, name: str) -> Any:
-    """Also of a function that a `partial` holds. None if there is none."""
-    value = getattr(reward, name, None)
-    return attribute_of(reward.func, name) if value is None and isinstance(reward, partial) else value
+    """Also of a function that a `partial` or a decorator holds. None if there is none."""
+    while reward is not None:
+        if (value := getattr(reward, name, None)) is not None:
+            return value
+        reward = reward.func if isinstance(reward, partial) else getattr(reward, "__wrapped__", None)
+    return None
 
 
-def roles_of(rewards: Iterable[Any], names: Iterable[str]) -> Roles:
-    roles = {n: attribute_of(r, "reward_role") or role_by_name(n) for r, n in zip(rewards, names, strict=False)}
-    for name, role in roles.items():
-        require_known(f"reward_role of {name}:", role or "other", (CORRECTNESS, PROCESS, "shaped", "other"))
-    return {name: role for name, role in roles.items() if role}
+def is_group_reward(reward: Any) -> bool:
+    return attribute_of(reward, "score_group") is not None
+
+
+def is_plain_function(reward: object) -> bool:
+    """Not a model or a coroutine, which only a trainer knows how to run."""
+    if not callable(reward) or isinstance(reward, torch.nn.Module):
+        return False
+    while isinstance(reward, partial):
+        reward = reward.func
+    return not any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
+
+
+def roles_of(entries: Iterable[RewardEntry]) -> Roles:
+    roles = {}
+    for entry in entries:
+        if role := attribute_of(entry.function, "reward_role") or role_by_name(entry.name):
+            require_known(f"reward_role of {entry.name}:", role, ROLES)
+            roles[entry.name] = role
+    return roles
 
 
 def answer_kind(reward_funcs: Iterable[Any]) -> str:
     """How these rewards read answers: "choices", "math", or "auto" if they do both or neither."""
-    kinds = {attribute_of(r, "answer_kind") or answer_kind(attribute_of(r, "base_rewards") or ()) for r in reward_funcs}
+    kinds = set()
+    for reward in reward_funcs:
+        kinds.add(attribute_of(reward, "answer_kind") or answer_kind(attribute_of(reward, "base_rewards") or ()))
     kinds.discard("auto")
     return str(kinds.pop()) if len(kinds) == 1 else "auto"

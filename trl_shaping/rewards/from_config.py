@@ -4,18 +4,20 @@ import difflib
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import torch
+
 from .._utils.errors import InputError, require_column, require_known
-from .._utils.names import as_list, call_with, named_parameters, resolve, split_entry, takes_sources
+from .._utils.names import call_with, named_parameters, resolve, split_entry, takes_sources
 from ..answers.choices import gold_choices
-from ..answers.golds import GOLD_COLUMNS
+from ..answers.golds import GOLD_COLUMNS, find_golds
 from ..answers.math.extraction import gold_math_answer
-from ..methods.engine.sources import source_names
-from .attributes import SOURCES, answer_kind, attribute_of
-from .inputs import TRAINER_ARGUMENTS, find_golds
+from ..rollouts.sources import source_names
+from .attributes import answer_kind, attribute_of
+from .entries import RewardEntry, reward_name
+from .inputs import TRAINER_ARGUMENTS
 from .judge import JudgeReward
 from .process import GatedProcessReward
 from .vane import VANEReward, vane_math_reward, vane_set_reward
@@ -25,17 +27,9 @@ from .verifiable import (
     set_correctness_reward,
     think_answer_format_reward,
 )
-from .wrapping import reward_name
 
 
-@dataclass(frozen=True)
-class ConfiguredReward:
-    function: Callable[..., Any]
-    name: str
-    weight: float | None
-
-
-def build_reward(entry: object) -> ConfiguredReward:
+def build_reward(entry: object) -> RewardEntry:
     """A class or a factory is called with the entry's arguments. A reward function has them bound."""
     name, arguments = split_entry("reward", entry)
     weight = arguments.pop("weight", None)
@@ -47,7 +41,7 @@ def build_reward(entry: object) -> ConfiguredReward:
     name = name if isinstance(name, str) else reward_name(name)
     if not callable(target):
         raise InputError(f"The reward '{name}' is not callable.")
-    sources = None if takes_sources(target) else arguments.pop("sources", None)
+    sources = None if takes_sources(target) else source_names(arguments.pop("sources", None))
     if target is VANEReward and "base_reward" in arguments:
         arguments |= _base_rewards(arguments["base_reward"])
     if target is GatedProcessReward and "gate" in arguments:
@@ -60,35 +54,41 @@ def build_reward(entry: object) -> ConfiguredReward:
     function = (
         call_with(name, target, arguments) if is_factory else partial(target, **arguments) if arguments else target
     )
-    if sources is not None:
-        if isinstance(function, VANEReward):
-            raise InputError("A VANEReward cannot have sources. Give them to the method vane instead.")
-        function = partial(function)  # the function itself may serve another entry too
-        setattr(function, SOURCES, source_names(sources))
-    return ConfiguredReward(function, name, weight)
+    if sources and isinstance(function, VANEReward):
+        raise InputError("A VANEReward cannot have sources. Give them to the method vane instead.")
+    if sources and isinstance(function, torch.nn.Module):
+        raise InputError(f"The reward model '{name}' cannot have sources, because TRL runs it on the whole batch.")
+    return RewardEntry(function, name, weight, sources)
 
 
-def reward_functions(entries: Any) -> Any:
-    """A trainer's `reward_funcs`, with each mapping built. A string stays, since to TRL it names a reward model."""
-    if not isinstance(entries, list | Mapping):
-        return entries
-    built = [build_reward(entry) if isinstance(entry, Mapping) else entry for entry in as_list(entries)]
-    if any(isinstance(reward, ConfiguredReward) and reward.weight is not None for reward in built):
-        raise InputError("In a trainer, the weights of reward_funcs go in the config's reward_weights.")
-    return [reward.function if isinstance(reward, ConfiguredReward) else reward for reward in built]
+def reward_entries(reward_funcs: Any) -> list[RewardEntry]:
+    """From a trainer's argument of that name. A string stays as it is, since to TRL it names a reward model."""
+    if reward_funcs is None:
+        return []
+    entries = []
+    for reward in reward_funcs if isinstance(reward_funcs, list | tuple) else [reward_funcs]:
+        if isinstance(reward, Mapping):
+            reward = build_reward(reward)
+        elif not isinstance(reward, RewardEntry):
+            reward = RewardEntry(reward, reward_name(reward))
+        if reward.weight is not None:
+            raise InputError("In a trainer, the weights of reward_funcs go in the config's reward_weights.")
+        entries.append(reward)
+    return entries
 
 
-def check_data(reward: Callable[..., Any], name: str, dataset: Any, source_column: str | None = None) -> None:
+def check_data(entry: RewardEntry, dataset: Any, source_column: str | None = None) -> None:
     """Refuse a data set that lacks a column that the reward needs, or has a gold that it cannot read."""
-    if sources := attribute_of(reward, SOURCES):
+    reward = entry.function
+    name = entry.name
+    if entry.sources:
         if source_column is None:
             raise InputError(f"{name} has sources, but no source_column says which source a row has.")
         require_column([source_column], dataset.column_names, "source_column")
-        dataset = dataset.select(
-            [row for row, source in enumerate(dataset[source_column][:]) if str(source) in sources]
-        )
+        sources = dataset[source_column][:]
+        dataset = dataset.select([row for row, source in enumerate(sources) if entry.serves(str(source))])
     for base in attribute_of(reward, "base_rewards") or ():
-        check_data(base, name, dataset)
+        check_data(RewardEntry(base, name), dataset)
     columns: Collection[str] = dataset.column_names
     for parameter in named_parameters(reward).values():
         if parameter.default is parameter.empty and parameter.name not in TRAINER_ARGUMENTS:
@@ -105,7 +105,7 @@ def check_data(reward: Callable[..., Any], name: str, dataset: Any, source_colum
                 read_gold(gold)
         except InputError as error:
             raise InputError(
-                f"{name} cannot grade row {row} of {'its sources' if sources else 'the data'}. {error}"
+                f"{name} cannot grade row {row} of {'its sources' if entry.sources else 'the data'}. {error}"
             ) from error
 
 
@@ -122,13 +122,13 @@ def built_in_rewards() -> dict[str, Any]:
 
 def _base_rewards(entries: object) -> dict[str, Any]:
     rewards = [build_reward(entry) for entry in (entries if isinstance(entries, list) else [entries])]
-    if any(attribute_of(reward.function, SOURCES) for reward in rewards):
+    if any(reward.sources for reward in rewards):
         raise InputError("The base rewards of a VANEReward cannot have sources. Use the method vane instead.")
     weights = entry_weights(rewards)
     return {"base_reward": [reward.function for reward in rewards]} | ({"reward_weights": weights} if weights else {})
 
 
-def entry_weights(rewards: Sequence[ConfiguredReward]) -> list[float] | None:
+def entry_weights(rewards: Sequence[RewardEntry]) -> list[float] | None:
     """One weight for each reward, or None if no entry has one."""
     if all(reward.weight is None for reward in rewards):
         return None

@@ -4,20 +4,20 @@ import asyncio
 import inspect
 import os
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cache, partial, update_wrapper
+from functools import cache, update_wrapper
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from .._utils.errors import InputError
 from .._utils.names import named_parameters
-from .._utils.ranks import gather, rank, world_size
+from .._utils.ranks import world_size
 from ..answers.transcript import Text
-from .attributes import SOURCES, attribute_of
-from .inputs import TRAINER_ARGUMENTS, ExactText, completion_texts
-from .stock_trainer import calling_trainer
-from .wrapping import RewardFunc, checked_scores, reward_name
+from .entries import reward_name
+from .inputs import GROUP_SIZE, TRAINER_ARGUMENTS, completion_texts
+from .results import RewardFunc, checked_scores, totals
+from .stock_trainer import calling_trainer, group_size_of
 
 Scores = list[float | None]
 
@@ -67,91 +67,60 @@ def group_reward(function: Callable[..., Any]) -> RewardFunc:
     return reward
 
 
-def is_group_reward(reward: Any) -> bool:
-    return attribute_of(reward, "score_group") is not None
-
-
-def score_whole_groups(
-    rewards: Mapping[str, Any],
-    prompts: Sequence[Text],
-    rollouts: Sequence[ExactText],
-    rows: Sequence[Mapping[str, Any]],
-    group_size: int,
-) -> dict[str, float]:
-    """Fills in the `group_scores` of this rank's rollouts, and gives the metrics. Every rank must call this."""
-    rewards = {name: reward for name, reward in rewards.items() if is_group_reward(reward)}
-    if not rewards:
-        return {}
-    first = rank() * len(rollouts)
-    everyone = gather([(rollout.completion, rollout.text) for rollout in rollouts])
-    starts = range(-first % group_size, len(rollouts), group_size)
-    leaders = gather([(prompts[i], rows[i], rollouts[i].source) for i in starts])
-    calls = [
-        (name, number)
-        for name, reward in rewards.items()
-        for number, (*_, source) in enumerate(leaders)
-        if source in (attribute_of(reward, SOURCES) or [source])
-    ]
-
-    def group(number: int) -> RewardGroup:
-        (prompt, row, _), start = leaders[number], number * group_size
-        completions, texts = map(list, zip(*everyone[start : start + group_size], strict=True))
-        return RewardGroup(
-            prompt, completions, texts, {k: v for k, v in row.items() if k not in ("prompt", "completions")}
-        )
-
-    mine = calls[rank() :: world_size()]
-    scores = dict(
-        gather(list(zip(mine, _scored([(rewards[name], group(number)) for name, number in mine]), strict=True)))
-    )
-    for place, rollout in enumerate(rollouts, first):
-        assert rollout.group_scores is not None
-        for name in rewards:
-            given = scores.get((name, place // group_size))
-            rollout.group_scores[name] = given[place % group_size] if given else None
-    unscored = {name: [set(given) == {None} for key, given in scores.items() if key[0] == name] for name in rewards}
-    return {f"rewards/{name}/unscored_groups": sum(flags) / len(flags) for name, flags in unscored.items() if flags}
-
-
 def scores_by_group(
     reward: Any, prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, Any]
-) -> Scores:
-    """For a call that none of our trainers has prepared. With no trainer, a run of equal prompts is a group."""
-    if trainer := calling_trainer(kwargs):
-        size = trainer.num_generations if trainer.model.training else trainer.num_generations_eval
-        sizes, are_whole = [size] * (len(prompts) // size), len(prompts) % size == 0
-    else:
-        sizes, are_whole = [len(list(run)) for _, run in groupby(prompts)], world_size() == 1
-    if not are_whole:
-        raise InputError(
-            f"The group reward '{reward_name(reward)}' needs whole groups, but here a group may lie on several ranks. "
-            "Give it to ShapedGRPOTrainer as an entry of reward_funcs, or give each rank a multiple of num_generations."
-        )
-    texts, groups, start = completion_texts(prompts, completions, **kwargs), [], 0
-    columns = {name: values for name, values in kwargs.items() if name not in TRAINER_ARGUMENTS}
-    for size in sizes:
-        row = {name: v[start] if isinstance(v, list) and len(v) == len(prompts) else v for name, v in columns.items()}
-        part, start = slice(start, start + size), start + size
-        groups.append(RewardGroup(prompts[part.start], list(completions[part]), texts[part], row))
-    scores = _scored([(reward, group) for group in groups])
-    if kwargs.get("log_metric") and scores:
-        share = sum(set(given) == {None} for given in scores) / len(scores)
-        kwargs["log_metric"](f"rewards/{reward_name(reward)}/unscored_groups", share)
-    return [score for given in scores for score in given]
-
-
-def _scored(calls: Sequence[tuple[Any, RewardGroup]]) -> list[Scores]:
-    """Everything that can wait is started before any of it is waited for."""
-    results = []
-    for reward, group in calls:
-        bound = reward.keywords if isinstance(reward, partial) else {}
-        result = attribute_of(reward, "score_group")(group._replace(row={**group.row, **bound}))
-        is_async = inspect.iscoroutine(result)
-        results.append(asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())) if is_async else result)
-    return [
-        checked_scores(reward_name(reward), result.result() if isinstance(result, Future) else result, len(group.texts))
-        for (reward, group), result in zip(calls, results, strict=True)
+) -> list[Any]:
+    """A group reward's call in TRL's form. Every group is started before any is waited for."""
+    name = reward_name(reward)
+    started = [(_started(reward, group), len(group.texts)) for group in _groups(name, prompts, completions, kwargs)]
+    by_group = [
+        checked_scores(name, result.result() if isinstance(result, Future) else result, size)
+        for result, size in started
     ]
+    scores = [score for group in by_group for score in group]
+    if GROUP_SIZE in kwargs:  # our trainers take a list for a rollout's turns, and log the share of unscored groups
+        return scores
+    if kwargs.get("log_metric") and by_group:
+        unscored = [all(score is None for score in group) for group in by_group]
+        kwargs["log_metric"](f"rewards/{name}/unscored_groups", sum(unscored) / len(unscored))
+    return totals(scores)
+
+
+def _groups(
+    name: str, prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, Any]
+) -> Iterator[RewardGroup]:
+    texts = completion_texts(prompts, completions, **kwargs)
+    start = 0
+    for size in _group_sizes(name, prompts, kwargs):
+        row = {}
+        for column, values in kwargs.items():
+            if column not in TRAINER_ARGUMENTS:
+                row[column] = values[start] if isinstance(values, list) and len(values) == len(prompts) else values
+        part = slice(start, start + size)
+        yield RewardGroup(prompts[start], list(completions[part]), texts[part], row)
+        start += size
+
+
+def _group_sizes(name: str, prompts: Sequence[Text], kwargs: Mapping[str, Any]) -> list[int]:
+    """With no trainer, a run of equal prompts is a group."""
+    size = kwargs.get(GROUP_SIZE)
+    if size is None and (trainer := calling_trainer(kwargs)):
+        size = group_size_of(trainer)
+    if size is None and world_size() == 1:
+        return [len(list(run)) for _, run in groupby(prompts)]
+    if size is None or len(prompts) % size:
+        raise InputError(
+            f"The group reward '{name}' needs whole groups, but here a group may lie on several ranks. Give it to "
+            "ShapedGRPOTrainer as an entry of reward_funcs, with functools.wraps on any decorator, or give each rank "
+            "a multiple of num_generations."
+        )
+    return [size] * (len(prompts) // size)
+
+
+def _started(reward: Any, group: RewardGroup) -> Any:
+    """The group's scores, or a future of them."""
+    result = reward.score_group(group)
+    return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())) if inspect.iscoroutine(result) else result
 
 
 @cache

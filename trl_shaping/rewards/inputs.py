@@ -4,30 +4,30 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from .._utils.errors import require_column
-from ..answers.golds import GOLD_COLUMNS
+from ..answers.golds import GOLD_COLUMNS, find_golds
 from ..answers.transcript import Text, rebuild_completion
 from .stock_trainer import calling_trainer, decoded_texts
 
-EXACT_TEXT = "exact_completion"  # the keyword under which our trainers pass one `ExactText` per rollout
-TRAINER_ARGUMENTS = frozenset(
-    {"prompts", "completions", "completion_ids", "trainer_state", "log_extra", "log_metric", "environments", EXACT_TEXT}
+# Our trainers pass these two keywords beside TRL's.
+EXACT_TEXT = "exact_completion"  # one `ExactText` for each rollout
+GROUP_SIZE = "whole_groups_of"  # to a group reward, the size of the whole groups that it is given
+_TRL_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "trainer_state",
+    "log_extra",
+    "log_metric",
+    "environments",
 )
+TRAINER_ARGUMENTS = frozenset({*_TRL_ARGUMENTS, EXACT_TEXT, GROUP_SIZE})
 
 
 class ExactText(NamedTuple):
-    """What the model wrote, and the entry of `completions` that TRL made of it.
-
-    Attributes:
-        turn_scores: Where a reward function's list for the rollout's turns is left, since TRL takes only its sum.
-        group_scores: What each group reward gave this rollout, by its logged name. The trainer has called it already.
-    """
+    """What the model wrote, and the entry of `completions` that TRL made of it."""
 
     text: str
     completion: Text
-    turn_count: int = 1
-    turn_scores: dict[str, list[float]] | None = None
-    group_scores: dict[str, float | None] | None = None
-    source: str | None = None
 
 
 def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text], **kwargs: Any) -> list[str]:
@@ -56,18 +56,6 @@ def _exact_texts(prompts: Sequence[Text], completions: Sequence[Text], kwargs: M
     if trainer and len(completion_ids) == len(completions):
         return decoded_texts(trainer, prompts, completions, completion_ids)
     return [None] * len(completions)
-
-
-def find_golds(columns: Mapping[str, Any], count: int) -> list[Any]:
-    """Each row's `answer`, or failing that its `solution`, or None."""
-    golds: list[Any] = [None] * count
-    for name in GOLD_COLUMNS:
-        if columns.get(name) is None:
-            continue
-        if isinstance(columns[name], str) or len(columns[name]) != count:
-            raise ValueError(f"'{name}' must be a list with one gold for each of the {count} completions.")
-        golds = [new if gold is None else gold for gold, new in zip(golds, columns[name], strict=True)]
-    return golds
 
 
 def require_golds(reward_name: str, arguments: Mapping[str, Any], count: int) -> list[Any]:

@@ -15,10 +15,11 @@ from ..answers.transcript import Text
 from ..functional import aggregate_heads
 from ..reward_model.checkpoint import load_reward_model, read_description
 from ..reward_model.inputs import InputEncoder, padded_batch
+from .attributes import is_plain_function
 from .inputs import completion_texts
+from .results import RewardFunc, scores_of
 from .stock_trainer import calling_trainer
 from .verifiable import set_correctness_reward
-from .wrapping import RewardFunc, is_plain_function, scores_of
 
 
 class GatedProcessReward:

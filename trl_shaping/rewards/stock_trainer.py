@@ -12,6 +12,10 @@ def calling_trainer(kwargs: Mapping[str, Any]) -> Any:
     return trainer if hasattr(trainer, "num_generations_eval") else None
 
 
+def group_size_of(trainer: Any) -> int:
+    return int(trainer.num_generations if trainer.model.training else trainer.num_generations_eval)
+
+
 def decoded_texts(
     trainer: Any, prompts: Sequence[Text], completions: Sequence[Text], completion_ids: Sequence[Sequence[int]]
 ) -> list[str | None]:

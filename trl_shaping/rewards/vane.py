@@ -9,21 +9,25 @@ from typing import Any
 import torch
 
 from .._utils.errors import InputError
-from .._utils.names import call_with
+from .._utils.names import call_with, numbered
 from .._utils.ranks import gather
+from ..answers.golds import find_golds
 from ..answers.identity import AnswerExtractor, answer_reader
 from ..answers.transcript import Text
 from ..embeddings import POLICY, Embedder
 from ..methods import VANE
+from ..methods.engine.entries import MethodEntry
 from ..methods.engine.metrics import log_changes, log_reward_shaping
 from ..methods.engine.stack import MethodStack
-from ..rollouts.gather import LocalRollouts, gather_groups, local_rows
-from ..rollouts.scoring import weighted_rewards
-from .attributes import answer_kind
-from .inputs import completion_texts, find_golds
-from .stock_trainer import calling_trainer
+from ..rollouts.gather import gather_groups, local_rows
+from ..rollouts.record import Rollouts
+from ..rollouts.scoring import Scoring
+from .attributes import answer_kind, is_plain_function
+from .entries import reward_name
+from .inputs import completion_texts
+from .results import RewardFunc, scores_of
+from .stock_trainer import calling_trainer, group_size_of
 from .verifiable import math_correctness_reward, set_correctness_reward, think_answer_format_reward
-from .wrapping import RewardFunc, is_plain_function, reward_name, scores_of
 
 EMBEDDING_MODEL_VARIABLE = "TRL_SHAPING_EMBEDDING_MODEL"
 
@@ -69,32 +73,32 @@ class VANEReward:
         self.__name__ = "vane_" + "+".join(map(reward_name, self.base_rewards))
 
     def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> list[float | None]:
-        log_metric, trainer = kwargs.get("log_metric"), calling_trainer(kwargs)
-        stack = MethodStack([replace(self.method, embedding_model=self._embedding_model())])
+        log_metric = kwargs.get("log_metric")
+        trainer = calling_trainer(kwargs)
+        stack = MethodStack([MethodEntry(replace(self.method, embedding_model=self._embedding_model()))])
         if self._embedder is None:
             self._embedder = stack.load_embedder(trainer.accelerator.device if trainer else None)
 
-        scores = torch.tensor(gather(self._base_scores(prompts, completions, kwargs)), dtype=torch.float32)
-        rewards = weighted_rewards(scores, torch.tensor(self.reward_weights), list(map(reward_name, self.base_rewards)))
-        rewards = rewards.view(-1, self._group_size(trainer, prompts))
         texts = completion_texts(prompts, completions, **kwargs)
-        local = LocalRollouts(
+        rollouts = Rollouts(
+            group_size=self._group_size(trainer, prompts),
+            needs=stack.needs,
             prompts=prompts,
             texts=texts,
             golds=find_golds(kwargs, len(texts)),
-            embed=lambda rows: self._embedder([texts[row] for row in rows]) if rows and self._embedder else [],
+            scores=torch.tensor(gather(self._base_scores(prompts, completions, kwargs)), dtype=torch.float32),
         )
+        names = numbered(map(reward_name, self.base_rewards))
         groups = gather_groups(
-            rewards,
-            local,
-            needs=stack.needs,
-            wanted=stack.groups_to_shape(rewards),
+            rollouts,
+            Scoring(dict(zip(names, self.reward_weights, strict=True)), _scaling(trainer)),
             read_answer=answer_reader(self.answer_extractor),
-            scale_rewards=_scaling(trainer),
+            groups_to_shape=stack.groups_to_shape,
+            embed=lambda rows: self._embedder([texts[row] for row in rows]) if rows and self._embedder else [],
         )
         shaped = stack.shape_rewards(groups)
         if log_metric is not None:
-            groups.log("vane/base_reward", rewards)
+            groups.log("vane/base_reward", groups.rewards)
             log_reward_shaping(groups, shaped)
             log_changes(groups, stack.compute_advantages(replace(groups, rewards=shaped)))
             for name, value in groups.metrics.items():
@@ -139,7 +143,7 @@ class VANEReward:
         if trainer is not None:
             if size not in (None, trainer.num_generations):
                 raise InputError(f"VANEReward has num_generations={size}, but the trainer {trainer.num_generations}.")
-            return int(trainer.num_generations if trainer.model.training else trainer.num_generations_eval)
+            return group_size_of(trainer)
         if size is None:
             raise InputError("Outside GRPOTrainer, VANEReward must be given num_generations.")
         everyone = gather(list(prompts))

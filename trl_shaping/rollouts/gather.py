@@ -1,60 +1,63 @@
-"""From each rank's rollouts to whole groups on every rank. The trainers and `VANEReward` share this."""
+"""From each rank's record to whole groups on every rank. Both trainers and `VANEReward` come this way."""
 
-import hashlib
-import json
 import warnings
-import zlib
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._utils.ranks import gather, rank, world_size
-from ..answers.identity import AnswerReader, Reading, answer_ids_and_keys, answers_or_texts, text_key
-from .groups import Groups, Turn
+from .._utils.ranks import from_first_rank, gather, rank, world_size
+from ..answers.identity import AnswerReader, answer_ids_and_keys, answers_or_texts
+from .groups import Groups
+from .record import Rollouts
+from .scoring import Scoring
+from .signals import NUMBERS, Gathering
+from .turns import turn_fields, weighted_turn_rewards
 
-_PROMPT_ENCODER = json.JSONEncoder(default=lambda image: None)
-_PROMPT_COLUMNS = ("prompt", "image", "images")
+# What the signals with their own code take from each rank's record.
+_SHARED = {"texts": ["texts"], "prompts": ["prompt_keys", "group_rows"], "turns": ["turns", "turn_rewards"]}
 
 
-@dataclass(frozen=True, kw_only=True)
-class LocalRollouts:
-    """This rank's rollouts, one entry each.
+def gather_groups(
+    rollouts: Rollouts,
+    scoring: Scoring,
+    *,
+    read_answer: AnswerReader,
+    groups_to_shape: Callable[[Groups], Tensor],
+    embed: Callable[[list[int]], Any],
+    compares_values: bool = False,
+    **run_state: Any,
+) -> Groups:
+    """Fills in the record's `groups`, from its `scores` and the signals that it `needs`. Every rank must call this.
 
-    Attributes:
-        embed: Row numbers to their vectors. Every rank calls it once, also with no rows.
-        rows: The data set's rows.
-        fingerprints: Equal for rollouts that have the same tokens.
-        turn_scores: By a reward function's name, the list that it gave for the rollout's turns, if it did.
+    Args:
+        groups_to_shape: Given the rewards and the sources, it says which groups to embed and to compare answers in.
+        embed: From the numbers of this rank's rollouts to their vectors. Every rank calls it once, also with none.
+        compares_values: Compare maths answers by value also if no method needs answers. A metric is not worth that.
+        run_state: The fields of `Groups` that describe the run, such as `step`.
     """
+    assert rollouts.scores is not None
+    by_function = scoring.by_function(rollouts.scores, rollouts.group_size)
+    total = scoring.total(by_function)
+    groups = replace(scoring.groups(by_function, total), **run_state)
 
-    prompts: Sequence[Any]
-    texts: Sequence[str]
-    golds: Sequence[Any]
-    embed: Callable[[list[int]], Any]
-    rows: Sequence[Mapping[str, Any]] = ()
-    lengths: Sequence[int] | None = None
-    loss_lengths: Sequence[int] | None = None
-    uncertainty: Sequence[float] | None = None
-    logprobs: Sequence[float] | None = None
-    fingerprints: Sequence[int] | None = None
-    sources: Sequence[str] | None = None
-    turns: Sequence[Sequence[Turn]] = ()
-    turn_scores: Sequence[Mapping[str, Sequence[float]]] = ()
+    rollouts.read_answers(read_answer)
+    if "turns" in rollouts.needs:
+        rollouts.turn_rewards = _turn_rewards(rollouts, rollouts.scores, scoring.weights)
+    _share(rollouts)
+    if rollouts.sources is not None:
+        groups = replace(groups, sources=rollouts.everyones("sources")[:: rollouts.group_size])
+    rollouts.wanted = from_first_rank(groups_to_shape(groups))
 
-
-class _Row(NamedTuple):
-    answer: Hashable
-    has_gold_option: bool | None
-    prompt_hash: int
-    text_key: int
-    lengths: int | None
-    loss_lengths: int | None
-    uncertainty: float | None
-    logprobs: float | None
-    fingerprints: int | None
+    fields = _numbers(rollouts) | _texts_prompts_and_turns(rollouts)
+    fields |= _answers(rollouts, rollouts.wanted, by_value=compares_values or "answers" in rollouts.needs)
+    if "embeddings" in rollouts.needs:
+        fields["embeddings"] = _embeddings(rollouts, embed, rollouts.wanted[:, None] & ~total.isnan())
+    rollouts.groups = replace(groups, **fields)
+    _log_metrics(rollouts, rollouts.groups, total)
+    return rollouts.groups
 
 
 def local_rows(values: Tensor, count: int) -> Tensor:
@@ -62,117 +65,109 @@ def local_rows(values: Tensor, count: int) -> Tensor:
     return values.flatten()[rank() * count : (rank() + 1) * count]
 
 
-def gather_groups(
-    rewards: Tensor,
-    local: LocalRollouts,
-    *,
-    needs: Collection[str],
-    wanted: Tensor,
-    read_answer: AnswerReader,
-    by_value: bool = False,
-    **fields: Any,
-) -> Groups:
-    """Add the signals to `rewards`, which are already whole. Every rank must call this.
-
-    Args:
-        rewards: [groups, group_size], on the CPU.
-        wanted: [groups]. Only these groups are embedded and have their answers compared.
-        by_value: Compare maths answers by value also if `needs` has no "answers". A metric alone is not worth that.
-        fields: The other fields of `Groups`.
-    """
-    count = len(local.texts)
-    prompt_hashes = [zlib.crc32(_PROMPT_ENCODER.encode(prompt).encode()) for prompt in local.prompts]
-    keys = list(zip(local.texts, map(repr, local.golds), prompt_hashes, strict=True))  # a gold may be a list
-    distinct = {key: i for i, key in enumerate(keys)}
-    readings = {key: read_answer(key[0], local.golds[i], local.prompts[i]) for key, i in distinct.items()}
-    rows = gather([_row(local, i, readings[key], prompt_hashes[i]) for i, key in enumerate(keys)])
-    if len(rows) != rewards.numel() or len(rows) != count * world_size():
-        raise RuntimeError(
-            f"{world_size()} rank(s) hold {len(rows)} rollouts, {count} of them here, but there are "
-            f"{rewards.numel()} rewards. Every rank must hold an equal share of the batch."
-        )
-
-    def table(field: str) -> Tensor:
-        return torch.tensor([getattr(row, field) for row in rows]).view(rewards.shape)
-
-    if (table("prompt_hash").diff() != 0).any():
+def _share(rollouts: Rollouts) -> None:
+    """All that the groups need crosses the ranks in one exchange."""
+    names = ["readings", "prompt_hashes", "text_keys", "token_hashes", "sources"]
+    names += [signal.field for signal in NUMBERS if signal.name in rollouts.needs]
+    for signal, shared in _SHARED.items():
+        if signal in rollouts.needs:
+            names += shared
+    rollouts.share(*names)
+    if (_grouped(rollouts, "prompt_hashes").diff() != 0).any():
         warnings.warn(
             "The rollouts of one group have different prompts, and are compared with each other. Unless that is meant, "
-            "check for a random transform of the data, a custom sampler, or ranks that hold different data.",
+            "check for a random transform of the data, an environment whose reset is random, a custom sampler, or "
+            "ranks that hold different data.",
             stacklevel=1,
         )
-    to_embed = local_rows(wanted[:, None] & ~rewards.isnan(), count).nonzero()[:, 0].tolist()
-    ids, answer_keys = _gather_answers(rows, rewards.shape, wanted, by_value or "answers" in needs)
-    for name in ("uncertainty", "logprobs"):
-        fields[name] = _tie_copies(table(name), table("fingerprints")) if name in needs else None
-    for name in ("lengths", "loss_lengths"):
-        fields[name] = table(name) if "lengths" in needs else None
-    size = rewards.size(1)
-    texts = gather(list(local.texts)) if "texts" in needs else None
-    data_rows = gather(list(local.rows[-rank() * count % size :: size])) if "prompts" in needs else None
-    groups = Groups(
-        rewards=rewards,
-        answer_ids=ids,
-        answer_keys=answer_keys if "answers" in needs else None,
-        readable=torch.tensor([row.answer is not None for row in rows]).view(rewards.shape),
-        embeddings=_gather_embeddings(local, to_embed, rewards.shape) if "embeddings" in needs else None,
-        texts=None if texts is None else [texts[start : start + size] for start in range(0, len(texts), size)],
-        prompt_keys=None if data_rows is None else list(map(prompt_key, data_rows)),
-        rows=data_rows,
-        **fields,
-    )
-    _log_answers(groups, rows)
-    return groups
 
 
-def prompt_key(row: Mapping[str, Any]) -> str:
-    """A hash of a data set row's prompt and images, which is the same in any process."""
-
-    def content(image: Any) -> str:
-        data = image.tobytes() if hasattr(image, "tobytes") else repr(image).encode()
-        return hashlib.sha256(data).hexdigest()
-
-    text = json.dumps([row.get(name) for name in _PROMPT_COLUMNS], sort_keys=True, default=content)
-    return hashlib.sha256(text.encode()).hexdigest()[:16]
+def _grouped(rollouts: Rollouts, name: str) -> Tensor:
+    return torch.tensor(rollouts.everyones(name)).view(-1, rollouts.group_size)
 
 
-def _row(local: LocalRollouts, i: int, reading: Reading, prompt_hash: int) -> _Row:
-    numbers = (local.lengths, local.loss_lengths, local.uncertainty, local.logprobs, local.fingerprints)
-    own_numbers = [None if values is None else values[i] for values in numbers]
-    return _Row._make([*reading, prompt_hash, text_key(local.texts[i]), *own_numbers])
+def _by_group(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
+    return [values[start : start + size] for start in range(0, len(values), size)]
 
 
-def _tie_copies(values: Tensor, fingerprints: Tensor) -> Tensor:
+def _numbers(rollouts: Rollouts) -> dict[str, Any]:
+    fields = {}
+    for signal in NUMBERS:
+        if signal.name not in rollouts.needs:
+            continue
+        values = _grouped(rollouts, signal.field)
+        if signal.gathering is Gathering.MEASUREMENT:
+            values = _tie_copies(values, _grouped(rollouts, "token_hashes"))
+        fields[signal.field] = values
+    return fields
+
+
+def _tie_copies(values: Tensor, token_hashes: Tensor) -> Tensor:
     """Identical rollouts must tie, but padding and batching give them values that differ in the last bits."""
-    same = fingerprints[:, :, None] == fingerprints[:, None, :]
+    same = token_hashes[:, :, None] == token_hashes[:, None, :]
     return ((same * values.double()[:, None, :]).sum(-1) / same.sum(-1)).float()
 
 
-def _gather_answers(rows: list[_Row], shape: torch.Size, wanted: Tensor, by_value: bool) -> Tensor:
-    """[2, groups, group_size]: ids and keys. One rank decides each group, since a comparison can time out on one."""
-    size = shape[1]
+def _texts_prompts_and_turns(rollouts: Rollouts) -> dict[str, Any]:
+    size = rollouts.group_size
+    fields: dict[str, Any] = {}
+    if "texts" in rollouts.needs:
+        fields["texts"] = _by_group(rollouts.everyones("texts"), size)
+    if "prompts" in rollouts.needs:
+        fields["prompt_keys"] = rollouts.everyones("prompt_keys")[::size]
+        fields["rows"] = rollouts.everyones("group_rows")[::size]
+    if "turns" in rollouts.needs:
+        fields |= turn_fields(rollouts.everyones("turns"), rollouts.everyones("turn_rewards"), size)
+    return fields
+
+
+def _turn_rewards(rollouts: Rollouts, scores: Tensor, weights: Mapping[str, float]) -> list[list[float]]:
+    own_scores = scores[rollouts.places.start : rollouts.places.stop].tolist()
+    return [
+        weighted_turn_rewards(count, dict(zip(weights, totals, strict=True)), lists, weights)
+        for count, totals, lists in zip(rollouts.turn_counts, own_scores, rollouts.turn_scores, strict=True)
+    ]
+
+
+def _answers(rollouts: Rollouts, wanted: Tensor, by_value: bool) -> dict[str, Any]:
+    """One rank decides each group, because a comparison can time out on one rank and not on another."""
+    size = rollouts.group_size
+    answers = _by_group([reading.answer for reading in rollouts.everyones("readings")], size)
+    text_keys = _by_group(rollouts.everyones("text_keys"), size)
     decided = []
     for group in wanted.nonzero()[rank() :: world_size(), 0].tolist():
-        members = rows[group * size : (group + 1) * size]
-        answers = answers_or_texts([row.answer for row in members], [row.text_key for row in members])
-        decided.append((group, answer_ids_and_keys(answers, by_value)))
-    ids_and_keys = torch.zeros(2, *shape, dtype=torch.long)
-    for group, values in gather(decided):
-        ids_and_keys[:, group] = torch.tensor(values)
-    return ids_and_keys
+        decided.append((group, *answer_ids_and_keys(answers_or_texts(answers[group], text_keys[group]), by_value)))
+    ids = torch.zeros(len(answers), size, dtype=torch.long)
+    keys = torch.zeros_like(ids)
+    for group, group_ids, group_keys in gather(decided):
+        ids[group] = torch.tensor(group_ids)
+        keys[group] = torch.tensor(group_keys)
+    return {
+        "answer_ids": ids,
+        "answer_keys": keys if "answers" in rollouts.needs else None,
+        "readable": torch.tensor([[answer is not None for answer in group] for group in answers]),
+    }
 
 
-def _gather_embeddings(local: LocalRollouts, rows: list[int], shape: torch.Size) -> Tensor:
-    vectors = torch.as_tensor(local.embed(rows)).detach().float().cpu()
-    offset = rank() * len(local.texts)
-    parts = gather([([offset + row for row in rows], vectors)] if rows else [])
-    embeddings = torch.zeros(shape.numel(), parts[0][1].size(1) if parts else 1)
-    for positions, part in parts:
-        embeddings[positions] = part
-    return embeddings.view(*shape, -1)
+def _embeddings(rollouts: Rollouts, embed: Callable[[list[int]], Any], is_wanted: Tensor) -> Tensor:
+    """[groups, group_size, dim], with zeros for the rollouts that are not wanted."""
+    rows = local_rows(is_wanted, len(rollouts.texts)).nonzero()[:, 0].tolist()
+    vectors = torch.as_tensor(embed(rows)).detach().float().cpu()
+    parts = gather([([rollouts.places[row] for row in rows], vectors)] if rows else [])
+    embeddings = torch.zeros(is_wanted.numel(), parts[0][1].size(1) if parts else 1)
+    for places, part in parts:
+        embeddings[places] = part
+    return embeddings.view(*is_wanted.shape, -1)
 
 
-def _log_answers(groups: Groups, rows: list[_Row]) -> None:
-    groups.log("shaping/unreadable_answers", torch.tensor([row.answer is None for row in rows]))
-    covered = [row.has_gold_option for row in rows if row.has_gold_option is not None]
-    groups.log("shaping/coverage", torch.tensor(covered))
+def _log_metrics(rollouts: Rollouts, groups: Groups, total: Tensor) -> None:
+    """`total` is the weighted sum of the rewards, as TRL logs it."""
+    groups.log("shaping/unreadable_answers", ~groups.require("readable"))
+    has_gold_option = [reading.has_gold_option for reading in rollouts.everyones("readings")]
+    groups.log("shaping/coverage", torch.tensor([flag for flag in has_gold_option if flag is not None]))
+    sources = groups.sources or ()
+    for source in dict.fromkeys(sources):
+        is_its = torch.tensor([source == other for other in sources])
+        for name, values in {"reward": total, "accuracy": groups.correct, "length": groups.lengths}.items():
+            if values is not None:
+                groups.log(f"sources/{source}/{name}", values[is_its])

@@ -11,20 +11,6 @@ from torch.nn.functional import pad
 from .._utils.errors import InputError
 from ..functional import grpo_advantages
 
-# For each name that `needs` may hold, the field that shows whether the signal is there.
-SIGNALS = {
-    "correct": "correct",
-    "uncertainty": "uncertainty",
-    "logprobs": "logprobs",
-    "answers": "answer_ids",
-    "embeddings": "embeddings",
-    "lengths": "lengths",
-    "texts": "texts",
-    "prompts": "prompt_keys",
-    "turns": "turn_mask",
-}
-TEACHER = "teacher"  # a signal too, which reaches `Tokens` and not `Groups`
-
 
 class Turn(NamedTuple):
     """A run of tokens that the policy generated. A plain completion has one turn.
@@ -152,6 +138,26 @@ class Groups:
             correct=None if self.correct is None else self.correct.float().masked_fill(dropped, torch.nan),
             loss_lengths=None if counted is None else counted.masked_fill(dropped, 0),
         )
+
+
+@dataclass(frozen=True)
+class Shaped:
+    """What the methods made of a batch of groups.
+
+    Attributes:
+        kept: False for the rollouts that leave the loss.
+        turn_advantages: Take the place of `advantages` in the loss, if a method gives them.
+    """
+
+    rewards: Tensor
+    kept: Tensor
+    advantages: Tensor
+    turn_advantages: Tensor | None = None
+
+
+def plain_advantages(groups: Groups) -> Tensor:
+    """GRPO's, with the run's scaling."""
+    return grpo_advantages(groups.rewards, groups.scale_rewards)
 
 
 def chosen_groups(batches: Sequence[Groups], numbers: Sequence[int]) -> Groups:

@@ -1,10 +1,12 @@
-"""The rollout log's files: one Parquet file for each generated batch. docs/reference/formats.md has the format."""
+"""The rollout log's writer and reader: one Parquet file a batch. docs/reference/formats.md has the format."""
 
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import accumulate, chain, count
+from dataclasses import asdict, dataclass, field, fields
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -15,13 +17,111 @@ from numpy.typing import NDArray
 
 from .._utils.errors import InputError
 from .._utils.files import remove_unfinished, write_whole_text, written_whole
+from ..runs.folder import RUN_FILE, read_record
 from ..runs.versions import require_readable
+from .correctness import Correctness, Roles, find_correctness, guessed_roles
 
 FOLDER = "rollouts"
 FORMAT_VERSION = 4
 REWARD_PREFIX = "rewards/"
-_NOTES_KEY = b"trl_shaping_rollouts"
+TRL_ASYNC_REWARD = "rollout"  # TRL's async trainer adds a reward of this name, which only a subclass fills in
+_HEADER_KEY = b"trl_shaping_rollouts"
 _FILE = re.compile(r"step-(\d+)-(\d+)\.parquet")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogHeader:
+    """What a file of the log says of its batch and its run.
+
+    Attributes:
+        weights: By the rewards' names.
+        trained_groups: How many groups, from the first on, were trained on. None stands for all.
+        correctness: None if the run had no such rule.
+        normalizes: The run had TRL's "normalize_then_sum".
+        methods: Each method's name and settings. None if they do not explain the advantages.
+        token_method: The class's name of a method that changed the advantages again, for each token.
+        top_k: The k of the uncertainty.
+        shaped_one_at_a_time: The groups met the methods one by one, in the async trainer.
+        is_imported: The rows come from another trainer's log, or from a file.
+    """
+
+    format_version: int = FORMAT_VERSION
+    group_size: int
+    weights: Mapping[str, float]
+    trained_groups: int | None = None
+    total_steps: int = 1
+    logged_every: int = 1
+    roles: Roles = field(default_factory=dict)
+    correctness: Correctness | None = None
+    scale_rewards: str = "group"
+    normalizes: bool = False
+    methods: Sequence[Mapping[str, Any]] | None = None
+    token_method: str | None = None
+    top_k: int | None = None
+    embedding_model: str | None = None
+    answers_are_maths: bool = False
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    shaped_one_at_a_time: bool = False
+    is_imported: bool = False
+
+
+def guessed_header(weights: Mapping[str, float], **known: Any) -> LogHeader:
+    """For rows that do not say what their rewards are, so that the names must."""
+    roles = guessed_roles(weights)
+    guesses: dict[str, Any] = {"roles": roles, "correctness": find_correctness(weights, roles)}
+    return LogHeader(weights=weights, **guesses | known)
+
+
+class LogWriter:
+    """Adds a run's batches to its log, and numbers the files and the groups of each step."""
+
+    def __init__(self, run: Path, first_step: int) -> None:
+        """A resumed run makes the batches from `first_step` on again. A new run moves an earlier run's log aside."""
+        self._folder = run / FOLDER
+        self._files: Counter[int] = Counter()
+        self._groups: Counter[int] = Counter()
+        remove_unfinished(self._folder)
+        later = [path for (step, _), path in batch_files(self._folder).items() if step >= first_step]
+        if later and first_step == 0:
+            names = (run / f"{FOLDER}.{number}" for number in count(1))
+            self._folder.rename(next(name for name in names if not name.exists()))
+            return
+        for path in reversed(later):
+            path.unlink()
+
+    def write(self, step: int, header: LogHeader, table: pa.Table) -> Path:
+        first_group = self._groups[step]
+        columns = {
+            "step": [step] * len(table),
+            "group": [first_group + row // header.group_size for row in range(len(table))],
+            **dict(zip(table.column_names, table.columns, strict=True)),
+        }
+        path = write_batch(self._folder, step, self._files[step], columns, header)
+        self._files[step] += 1
+        self._groups[step] += len(table) // header.group_size
+        return path
+
+
+def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], header: LogHeader) -> Path:
+    path = folder / f"step-{step:07d}-{number:03d}.parquet"
+    table = pa.table(dict(columns), metadata={_HEADER_KEY: json.dumps(asdict(header))})
+    with written_whole(path) as file:
+        pq.write_table(table, file, compression="zstd")
+    return path
+
+
+def text_array(values: Iterable[str | None]) -> pa.Array:
+    """A completion can end in half a surrogate pair, which Parquet's UTF-8 cannot hold."""
+    return pa.array([value and value.encode(errors="replace").decode() for value in values], pa.string())
+
+
+def keep_off_the_hub(run: Path) -> None:
+    """The log holds the training data. `push_to_hub` uploads every file that .gitignore does not name."""
+    file = run / ".gitignore"
+    pattern = f"{FOLDER}*/"
+    lines = file.read_text().splitlines() if file.exists() else []
+    if pattern not in lines:
+        write_whole_text(file, "\n".join([*lines, pattern, ""]))
 
 
 def batch_files(folder: Path) -> dict[tuple[int, int], Path]:
@@ -30,63 +130,27 @@ def batch_files(folder: Path) -> dict[tuple[int, int], Path]:
     return dict(sorted(((int(match[1]), int(match[2])), folder / match[0]) for match in matches))
 
 
-def rewind(folder: Path, step: int) -> None:
-    """A resumed run makes the batches from `step` on again. A new run moves an earlier run's log aside."""
-    remove_unfinished(folder)
-    later = [path for (logged_at, _), path in batch_files(folder).items() if logged_at >= step]
-    if later and step == 0:
-        folder.rename(next(aside for n in count(1) if not (aside := folder.with_name(f"{folder.name}.{n}")).exists()))
-        return
-    for path in reversed(later):
-        path.unlink()
-
-
-def keep_off_the_hub(run: Path) -> None:
-    """The log holds the training data. `push_to_hub` uploads every file that .gitignore does not name."""
-    file, pattern = run / ".gitignore", f"{FOLDER}*/"
-    lines = file.read_text().splitlines() if file.exists() else []
-    if pattern not in lines:
-        write_whole_text(file, "\n".join([*lines, pattern, ""]))
-
-
-def text_array(values: Iterable[str | None]) -> pa.Array:
-    """A completion can end in half a surrogate pair, which Parquet's UTF-8 cannot hold."""
-    return pa.array([value and value.encode(errors="replace").decode() for value in values], pa.string())
-
-
-def transcript_array(episodes: Sequence[Sequence[tuple[str, str, int]]]) -> pa.Array:
-    """For each rollout, a list of its turns' `observation`, `text` and `length`."""
-    observations, texts, lengths = zip(*chain(*episodes), strict=True)
-    fields = {"observation": text_array(observations), "text": text_array(texts), "length": pa.array(lengths)}
-    turns = pa.StructArray.from_arrays(list(fields.values()), list(fields))
-    return pa.ListArray.from_arrays([0, *accumulate(map(len, episodes))], turns)
-
-
-def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], notes: Mapping[str, Any]) -> Path:
-    metadata = {_NOTES_KEY: json.dumps({"format_version": FORMAT_VERSION, **notes})}
-    with written_whole(path := folder / f"step-{step:07d}-{number:03d}.parquet") as file:
-        pq.write_table(pa.table(dict(columns), metadata=metadata), file, compression="zstd")
-    return path
-
-
 class StoredBatch:
-    """One file of a log, in whole groups of one size. A column is read when it is first asked for."""
+    """One file of a log, in whole groups of one size. A column is read when it is first asked for.
+
+    A file of an older version is upgraded here, so that no reader needs to know the versions.
+    """
 
     def __init__(self, path: Path, content: bytes | None = None) -> None:
-        self._path, self._columns = path, dict[str, pa.ChunkedArray]()
+        self._path = path
+        self._columns: dict[str, pa.ChunkedArray] = {}
         with self._reading():
             self._file = pq.ParquetFile(path if content is None else pa.BufferReader(content))
-            stored = self._file.schema_arrow
-            self.notes: dict[str, Any] = json.loads((stored.metadata or {})[_NOTES_KEY])
-        require_readable(path, self.notes.get("format_version"), FORMAT_VERSION)
-        self.schema, rows = stored.remove_metadata(), self._file.metadata.num_rows
-        if self.notes["format_version"] == 1 and "trained" not in stored.names:  # a method may have recorded that name
-            self.schema = self.schema.append(pa.field("trained", pa.bool_()))
-            self._columns["trained"] = pa.chunked_array([pa.repeat(True, rows)])
+            stored = json.loads((self._file.schema_arrow.metadata or {})[_HEADER_KEY])
+        require_readable(path, stored.get("format_version"), FORMAT_VERSION)
+        self.schema = self._file.schema_arrow.remove_metadata()
+        self.reward_names = [
+            name.removeprefix(REWARD_PREFIX) for name in self.schema.names if name.startswith(REWARD_PREFIX)
+        ]
+        self.header = self._upgrade(stored)
         self.names: list[str] = self.schema.names
-        self.reward_names = [name.removeprefix(REWARD_PREFIX) for name in self.names if name.startswith(REWARD_PREFIX)]
-        self.group_size: int = self.notes["group_size"]
-        self.group_count: int = rows // self.group_size
+        self.group_size = self.header.group_size
+        self.group_count: int = self._file.metadata.num_rows // self.group_size
 
     @property
     def step(self) -> int:
@@ -101,6 +165,14 @@ class StoredBatch:
     def grouped(self, name: str) -> NDArray[Any]:
         """A column shaped [groups, group_size], with NaN for a number that is null or that the batch lacks."""
         return self.column(name).to_numpy().reshape(-1, self.group_size) if name in self.names else self.unknown()
+
+    def judged(self) -> tuple[NDArray[Any], NDArray[Any]]:
+        """By group: each rollout's score from the correctness reward, and its verdict. Both are NaN if it has none."""
+        rule = self.header.correctness
+        if rule is None:
+            return self.unknown(), self.unknown()
+        by_function = {name: self.grouped(REWARD_PREFIX + name) for name in rule.rewards}
+        return rule.scores(by_function), rule.verdicts(by_function)
 
     def by_source(self) -> dict[str, NDArray[Any]]:
         """For each source, which groups are its. Empty if the log has no sources."""
@@ -117,6 +189,26 @@ class StoredBatch:
 
     def table(self) -> pa.Table:
         return pa.table(list(map(self.column, self.names)), schema=self.schema)
+
+    def _upgrade(self, stored: dict[str, Any]) -> LogHeader:
+        version = stored["format_version"]
+        rows = self._file.metadata.num_rows
+        known = {declared.name: stored[declared.name] for declared in fields(LogHeader) if declared.name in stored}
+        if known.pop("correctness", None):
+            known["correctness"] = Correctness(**stored["correctness"])
+        if version == 1:
+            # It kept the weights only in run.json, and trained on every rollout. A method may have recorded "trained".
+            weights = read_record(self._path.parent.parent / RUN_FILE).get("reward_weights", {})
+            known["weights"] = {name: weights.get(name, 1.0) for name in self.reward_names}
+            if "trained" not in self.schema.names:
+                self.schema = self.schema.append(pa.field("trained", pa.bool_()))
+                self._columns["trained"] = pa.chunked_array([pa.repeat(True, rows)])
+        if version < 3:
+            return guessed_header(**known)
+        is_async = version == 3 and stored.get("shaped_one_at_a_time") and TRL_ASYNC_REWARD in self.reward_names
+        if is_async and self.column(REWARD_PREFIX + TRL_ASYNC_REWARD).null_count == rows:
+            known["weights"] = {**known["weights"], TRL_ASYNC_REWARD: 0.0}  # it is empty, and was not meant as a reward
+        return LogHeader(**known)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

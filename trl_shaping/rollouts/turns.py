@@ -29,9 +29,11 @@ def weighted_turn_rewards(
     """One rollout's. A function's total belongs to the last turn, unless the function gave a list."""
     rewards = [0.0] * count
     for name, total in totals.items():
-        scores = enumerate(lists[name]) if name in lists else [(count - 1, total)] * (not math.isnan(total))
-        for turn, score in scores:
-            rewards[turn] += weights[name] * score
+        if name in lists:
+            for turn, score in enumerate(lists[name]):
+                rewards[turn] += weights[name] * score
+        elif not math.isnan(total):
+            rewards[-1] += weights[name] * total
     return rewards
 
 

@@ -6,7 +6,6 @@ transformers writes `trainer_state.json` last. Our trainers wait for all ranks b
 import json
 import logging
 import os
-import re
 import shutil
 import zipfile
 from collections.abc import Iterator
@@ -20,12 +19,11 @@ from .._utils.errors import InputError
 from .._utils.files import holds
 from .._utils.patching import replaced
 from .._utils.ranks import gather, rank
+from .folder import REPLACED_MARK, STATE_FILE, checkpoints, is_replaced
 
 logger = logging.getLogger(__name__)
 
-STATE_FILE = "trainer_state.json"
 REFERENCE_FILE = "reference.pt"
-_REPLACED_MARK = "replaced_by_a_later_run"
 _WEIGHTS = ("*.safetensors", "*/adapter_model.*", "*model*.bin", "pytorch_model_fsdp*", "global_step*")
 _OPTIMISER = ("optimizer*", "global_step*")
 _RANDOM_STATE = ("rng_state*.pth",)
@@ -73,27 +71,18 @@ def _last_whole_checkpoint(run: Path) -> Path:
     raise InputError(f"'{run}' has no whole checkpoint to resume from.")
 
 
-def checkpoints(run: Path) -> dict[int, Path]:
-    matches = [re.fullmatch(r"checkpoint-(\d+)", path.name) for path in run.glob("checkpoint-*") if path.is_dir()]
-    return {int(match[1]): run / match[0] for match in matches if match}
-
-
 def mark_replaced(run: Path) -> None:
     """Marks the checkpoints and the final model as an earlier run's."""
     if holds(run, ["*.safetensors", STATE_FILE]):
-        (run / _REPLACED_MARK).touch()
+        (run / REPLACED_MARK).touch()
     for folder in checkpoints(run).values():
         times = folder.stat()
-        (folder / _REPLACED_MARK).touch()
+        (folder / REPLACED_MARK).touch()
         os.utime(folder, ns=(times.st_atime_ns, times.st_mtime_ns))  # `save_total_limit` goes by age
 
 
 def mark_current(run: Path) -> None:
-    (run / _REPLACED_MARK).unlink(missing_ok=True)
-
-
-def is_replaced(folder: Path) -> bool:
-    return (folder / _REPLACED_MARK).exists()
+    (run / REPLACED_MARK).unlink(missing_ok=True)
 
 
 def has_whole_state(folder: Path) -> bool:

@@ -15,9 +15,9 @@ from .._utils.files import write_whole_text
 from .._utils.plain import as_plain
 from .._utils.ranks import world_size
 from .._utils.secrets import without_secrets
+from .folder import RUN_FILE
 from .trackers import Trackers
 
-RUN_FILE = "run.json"
 FORMAT_VERSION = 1
 _PACKAGES = (
     "torch transformers trl accelerate peft datasets tokenizers sentence-transformers math-verify vllm deepspeed"

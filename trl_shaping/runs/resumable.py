@@ -1,4 +1,4 @@
-"""Whole checkpoints and a run's record for the supervised trainers. `ShapedGRPOTrainer` makes the same calls itself."""
+"""Whole checkpoints and a run's record for all our trainers."""
 
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,16 @@ class ResumableTrainer(Trainer):
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         with sole_trainer(run := Path(self.args.output_dir)):
-            self._record.resumed_from = checkpoint = checkpoint_to_resume(resume_from_checkpoint, run)
+            checkpoint = checkpoint_to_resume(resume_from_checkpoint, run)
+            self._record.resumed_from = checkpoint
+            self._start_from(checkpoint)
             return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+
+    def _start_from(self, checkpoint: Path | None) -> None:
+        """A subclass restores its own state here, before each run of training."""
+
+    def _save_own_state(self, checkpoint: Path) -> None:
+        """A subclass saves its own state here. It is called on the ranks that save."""
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
         if self.state.global_step < self.state.max_steps:
@@ -31,7 +39,9 @@ class ResumableTrainer(Trainer):
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
         if self.args.should_save:
-            mark_unfinished(Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}")
+            checkpoint = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
+            mark_unfinished(checkpoint)
+            self._save_own_state(checkpoint)
         self.accelerator.wait_for_everyone()
         with writing_in(Path(self.args.output_dir)), hidden_in_pickles(self.args):
             super()._save_checkpoint(model, trial)

@@ -12,9 +12,8 @@ from numpy.typing import NDArray
 from .._utils.errors import InputError
 from ..answers.choices import gold_choices
 from ..answers.math.grader import spelling_class
+from ..rollouts.correctness import NO_REWARD, PROCESS, Correctness
 from ..rollouts.log import REWARD_PREFIX, StoredBatch
-from ..rollouts.scoring import PROCESS, Correctness, no_reward, roles_in_log
-from .correctness import correctness_of, correctness_rule
 from .history import history_counts
 from .troubles import SELDOM_GIVEN
 
@@ -41,16 +40,18 @@ class Symptoms:
         return sorted({source for _, source in self._places if source is not None})
 
     def add(self, batch: StoredBatch) -> None:
-        notes, names, number = batch.notes, batch.reward_names, len(self._places)
-        self.correctness = rule = correctness_rule(notes, names)
+        header = batch.header
+        names = batch.reward_names
+        number = len(self._places)
+        self.correctness = header.correctness
         columns = {name: batch.grouped(name) for name in ("answer", "gold", "length", "cut_off")}
         columns |= {REWARD_PREFIX + name: batch.grouped(REWARD_PREFIX + name) for name in names}
-        columns["score"], columns["correct"] = correctness_of(batch)
+        columns["score"], columns["correct"] = batch.judged()
         # Another trainer's log has no weights, but its advantages are in the order of the weighted sum.
         columns["total"] = batch.grouped("logged_advantage" if "logged_advantage" in batch.names else "reward")
-        roles, weights = roles_in_log(notes, names), notes.get("weights") or {}
-        process = [name for name in names if roles.get(name) == PROCESS and name not in (rule.rewards if rule else ())]
-        trained_on = [name for name in names if weights.get(name, 1) and name != no_reward.__name__]
+        judging = header.correctness.rewards if header.correctness else []
+        process = [name for name in names if header.roles.get(name) == PROCESS and name not in judging]
+        trained_on = [name for name in names if header.weights[name] and name != NO_REWARD]
         parts: dict[Any, Any] = batch.by_source()
         for source, groups in (parts or {None: slice(None)}).items():
             rows = {name: values[groups] for name, values in columns.items()}
@@ -60,7 +61,7 @@ class Symptoms:
                 _of_lengths(rows, self._cap)
                 | _of_rewards(rows, trained_on)
                 | _of_groups(rows, right, wrong)
-                | _of_answers(rows, right, wrong, notes.get("answers_are_maths", False))
+                | _of_answers(rows, right, wrong, header.answers_are_maths)
             )
             self._process_scores.append(rows[REWARD_PREFIX + process[0]][right] if process else np.empty(0))
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import pandas as pd
 
-from .correctness import correctness_rule
+from ..rollouts.correctness import find_correctness, guessed_roles
 
 FEWEST = 32  # groups, rollouts or pairs that a figure must rest on. One of TRL's logged means counts as this many
 # For each unit, its count and TRL's metric.
@@ -32,7 +32,7 @@ def history_counts(history: Sequence[Mapping[str, Any]], known_units: Collection
         for name in names:
             mean, std = (logs.get(f"rewards/{name}/{statistic}", logs["reward"]) for statistic in ("mean", "std"))
             counts |= {f"due/{name}": logs.index >= 0, f"given/{name}": mean.notna(), f"varied/{name}": std > 0}
-        if rule := correctness_rule({}, names):
+        if rule := find_correctness(dict.fromkeys(names, 1.0), guessed_roles(names)):
             mean = logs[f"rewards/{rule.rewards[0]}/mean"]
             counts |= {"judged": mean.notna(), "right": mean.clip(0, 1)}
     return FEWEST * pd.DataFrame(counts, dtype=float)

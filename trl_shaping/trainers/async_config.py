@@ -6,7 +6,7 @@ from typing import Any
 from .._utils.errors import require_positive
 from .._utils.settings import setting
 from ..methods import EARS, VANE
-from ..methods.registry import configured_method
+from ..methods.registry import method_entry
 from .checks.pairing import ShapingSettings
 from .configs import AllMethodsConfig
 from .contract import async_trl
@@ -49,5 +49,5 @@ class AsyncShapedGRPOConfig(ShapingSettings, _WithMethodKeys):
     def __post_init__(self) -> None:
         require_positive(int, log_rollouts_steps=self.log_rollouts_steps)
         for kind in (EARS, VANE):
-            configured_method(kind, self)  # which checks the settings
+            method_entry(kind, self)  # which checks the settings
         super().__post_init__()

@@ -11,8 +11,8 @@ from .._utils.settings import setting
 from .._utils.yaml_text import inline_list
 from ..embeddings import DEFAULT_EMBEDDING_MODEL
 from ..methods import EARS, VANE
-from ..methods.registry import configured_method
-from ..rollouts.scoring import DEFAULT_THRESHOLD
+from ..methods.registry import method_entry
+from ..rollouts.correctness import DEFAULT_THRESHOLD
 from .checks.pairing import ShapingSettings
 
 
@@ -117,7 +117,7 @@ class EARSConfig(ShapedGRPOConfig):
     )
 
     def __post_init__(self) -> None:
-        configured_method(EARS, self)  # which checks the settings
+        method_entry(EARS, self)  # which checks the settings
         super().__post_init__()
 
 
@@ -163,7 +163,7 @@ class VANEConfig(ShapedGRPOConfig):
     )
 
     def __post_init__(self) -> None:
-        configured_method(VANE, self)  # which checks the settings
+        method_entry(VANE, self)  # which checks the settings
         super().__post_init__()
 
 

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from .._utils.ranks import gather, rank
-from ..methods import Groups, Tokens
+from ..methods import Tokens
+from ..methods.engine.entries import MethodEntry
 from ..methods.engine.hooks import IS_FOR_TOKEN_METHOD
-from ..methods.engine.metrics import plain_advantages
-from ..methods.engine.sources import in_sources
-from ..methods.engine.stack import Shaped
 from ..rollouts.gather import local_rows
+from ..rollouts.groups import Groups, Shaped, plain_advantages
 from ..rollouts.log import REWARD_PREFIX
+from ..rollouts.signals import NUMBERS
 
 LOSS_SCALE = "shaping/loss_scale"
 PROMPT_WIDTH = "shaping/prompt_width"  # for each rollout, the value from its generation batch
@@ -82,11 +82,11 @@ def with_shaping(output: dict[str, Any], shaped: Shaped) -> dict[str, Any]:
     return recount_tokens(output)
 
 
-def with_rollout_values(output: dict[str, Any], groups: Groups, method: object) -> dict[str, Any]:
+def with_rollout_values(output: dict[str, Any], groups: Groups, entry: MethodEntry) -> dict[str, Any]:
     """Adds what `Tokens.rollout` holds, so that TRL shuffles and splits it along with the rollouts."""
-    signals = {"correct": groups.correct, "uncertainty": groups.uncertainty, "logprob": groups.logprobs}
-    signals |= {"length": groups.lengths, "reward": groups.rewards, "plain_advantage": plain_advantages(groups)}
-    if (seen := in_sources(method, groups.sources)) is not None:
+    signals = {signal.column: getattr(groups, signal.field) for signal in NUMBERS}
+    signals |= {"correct": groups.correct, "reward": groups.rewards, "plain_advantage": plain_advantages(groups)}
+    if (seen := entry.seen_groups(groups.sources)) is not None:
         signals[IS_FOR_TOKEN_METHOD] = seen[:, None].expand_as(groups.rewards)
     known = {name: column for name, column in signals.items() if column is not None}
     values = (

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 from accelerate.utils import is_peft_model
 from torch import Tensor
@@ -15,38 +15,29 @@ from transformers.trainer_utils import has_length
 from trl import GRPOConfig, GRPOTrainer
 
 from .._utils.errors import InputError, errors_without_secrets
-from .._utils.files import writing_in
 from .._utils.names import numbered
+from .._utils.patching import replaced
 from .._utils.ranks import WarnOnce
-from .._utils.secrets import hidden_in_pickles
-from ..answers.identity import AnswerExtractor, answer_reader
+from ..answers.identity import AnswerExtractor
 from ..methods import Groups, ShapingMethod
 from ..methods.engine.consensus import agree
+from ..methods.engine.entries import MethodEntry
 from ..methods.engine.hooks import run_hook
-from ..methods.engine.pipeline import scored_groups, shape
-from ..methods.engine.stack import MethodStack, adjusted_settings
-from ..methods.registry import MethodEntry, configured_method, describe
-from ..rewards.attributes import answer_kind
-from ..rewards.from_config import reward_functions
-from ..rewards.grouped import score_whole_groups
-from ..rewards.inputs import EXACT_TEXT
-from ..rewards.wrapping import with_checked_scores
-from ..rollouts.scoring import Scoring, no_reward
-from ..runs.checkpoints import checkpoint_to_resume, mark_unfinished
-from ..runs.locks import sole_trainer
-from ..runs.record import RunRecord
+from ..methods.engine.pipeline import shape
+from ..methods.engine.stack import adjusted_settings
+from ..methods.registry import MethodChoice
+from ..rewards.calling import RewardCalls, log_unscored_groups
+from ..rewards.entries import RewardEntry
+from ..rewards.stock_trainer import group_size_of
+from ..rollouts.gather import gather_groups
+from ..rollouts.record import Rollouts, Sampled
+from ..rollouts.scoring import Scoring
+from ..runs.resumable import ResumableTrainer
 from .checkpoints.reference_model import load_reference, save_reference
 from .checkpoints.resuming import ResumePoint, save_shaping_state, save_unlogged
 from .checks.pairing import require_own_config
-from .checks.settings import (
-    check_model_settings,
-    check_parallelism,
-    check_settings,
-    check_sources,
-    checked_scoring,
-    judges_by_correctness,
-    listed_sources,
-)
+from .checks.scoring import checked_scoring, judges_by_correctness
+from .checks.settings import check_model_settings, check_parallelism, check_settings, check_sources, listed_sources
 from .checks.source_watch import SourceWatch
 from .configs import shaping_setting
 from .contract import (
@@ -60,6 +51,7 @@ from .contract import (
 from .dynamic_sampling.prompt_feed import PromptFeed, Rows
 from .dynamic_sampling.refilling import Refill
 from .logs.batch_metrics import TokenMetrics, add_batch_metrics, correct_trl_metrics
+from .logs.extra_columns import ExtraColumns
 from .logs.rollout_logging import RolloutLogger
 from .loss_inputs import (
     TEACHER_LOGPS,
@@ -70,7 +62,7 @@ from .loss_inputs import (
     with_rollout_values,
     with_shaping,
 )
-from .rollouts import GenerationBatch, Round, Sampled
+from .plan import plan_shaping, weights_of
 from .signals.collector import Generation, SignalCollector, generation_obstacle
 from .signals.policy_pass import PolicyPass, opened_policy
 from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
@@ -82,7 +74,7 @@ from .teachers import load_teacher
 logger = logging.getLogger(__name__)
 
 
-class ShapedGRPOTrainer(GRPOTrainer):
+class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
     """TRL's `GRPOTrainer`, with methods that shape the rewards and the advantages of whole groups.
 
     With no method and no overridden hook, it makes `GRPOTrainer`'s update.
@@ -110,43 +102,36 @@ class ShapedGRPOTrainer(GRPOTrainer):
         reward_funcs: Any = None,
         args: GRPOConfig | None = None,
         *trl_args: Any,
-        methods: Sequence[MethodEntry] | None = None,
+        methods: Sequence[MethodChoice] | None = None,
         answer_extractor: str | AnswerExtractor | None = None,
         **trl_kwargs: Any,
     ) -> None:
         require_methods()
         require_own_config(self, args)
-        if not isinstance(methods, Sequence | None) or isinstance(methods, str):
-            raise InputError(f"methods must be a list of ShapingMethod objects or their names, but got {methods!r}.")
-        named = [configured_method(entry, args) for entry in (*self._preset_methods, *(methods or ()))]
-        args = adjusted_settings(named, args)
-        self._stack = MethodStack(named)
-        reward_funcs = reward_functions(reward_funcs)
-        if not reward_funcs and self._stack.needs_no_reward:
-            reward_funcs = no_reward
-        functions = reward_funcs if isinstance(reward_funcs, list) else [reward_funcs]
-        extractor = answer_extractor or shaping_setting(args, "answer_extractor")
-        self._read_answer = answer_reader(answer_kind(functions) if extractor == "auto" else extractor)
+        self._plan = plan_shaping(args, methods, reward_funcs, answer_extractor, self._preset_methods)
+        self._stack = self._plan.stack
+        args = adjusted_settings(self._plan.methods, args)
         self._refills = bool(shaping_setting(args, "dynamic_sampling"))
         if args is not None:  # before a model loads
-            check_settings(args, named, self._stack, functions, self._shapes)
+            check_settings(args, self._plan, self._shapes)
         teacher = copy.deepcopy(model) if self._stack.teacher is model else self._stack.teacher  # as it is at the start
 
         with errors_without_secrets(getattr(args, "vllm_server_base_url", None)):
-            super().__init__(model, reward_funcs, args, *trl_args, **trl_kwargs)
+            super().__init__(model, self._plan.functions or None, args, *trl_args, **trl_kwargs)
 
         require_attributes(self, ATTRIBUTES)
         if args is None:
-            check_settings(self.args, named, self._stack, functions, self._shapes)
-        check_sources(self.args, named, functions, self.train_dataset)
+            check_settings(self.args, self._plan, self._shapes)
+        check_sources(self.args, self._plan.methods, self._plan.rewards, self.train_dataset)
         if self._shapes:
             check_parallelism(self.accelerator)
         self.reward_func_names: list[str] = numbered(self.reward_func_names)  # TRL merges the logs of equal names
-        self.reward_funcs: list[Any] = list(map(with_checked_scores, self.reward_funcs, self.reward_func_names))
-        self._checked_scoring = checked_scoring(self.args, self._stack, self._rewards, self._weights)
-        if self._stack.token_method and not self._stack.token_method.clips_ratio:
+        self._checked_scoring = checked_scoring(self.args, self._stack, self._rewards)
+        if self._stack.token_method and not self._stack.token_method.method.clips_ratio:
             self.epsilon_low = self.epsilon_high = math.inf
-        self._batch: GenerationBatch | None = None  # only while TRL generates and scores
+        self._first_method_states: dict[str, Any] | None = None  # from the start of the first run of training
+        self._extra_columns = ExtraColumns()
+        self._batch: Rollouts | None = None  # only while TRL generates and scores
         self._loss: LossInputs | None = None  # only while TRL computes a loss
         self._token_metrics = TokenMetrics()
         self._resume_point = ResumePoint()
@@ -156,7 +141,7 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     def _build_collaborators(self, teacher: Any) -> None:
         self._warn = WarnOnce(logger)
-        self._watch_sources = SourceWatch(self._stack, self.reward_funcs, self._warn)
+        self._watch_sources = SourceWatch(self._stack, self._rewards, self._warn)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         # A PeftModel generates through its base model, so a hook on the PeftModel would never fire.
         self._causal_lm = model.get_base_model() if is_peft_model(model) else model
@@ -188,14 +173,12 @@ class ShapedGRPOTrainer(GRPOTrainer):
             is_sharded=self.is_deepspeed_enabled or self.is_fsdp_enabled,
             warn=self._warn,
         )
-        self._record = RunRecord(type(self).__name__, self.callback_handler.callbacks)
-        self._rollout_log = RolloutLogger(self.args, self._stack, self._read_answer, top_k)
-        self.add_callback(self._record)
+        self._rollout_log = RolloutLogger(self.args, self._stack, top_k)
         self.add_callback(self._rollout_log)
 
     @property
     def methods(self) -> tuple[ShapingMethod, ...]:
-        return tuple(self._stack.methods)
+        return self._stack.methods
 
     def shape_rewards(self, groups: Groups) -> Tensor:
         """The rewards that take the place of `groups.rewards`, from running the methods in order."""
@@ -211,14 +194,9 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     # Starting or resuming
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with sole_trainer(run := Path(self.args.output_dir)):
-            checkpoint = checkpoint_to_resume(resume_from_checkpoint, run)
-            self._start_from(checkpoint)
-            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
-
     def _start_from(self, checkpoint: Path | None) -> None:
         self._watch_sources.require_signal(listed_sources(self.args, self.train_dataset) or ())
+        self._forget_last_run()
         if checkpoint and self.args.sync_ref_model:
             load_reference(self.ref_model, checkpoint)
         start = ResumePoint.read(checkpoint) if checkpoint else ResumePoint()
@@ -226,8 +204,21 @@ class ShapedGRPOTrainer(GRPOTrainer):
         self._resume_point = ResumePoint()  # the prompt feed's sampler counts from the first epoch
         self._refill = self._build_refill(start) if self._refills else None
         self._resume_point = start
-        self._record.resumed_from = self._rollout_log.resumed_from = checkpoint
-        self._record.details = {"methods": list(map(describe, self.methods)), "reward_weights": self._weights}
+        self._rollout_log.resumed_from = checkpoint
+        self._record.details = self._plan.details(self._rewards)
+
+    def _forget_last_run(self) -> None:
+        """`train` may be called again, also after Ctrl-C within a step. No batch or method's state carries over."""
+        self._buffered_inputs: Any = None
+        self._step = 0
+        for pending in (self._metrics["train"], self._pending_metrics, self._pending_extra_logs):
+            pending.clear()
+        self._token_metrics = TokenMetrics()
+        self._speedups.forget_step()
+        if self._first_method_states is None:
+            self._first_method_states = copy.deepcopy(self._stack.state_dict())
+        else:
+            self._stack.load_state_dict(copy.deepcopy(self._first_method_states))
 
     def _build_refill(self, start: ResumePoint) -> Refill:
         if is_customised(self, "get_train_dataloader") or is_customised(self, "_generate_and_score_completions"):
@@ -263,21 +254,22 @@ class ShapedGRPOTrainer(GRPOTrainer):
             self._globalstep_last_logged = unlogged["last_logged"]
             self._metrics["train"].clear()
             self._metrics["train"].update(unlogged["metrics"])
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(*args, **kwargs)
-        else:  # transformers would take one more step in a run that is resumed at its last
-            self.control.should_training_stop = True
+        super()._run_epoch(*args, **kwargs)
 
     # Generating, scoring and shaping a batch
 
     def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        is_logged = self.model.training and self._rollout_log.is_due(self.state.global_step)
+        args = self.args
+        steps_a_batch = math.ceil(args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps)
+        is_logged = self.model.training and self._rollout_log.is_due(self.state.global_step, steps_a_batch)
         sample = partial(self._sample_round, is_logged=is_logged)
         sampled = self._refill.fill(sample) if self._refill and self.model.training else Sampled.of(sample(inputs))
-        output, groups = sampled.output, sampled.groups
+        output = sampled.output
+        groups = sampled.groups
 
         if self._shapes:
-            call = partial(run_hook, self) if self._overrides_hook else None
+            # A subclass's hooks are held to the same rules as a method's.
+            call = partial(run_hook, MethodEntry(cast(ShapingMethod, self))) if self._overrides_hook else None
             shaped = agree(self._stack, groups, shape(self._stack, groups, call))
             output = with_shaping(output, shaped)
         else:
@@ -289,7 +281,10 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if self._shapes:
             correct_trl_metrics(metrics, self._logs["advantages"], sampled, shaped)
         if is_logged:
-            self._rollout_log.write(sampled, shaped, self._scoring, is_replayable=not self._overrides_hook)
+            self._rollout_log.add(
+                sampled, shaped, self._scoring, is_replayable=not self._overrides_hook, is_async=False
+            )
+            self._rollout_log.flush()
         return self._for_token_method(output, groups) if self._shapes_tokens else output
 
     def _for_token_method(self, output: dict[str, Any], groups: Groups) -> dict[str, Any]:
@@ -298,20 +293,29 @@ class ShapedGRPOTrainer(GRPOTrainer):
                 raise InputError("A teacher reads text only, but the batch has images.")
             size = self.args.per_device_train_batch_size
             output[TEACHER_LOGPS] = self._teacher.logps(output, self._get_per_token_logps_and_entropies, size)
+        assert self._stack.token_method is not None
         return with_rollout_values(output, groups, self._stack.token_method)
 
-    def _sample_round(self, inputs: Rows, is_logged: bool) -> Round:
+    def _sample_round(self, inputs: Rows, is_logged: bool) -> Rollouts:
         logs_signals = is_logged and shaping_setting(self.args, "log_uncertainty")
         has_turns = bool(self.tools or self.rollout_func or self.environment_factories)
         column = shaping_setting(self.args, "source_column")
         needs = self._signals_needed({"uncertainty": logs_signals, "turns": is_logged and has_turns, "lengths": column})
-        self._batch = batch = GenerationBatch(needs, list(map(dict, inputs)), logs_signals, column)
+        batch = Rollouts(
+            group_size=group_size_of(self),
+            needs=needs,
+            rows=list(map(dict, inputs)),
+            source_column=column,
+            logs_signals=logs_signals,
+        )
+        self._batch = batch
         try:  # TRL calls `_generate` and then `_calculate_rewards`, which fill in the batch
-            output: dict[str, Any] = super()._generate_and_score_completions(inputs)
+            batch.output = super()._generate_and_score_completions(inputs)
         finally:
             self._batch = None
-        self._speedups.annotate(output, batch)
-        return Round(batch, output, self._gather_groups(batch, output))
+        self._speedups.annotate(batch.output, batch)
+        self._gather_groups(batch)
+        return batch
 
     def _generate(self, prompts: list[Any]) -> Any:
         generate, batch = partial(super()._generate, prompts), self._batch
@@ -325,45 +329,50 @@ class ShapedGRPOTrainer(GRPOTrainer):
         self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
     ) -> Tensor:
         batch = self._batch
-        if batch is None or not batch.rollouts:
+        if batch is None or not batch.tokens:
             raise UnsupportedTRLError("it scored a batch without calling _generate")
-        batch.read_rows(inputs, completions, self._tokenizer, self.eos_token_ids)
-        batch.metrics = score_whole_groups(self._rewards, prompts, batch.exact, batch.rows, self._group_size)
-        inputs = [{**row, EXACT_TEXT: text} for row, text in zip(inputs, batch.exact, strict=True)]
-        per_function: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        batch.per_function = per_function.cpu()
-        return per_function
+        # An environment's `reset` may have added to the prompts. Otherwise the rows' own have no images inside.
+        rows = inputs
+        if self.environment_factories:
+            rows = [row | {"prompt": prompt} for row, prompt in zip(inputs, prompts, strict=True)]
+        batch.decode(rows, completions, self._tokenizer, self.eos_token_ids, self.max_completion_length or math.inf)
+        calls = RewardCalls(batch)
+        with replaced(self, reward_funcs=list(map(calls.for_trl, self._rewards))):
+            scores: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+        self._extra_columns.log(calls.extra_columns, len(inputs), self._logs, self._log_completion_extra)
+        batch.scores = scores.cpu()
+        return scores
 
-    def _gather_groups(self, batch: GenerationBatch, output: dict[str, Any]) -> Groups:
-        if batch.per_function is None:
+    def _gather_groups(self, batch: Rollouts) -> None:
+        if batch.scores is None:
             raise UnsupportedTRLError("it made a batch without calling _calculate_rewards")
-        args, is_training = self.args, self.model.training
-        batch.loss_lengths = loss_mask(output).sum(1).tolist()
+        args = self.args
+        is_training = self.model.training
+        batch.loss_lengths = loss_mask(batch.output).sum(1).tolist()
         policy = PolicyPass(
             open_model=partial(opened_policy, self.model_wrapped, self.accelerator, self._dist, args),
             model=self.model,
             token_logps=partial(self._trl_forward, self.model),
-            has_images="num_images" in output,
+            has_images="num_images" in batch.output,
             device=self.accelerator.device,
             batch_size=args.per_device_train_batch_size if is_training else args.per_device_eval_batch_size,
             pad_token_id=self._tokenizer.pad_token_id,
         )
-        groups, batch.wanted = scored_groups(
-            self._stack,
+        self._signals.complete(batch, self._generation, policy)
+        wants_all = self._overrides_hook  # a subclass's hook cannot say which groups and answers it needs
+        groups = gather_groups(
+            batch,
             self._scoring,
-            batch.per_function,
-            self._signals.completed(batch, self._generation, policy),
-            group_size=self._group_size,
-            needs=batch.needs,
-            read_answer=self._read_answer,
-            wants_all=self._overrides_hook,
+            read_answer=self._plan.read_answer,
+            groups_to_shape=lambda scored: self._stack.groups_to_shape(scored) | wants_all,
+            embed=partial(self._signals.embed, batch, policy),
+            compares_values=wants_all,
             step=self.state.global_step,
             total_steps=self._total_steps,
             is_training=is_training,
         )
-        groups.metrics.update(batch.metrics)
+        log_unscored_groups(self._rewards, groups)
         self._watch_sources(groups)
-        return groups
 
     # Updating the policy, one micro-batch at a time
 
@@ -418,18 +427,8 @@ class ShapedGRPOTrainer(GRPOTrainer):
 
     # Saving
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        if self.args.should_save:
-            checkpoint = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
-            mark_unfinished(checkpoint)
-            save_shaping_state(checkpoint, self._stack, self._refill.feed.batches_drawn if self._refill else None)
-        self.accelerator.wait_for_everyone()
-        with writing_in(Path(self.args.output_dir)), hidden_in_pickles(self.args):
-            super()._save_checkpoint(model, trial)
-
-    def save_model(self, *args: Any, **kwargs: Any) -> None:
-        with hidden_in_pickles(self.args):
-            super().save_model(*args, **kwargs)
+    def _save_own_state(self, checkpoint: Path) -> None:
+        save_shaping_state(checkpoint, self._stack, self._refill.feed.batches_drawn if self._refill else None)
 
     def _save_rng_state(self, output_dir: str) -> None:
         loss = self.accelerator.gather(self._tr_loss).mean().item()
@@ -438,7 +437,6 @@ class ShapedGRPOTrainer(GRPOTrainer):
         if self.args.sync_ref_model:
             save_reference(self.ref_model, Path(output_dir), self.args.should_save)
         super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # the file that marks the checkpoint as whole comes next
 
     # What the collaborators are told about this trainer
 
@@ -456,21 +454,13 @@ class ShapedGRPOTrainer(GRPOTrainer):
         return self._stack.token_method is not None and self.model.training
 
     @property
-    def _weights(self) -> dict[str, float]:
-        return dict(zip(self.reward_func_names, self.reward_weights.tolist(), strict=True))
-
-    @property
     def _scoring(self) -> Scoring:
         """With the weights and the scaling as they are now, since a callback may change them."""
-        return replace(self._checked_scoring, weights=self._weights, scale_rewards=self.scale_rewards)
+        return replace(self._checked_scoring, weights=weights_of(self._rewards), scale_rewards=self.scale_rewards)
 
     @property
-    def _rewards(self) -> dict[str, Any]:
-        return dict(zip(self.reward_func_names, self.reward_funcs, strict=True))
-
-    @property
-    def _group_size(self) -> int:
-        return int(self.num_generations if self.model.training else self.num_generations_eval)
+    def _rewards(self) -> list[RewardEntry]:
+        return self._plan.rewards_in(self.reward_funcs, self.reward_func_names, self.reward_weights.tolist())
 
     @property
     def _total_steps(self) -> int:

@@ -88,9 +88,9 @@ def test_vllm_decodes_only_for_stop_strings(vllm, model, tmp_path, caplog, kwarg
 
 @pytest.mark.parametrize("mode", ["colocate", "server"])
 def test_importance_sampling_and_the_number_of_passes_are_stock(vllm, model, tmp_path, mode):
-    def first_step(trainer_class):
-        settings = {"max_steps": 1, "temperature": 1.5, "skip_zero_advantage": False}  # skipping changes the rounding
-        args = EARSConfig(**tiny.settings(tmp_path, **settings, **vllm(model, mode)))
+    def first_step(trainer_class, config_class, **more):
+        settings = {"max_steps": 1, "temperature": 1.5, **more}
+        args = config_class(**tiny.settings(tmp_path, **settings, **vllm(model, mode)))
         trainer, seen, passes = trainer_class(model, tiny.token_reward, args, tiny.prompts()), [], []
         compute_loss = trainer.compute_loss
         trainer.compute_loss = lambda model, inputs, **kwargs: seen.append(inputs) or compute_loss(model, inputs)
@@ -99,7 +99,8 @@ def test_importance_sampling_and_the_number_of_passes_are_stock(vllm, model, tmp
         ratios = {key: value for key, value in trainer.state.log_history[0].items() if key.startswith("sampling/")}
         return seen[0]["sampling_per_token_logps"], ratios, len(passes)
 
-    ours, stock = first_step(EARSTrainer), first_step(GRPOTrainer)
+    ours = first_step(EARSTrainer, EARSConfig, skip_zero_advantage=False)  # skipping changes the rounding
+    stock = first_step(GRPOTrainer, GRPOConfig)
     assert torch.equal(ours[0], stock[0])
     assert ours[1:] == stock[1:]
     assert ours[1]["sampling/importance_sampling_ratio/mean"] == pytest.approx(1, abs=1e-4)

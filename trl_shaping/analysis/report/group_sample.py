@@ -16,9 +16,8 @@ from ...functional import ears_weights, has_signal, inverted_groups
 from ...methods import ShapingMethod
 from ...methods.engine.metrics import SIGN_FLIPS, changes_from_plain
 from ...methods.registry import BY_NAME
-from ...rollouts.log import REWARD_PREFIX, StoredBatch
-from ...symptoms.correctness import correctness_of
-from ..runs import Run
+from ...rollouts.log import REWARD_PREFIX, LogHeader, StoredBatch
+from ...rollouts.run import Run
 
 _LONGEST_TEXT = 6000
 _STEPS_A_PROMPT = 4  # before any prompt gets more
@@ -85,11 +84,11 @@ def _numbers(batch: StoredBatch) -> dict[str, NDArray[Any]]:
     values = {name: batch.grouped(name) for name in floats}
     if "advantage" not in values:  # another trainer's log
         values["advantage"] = values.pop("logged_advantage", batch.unknown())
-    if (alpha := batch.notes["metrics"].get("ears/alpha")) is not None:
+    if (alpha := batch.header.metrics.get("ears/alpha")) is not None:
         values = _ears_columns(batch, alpha) | values
     rewards = [name for name in values if name.startswith(REWARD_PREFIX)]
     names = [*_ADVANTAGES, *rewards, *_FIRST, *(name for name in values if name != "shaped_reward"), "shaped_reward"]
-    return {"correct": correctness_of(batch)[1]} | {name: values[name] for name in names if name in values}
+    return {"correct": batch.judged()[1]} | {name: values[name] for name in names if name in values}
 
 
 def _ears_columns(batch: StoredBatch, alpha: float) -> dict[str, NDArray[Any]]:
@@ -114,8 +113,8 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
         **{name: _shortened(batch.of_group(name, place)[0]) for name in ("prompt", "gold", "source")},
         **{name: list(map(_shortened, batch.of_group(name, place))) for name in ("completion", "answer")},
         "numbers": [[name, list(map(_number, column))] for name, column in shown.items()],
-        "alpha": batch.notes["metrics"].get("ears/alpha"),
-        "tokenMethod": _token_method(batch.notes),
+        "alpha": batch.header.metrics.get("ears/alpha"),
+        "tokenMethod": _token_method(batch.header),
         **_episodes(batch, place),
         "mixed": bool(has_signal(reward)),
         "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage.nan_to_num())),
@@ -127,11 +126,11 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
     }
 
 
-def _token_method(notes: Mapping[str, Any]) -> str | bool | None:
-    """Its name, or true for an older log that may have had one."""
-    if "token_method" in notes:
-        return notes["token_method"] and str(notes["token_method"])
-    kinds = [BY_NAME.get(method["name"]) for method in notes.get("methods") or ()]
+def _token_method(header: LogHeader) -> str | bool | None:
+    """Its name, or true for a log of version 1 that may have had one."""
+    if header.format_version > 1:
+        return header.token_method
+    kinds = [BY_NAME.get(method["name"]) for method in header.methods or ()]
     return any(kind is None or kind.token_advantages is not ShapingMethod.token_advantages for kind in kinds)
 
 

@@ -13,11 +13,11 @@ from plotly.offline import get_plotlyjs
 from ..._utils.errors import InputError
 from ..._utils.files import require_writable, write_whole_text
 from ...evaluation.differences import summarise
+from ...rollouts.opening import Runs, open_runs
+from ...rollouts.run import PathLike
 from ..diagnosis import CAVEAT, diagnose
 from ..measures import curves_by_source, last_groups, pass_at_k_of, uncertainty_quantiles
-from ..opening import Runs, open_runs
 from ..plots import CURVE_TITLES, averaged
-from ..runs import PathLike
 from .group_sample import sampled_groups
 from .scores import final_accuracy, held_out
 from .seeds import Seeds, over_seeds, seeds_together

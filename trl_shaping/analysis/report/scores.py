@@ -15,9 +15,9 @@ from ..._utils.errors import InputError
 from ...evaluation.differences import columns_of
 from ...evaluation.intervals import estimate
 from ...evaluation.results import RESULTS_FILE, read_results
-from ...runs.checkpoints import is_replaced
+from ...rollouts.run import Run
+from ...runs.folder import is_replaced
 from ...sampling.checkpoints import weights_fingerprint
-from ..runs import Run
 
 _MOST_GROUPS = 1000
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 
 import pandas as pd
 
-from ..runs import Run
+from ...rollouts.run import Run
 
 Seeds = Mapping[str, Mapping[int, str]]  # by setting and seed, the run's name. A run on its own has the seed 0
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from ..._utils.secrets import without_secrets
-from ..runs import Run
+from ...rollouts.run import Run
 from .seeds import Seeds
 
 _MAIN = (

@@ -12,7 +12,7 @@ from ..._utils.settings import read_settings
 from ..._utils.yaml_text import load_yaml
 from ...embeddings import DEFAULT_EMBEDDING_MODEL, POLICY
 from ...methods import ShapingMethod
-from ...methods.registry import BY_NAME, build_method, describe
+from ...methods.registry import BY_NAME, describe, method_entry
 from ...tasks.troubles import SUITE, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig
 from .starts import QUIET_CPU
@@ -68,7 +68,9 @@ def build_candidate(entry: Any) -> Candidate:
     """From a method as `build_method` takes it, a list of methods, or a mapping of `method` and settings."""
     entry = load_yaml(entry, f"'{entry}'") if isinstance(entry, str) else entry
     given = dict(entry) if isinstance(entry, Mapping) and "name" not in entry else {"method": entry}
-    methods = tuple(map(build_method, as_list(given.pop("method", "grpo"))))
+    entries = list(map(method_entry, as_list(given.pop("method", None) or "grpo")))
+    if any(entry.sources for entry in entries):
+        raise InputError("The suite's tasks have no sources, so a method cannot be limited to some.")
     of_row = {key: given.pop(key) for key in _ROW_KEYS if key in given}
     possible = [UnsoundReasoning.name] if of_row.get("process_reward") else list(SUITE)
     tasks = as_list(given.pop("tasks", possible))
@@ -78,7 +80,7 @@ def build_candidate(entry: Any) -> Candidate:
         hint = " Give a learning_rate_factor instead." * ("learning_rate" in fixed)
         raise InputError(f"The suite sets {' and '.join(fixed)} itself, so that all methods are compared alike.{hint}")
     settings = read_settings([ShapedGRPOConfig], None, given)
-    candidate = Candidate(methods or (build_method("grpo"),), settings, tuple(tasks), **of_row)
+    candidate = Candidate(tuple(entry.method for entry in entries), settings, tuple(tasks), **of_row)
     require_positive(float, learning_rate_factor=candidate.learning_rate_factor)
     require_positive(float, or_zero=True, process_reward=candidate.process_reward)
     if not isinstance(candidate.process_gate, bool):

@@ -11,12 +11,13 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
 
 from ..._utils.settings import build_settings
-from ...methods.engine.stack import MethodStack, adjusted_settings
+from ...methods.engine.stack import adjusted_settings
 from ...rewards import GatedProcessReward
 from ...tasks.prompts import question_of
 from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
 from ...trainers.checks.settings import check_settings
+from ...trainers.plan import plan_shaping
 from .candidates import Candidate
 from .corridor import CorridorEnvironment
 from .measuring import held_out_measures
@@ -70,10 +71,10 @@ class _Budget(TrainerCallback):
 
 def check_candidate(candidate: Candidate) -> None:
     """Raises now what its trainer would raise, which may be many runs later."""
-    methods = candidate.fresh_methods()
-    args = adjusted_settings(methods, _config(candidate, {}))
+    plan = plan_shaping(None, candidate.fresh_methods(), [], None)
+    args = adjusted_settings(plan.methods, _config(candidate, {}))
     with warnings.catch_warnings(action="ignore"):  # the trainer will give these warnings itself
-        check_settings(args, methods, MethodStack(methods), [], shapes=True)
+        check_settings(args, plan, shapes=True)
 
 
 def _config(candidate: Candidate, of_this_run: dict[str, Any]) -> ShapedGRPOConfig:

@@ -21,8 +21,7 @@ from transformers import Trainer
 from ..._utils.exits import without_traceback
 from ...evaluation import evaluate
 from ...reward_model import collect_traces
-from ...runs.checkpoints import STATE_FILE
-from ...runs.record import RUN_FILE
+from ...runs.folder import RUN_FILE, STATE_FILE
 from ...runs.trackers import log_to_trackers
 from .. import sft, train, train_reward_model, warm_start
 from .job_records import blot_log

@@ -9,13 +9,13 @@ from torch import Tensor
 from ..._utils.errors import InputError
 from ..._utils.names import as_list
 from ...functional.groups import checked_rewards, narrow
-from ...rollouts.groups import SIGNALS, Groups
-from ..registry import MethodEntry, build_method
-from .hooks import name_of
-from .stack import MethodStack, needs_of
+from ...rollouts.groups import Groups
+from ...rollouts.signals import SIGNALS
+from ..registry import MethodChoice, method_entry
+from .stack import MethodStack
 
 
-def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) -> Tensor:
+def apply_methods(methods: MethodChoice | Sequence[MethodChoice], groups: Groups) -> Tensor:
     """The advantages that a trainer with these methods would give the rollouts of `groups`, before any per-token hook.
 
     They are shaped [groups, group_size], or like `groups.turn_mask` if a method gives each turn an advantage.
@@ -31,7 +31,7 @@ def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) 
         >>> apply_methods(["maxrl"], Groups(rewards=correct, correct=correct))
         tensor([[ 3., -1., -1., -1.]])
     """
-    stack = MethodStack([build_method(entry) for entry in as_list(methods)])
+    stack = MethodStack([method_entry(choice) for choice in as_list(methods)])
     groups = replace(groups, rewards=narrow(checked_rewards(groups.rewards), groups.rewards))
     for name, values in vars(groups).items():
         if torch.is_tensor(values) and values.shape[:2] != groups.rewards.shape:
@@ -41,8 +41,8 @@ def apply_methods(methods: MethodEntry | Sequence[MethodEntry], groups: Groups) 
         return shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages
     except (TypeError, AttributeError, InputError) as error:
         # Not checked beforehand, because a method may do without a signal that it asks for.
-        for method in stack.methods:
-            fields = [field for signal, field in SIGNALS.items() if signal in needs_of(method)]
-            if missing := [field for field in sorted(fields) if getattr(groups, field) is None]:
-                raise InputError(f"{name_of(method)} needs groups.{missing[0]}, which is None.") from error
+        for entry in stack.entries:
+            for signal in SIGNALS:
+                if signal.name in entry.needs and not signal.is_optional and getattr(groups, signal.field) is None:
+                    raise InputError(f"{entry.name} needs groups.{signal.field}, which is None.") from error
         raise

@@ -5,8 +5,8 @@ import zlib
 
 from ..._utils.ranks import from_first_rank, gather, rank, world_size
 from ..._utils.tagged_json import from_tagged, to_tagged
-from .. import Groups
-from .stack import MethodStack, Shaped
+from ...rollouts.groups import Groups, Shaped
+from .stack import MethodStack
 
 
 def agree(stack: MethodStack, groups: Groups, shaped: Shaped) -> Shaped:

@@ -1,4 +1,4 @@
-"""Calling one hook of a method, and holding its result to the rules that all methods share."""
+"""The one place where a method's hooks are called, and held to the rules that all methods share."""
 
 from dataclasses import replace
 from typing import Any, TypeVar
@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from ...rollouts.groups import Groups, chosen_groups
-from ..base import ShapingMethod, Tokens
-from .sources import in_sources
+from ..base import Tokens
+from .entries import MethodEntry
 
 HOOKS = (
     *("shape_rewards", "rollouts_to_keep", "compute_advantages"),
@@ -18,68 +18,62 @@ IS_FOR_TOKEN_METHOD = "in_sources"  # a key of `Tokens.rollout`, if the per-toke
 Signals = TypeVar("Signals", Groups, Tokens)
 
 
-def overrides(method: ShapingMethod, hook: str) -> bool:
-    return hook in vars(method) or getattr(method.__class__, hook) is not getattr(ShapingMethod, hook)
-
-
-def name_of(owner: object) -> str:
-    return owner.__class__.__name__
-
-
-def run_hook(owner: object, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
+def run_hook(entry: MethodEntry, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
     """A hook that returns rewards or advantages. An unscored rollout keeps its NaN reward and gets advantage 0."""
-    result = _on_its_sources(owner, hook, groups, so_far, so_far[0] if so_far else groups.rewards).to(groups.rewards)
+    result = _on_its_sources(entry, hook, groups, so_far, so_far[0] if so_far else groups.rewards).to(groups.rewards)
     unscored = groups.rewards.isnan()
     if not (result.isfinite() | unscored).all():
         raise ValueError(
-            f"{name_of(owner)}.{hook} returned NaN or infinity for a scored rollout. Check for a division by a std of "
+            f"{entry.name}.{hook} returned NaN or infinity for a scored rollout. Check for a division by a std of "
             "0, and for a mean that takes in the NaN rewards of unscored rollouts."
         )
     return result.masked_fill(unscored, torch.nan if hook == "shape_rewards" else 0.0)
 
 
-def run_turn_hook(method: ShapingMethod, groups: Groups, advantages: Tensor) -> Tensor:
-    result = _on_its_sources(method, "turn_advantages", groups, (advantages,), advantages).to(advantages)
+def run_turn_hook(entry: MethodEntry, groups: Groups, advantages: Tensor) -> Tensor:
+    result = _on_its_sources(entry, "turn_advantages", groups, (advantages,), advantages).to(advantages)
     result = result.where(groups.require("turn_mask") & ~groups.rewards.isnan()[..., None], 0)
     if not result.isfinite().all():
-        raise ValueError(f"{name_of(method)}.turn_advantages returned NaN or infinity for a turn of a scored rollout.")
+        raise ValueError(f"{entry.name}.turn_advantages returned NaN or infinity for a turn of a scored rollout.")
     return result
 
 
-def run_mask_hook(method: ShapingMethod, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
+def run_mask_hook(entry: MethodEntry, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
     """A hook that returns booleans: shaped like the verdict so far if there is one, and otherwise like the rewards."""
     result = _on_its_sources(
-        method, hook, groups, so_far, so_far[0] if so_far else torch.ones_like(groups.rewards).bool()
+        entry, hook, groups, so_far, so_far[0] if so_far else torch.ones_like(groups.rewards).bool()
     )
     if result.dtype != torch.bool:
-        raise ValueError(f"{name_of(method)}.{hook} must return booleans, but returned {result.dtype}.")
+        raise ValueError(f"{entry.name}.{hook} must return booleans, but returned {result.dtype}.")
     return result.cpu()
 
 
-def run_token_hook(method: ShapingMethod, tokens: Tokens) -> Tensor:
+def run_token_hook(entry: MethodEntry, tokens: Tokens) -> Tensor:
     if IS_FOR_TOKEN_METHOD in tokens.rollout:
         rows, result = tokens.rollout[IS_FOR_TOKEN_METHOD][:, 0].bool(), tokens.advantages.clone()
         parts: dict[str, Any] = {name: part[rows] for name, part in vars(tokens).items() if torch.is_tensor(part)}
         chosen = replace(tokens, **parts, rollout={name: values[rows] for name, values in tokens.rollout.items()})
         if rows.any():
-            result[rows] = _call(method, "token_advantages", chosen, (), chosen.mask.shape).to(result)
+            result[rows] = _call(entry, "token_advantages", chosen, (), chosen.mask.shape).to(result)
     else:
-        result = _call(method, "token_advantages", tokens, (), tokens.mask.shape)
+        result = _call(entry, "token_advantages", tokens, (), tokens.mask.shape)
     result = result.where(tokens.mask, 0)
     if not result.isfinite().all():
-        raise ValueError(f"{name_of(method)}.token_advantages returned NaN or infinity.")
+        raise ValueError(f"{entry.name}.token_advantages returned NaN or infinity.")
     return result
 
 
-def _on_its_sources(owner: object, hook: str, groups: Groups, so_far: tuple[Tensor, ...], elsewhere: Tensor) -> Tensor:
-    """The hook's result for the groups that its owner sees, and `elsewhere` for the others."""
-    if (seen := in_sources(owner, groups.sources)) is None:
-        return _call(owner, hook, groups, so_far, elsewhere.shape)
+def _on_its_sources(
+    entry: MethodEntry, hook: str, groups: Groups, so_far: tuple[Tensor, ...], elsewhere: Tensor
+) -> Tensor:
+    """The hook's result for the groups that the method sees, and `elsewhere` for the others."""
+    if (seen := entry.seen_groups(groups.sources)) is None:
+        return _call(entry, hook, groups, so_far, elsewhere.shape)
     if not seen.any():
         return elsewhere
     columns = {name: values[seen] for name, values in groups.columns.items()}
     chosen = replace(chosen_groups([groups], seen.nonzero()[:, 0].tolist()), metrics=groups.metrics, columns=columns)
-    result = _call(owner, hook, chosen, tuple(values[seen] for values in so_far), elsewhere[seen].shape).cpu()
+    result = _call(entry, hook, chosen, tuple(values[seen] for values in so_far), elsewhere[seen].shape).cpu()
     for name, values in columns.items():
         before = groups.columns.get(name, torch.full_like(groups.rewards, torch.nan))
         groups.columns[name] = before.float().index_put((seen,), values.float().cpu())
@@ -87,13 +81,13 @@ def _on_its_sources(owner: object, hook: str, groups: Groups, so_far: tuple[Tens
     return elsewhere.to(dtype).index_put((seen,), result.to(dtype))
 
 
-def _call(owner: object, hook: str, signals: Signals, so_far: tuple[Tensor, ...], shape: torch.Size) -> Tensor:
+def _call(entry: MethodEntry, hook: str, signals: Signals, so_far: tuple[Tensor, ...], shape: torch.Size) -> Tensor:
     """A method may change what it is given in place. The next method, the rollout log and TRL must not see that."""
     copies = {name: _copy(part) for name, part in vars(signals).items() if name not in ("metrics", "columns")}
-    result = getattr(owner, hook)(replace(signals, **copies), *map(_copy, so_far))
+    result = getattr(entry.method, hook)(replace(signals, **copies), *map(_copy, so_far))
     if not isinstance(result, Tensor) or result.shape != shape:
         got = list(result.shape) if isinstance(result, Tensor) else type(result).__name__
-        raise ValueError(f"{name_of(owner)}.{hook} must return a tensor shaped {list(shape)}, but returned {got}.")
+        raise ValueError(f"{entry.name}.{hook} must return a tensor shaped {list(shape)}, but returned {got}.")
     return result.detach()
 
 

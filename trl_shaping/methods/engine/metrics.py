@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ...functional import effective_answer_sets, grpo_advantages, has_signal, inverted_groups
-from ...rollouts.groups import Groups
+from ...functional import effective_answer_sets, has_signal, inverted_groups
+from ...rollouts.groups import Groups, plain_advantages
 
 SIGN_FLIPS, ADVANTAGE_CHANGE = "shaping/sign_flips", "shaping/advantage_change"
 _ZERO = 1e-6  # a smaller advantage is rounding, and has no sign
@@ -15,10 +15,6 @@ def changes_from_plain(plain: Tensor, advantages: Tensor) -> dict[str, Tensor]:
     is_flipped = (plain * advantages < 0) & (advantages.abs() > _ZERO)
     flips = is_flipped.float().where(plain.abs() > _ZERO, torch.nan)
     return {SIGN_FLIPS: flips, ADVANTAGE_CHANGE: (advantages - plain).abs()}
-
-
-def plain_advantages(groups: Groups) -> Tensor:
-    return grpo_advantages(groups.rewards, groups.scale_rewards)
 
 
 def answer_spread(groups: Groups, advantages: Tensor) -> Tensor:

@@ -20,21 +20,20 @@ from ..._utils.errors import InputError
 from ..._utils.names import numbered
 from ..._utils.patching import replaced
 from ...answers.identity import AnswerReader
-from ...methods import Groups
-from ...methods.engine.pipeline import scored_groups, shape
-from ...methods.engine.stack import MethodStack, Shaped
-from ...rewards.grouped import score_whole_groups
-from ...rewards.inputs import EXACT_TEXT
-from ...rewards.wrapping import with_checked_scores
+from ...methods.engine.pipeline import shape
+from ...methods.engine.stack import MethodStack
+from ...rewards.calling import RewardCalls, log_unscored_groups
+from ...rewards.entries import RewardEntry
+from ...rollouts.gather import gather_groups
+from ...rollouts.groups import Groups, Shaped
+from ...rollouts.record import Rollouts, Sampled
 from ...rollouts.scoring import Scoring
+from ...rollouts.tokens import TokenRollout
 from ..checks.source_watch import SourceWatch
 from ..configs import shaping_setting
 from ..contract import ASYNC_LOOP_ATTRIBUTES, require_attributes
-from ..logs.rollout_logging import LogEntry, RolloutLogger
-from ..rollouts import GenerationBatch, Round, Sampled, TokenRollout
+from ..logs.rollout_logging import RolloutLogger
 from ..signals.vllm_entropy import listed_entropy
-
-_GROUPS_A_WRITE = 64
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,13 +41,16 @@ class LoopPlan:
     """What the trainer sends to the rollout process.
 
     Attributes:
-        scoring: Without an environment's reward, which has weight 1.
+        rewards, scoring: Without the rewards that TRL adds, such as an environment's, which have weight 1.
+        groups_a_step: How many groups an optimiser step takes. The log is written once in that many.
         total_steps: If `counts_prompts`, this and the step count prompts, since TRL does not know the run's steps.
     """
 
     stack: MethodStack
+    rewards: list[RewardEntry]
     read_answer: AnswerReader
     scoring: Scoring
+    groups_a_step: int
     first_step: int = 0
     resumed_from: Path | None = None
     total_steps: int
@@ -69,14 +71,21 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         require_attributes(self, ASYNC_LOOP_ATTRIBUTES)
         self._plan: LoopPlan = pickle.loads(pickled_plan)
         self.reward_func_names: list[str] = numbered(self.reward_func_names)
-        self.reward_funcs: list[Any] = list(map(with_checked_scores, self.reward_funcs, self.reward_func_names))
-        weights = dict.fromkeys(self.reward_func_names, 1.0) | dict(self._plan.scoring.weights)
-        self._scoring = replace(self._plan.scoring, weights=weights)
-        self._watch_sources = SourceWatch(self._plan.stack, self.reward_funcs, logging.getLogger(__name__).warning)
+        given = zip(self._plan.rewards, self.reward_funcs, strict=True)
+        self._rewards = [replace(reward, function=function) for reward, function in given]
+        # TRL's last reward is the one that a subclass's `generate_one` gives. With no such subclass it is empty.
+        has_last_reward = type(self).generate_one is not AsyncRolloutLoop.generate_one
+        names = self.reward_func_names if has_last_reward else self.reward_func_names[:-1]
+        self._scoring = replace(
+            self._plan.scoring, weights=dict.fromkeys(names, 1.0) | dict(self._plan.scoring.weights)
+        )
+        added = [RewardEntry(None, name) for name in names[len(self._rewards) :]]
+        self._watch_sources = SourceWatch(self._plan.stack, self._rewards + added, logging.getLogger(__name__).warning)
         self._embedder = self._plan.stack.load_embedder(torch.device("cpu"))
-        self._first_version, self._first_prompt = self.model_version, kwargs.get("dataset_start_index", 0)
-        self._logger = RolloutLogger(self.config, self._plan.stack, self._plan.read_answer, self._plan.stack.top_k)
-        self._logger.resumed_from, self._unwritten = self._plan.resumed_from, list[LogEntry]()
+        self._first_version = self.model_version
+        self._first_prompt = kwargs.get("dataset_start_index", 0)
+        self._logger = RolloutLogger(self.config, self._plan.stack, self._plan.stack.top_k)
+        self._logger.resumed_from = self._plan.resumed_from
         self._logger.start(self._first_prompt if self._plan.counts_prompts else self._plan.first_step)
         self._trl_logprobs: int = self.num_sampler_logprobs
         self.num_sampler_logprobs: int = max(self._trl_logprobs, self._plan.stack.top_k or 0)
@@ -90,14 +99,12 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
     async def _score_group(self, group: Any) -> list[Any]:
         """TRL's samples for the group, if any rollout has an advantage, and whether or not the rewards differ."""
         batch = self._batch_of(group)
-        rewards_by_name = dict(zip(self.reward_func_names, self.reward_funcs, strict=False))
-        whole = (rewards_by_name, group.prompts, batch.exact, batch.rows, len(batch.rows))
-        batch.metrics = await asyncio.to_thread(score_whole_groups, *whole)
-        per_function = await super()._calculate_rewards(
-            replace(group, reward_kwargs={**group.reward_kwargs, EXACT_TEXT: batch.exact})
-        )
+        # Safe to swap, since TRL scores one group at a time.
+        with replaced(self, reward_funcs=list(map(RewardCalls(batch).for_trl, self._rewards))):
+            per_function = await super()._calculate_rewards(group)
+        batch.scores = torch.from_numpy(per_function[: len(self._scoring.weights)].T).float()
         # In a thread, so that generation does not wait.
-        groups, shaped = await asyncio.to_thread(self._shape, group, batch, per_function)
+        groups, shaped = await asyncio.to_thread(self._shape, group, batch)
         rewards, advantages = (values[0].double().numpy() for values in (groups.rewards, shaped.advantages))
         self._drop_extra_logprobs(group)
         kept: list[Any] = [
@@ -131,72 +138,61 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             sample.metrics.clear()
         return samples
 
-    def _batch_of(self, group: Any) -> GenerationBatch:
-        row, step = {name: values[0] for name, values in group.reward_kwargs.items()}, self._step_of(group)
+    def _batch_of(self, group: Any) -> Rollouts:
+        step = self._step_of(group)
         column = shaping_setting(self.config, "source_column")
-        for_log = {
-            signal for signal, is_logged in {"turns": self._is_logged(step), "lengths": column}.items() if is_logged
-        }
-        batch = GenerationBatch(self._plan.stack.needs_at(step, self._plan.total_steps) | for_log, source_column=column)
-        batch.rows = [row | {"prompt": prompt} for prompt in group.prompts]
-        batch.rollouts = list(map(_as_rollout, group.completions_sequences, group.completions_ids))
-        batch.read_rows(batch.rows, group.completions, self.tokenizer, self.eos_token_ids)
+        needs = set(self._plan.stack.needs_at(step, self._plan.total_steps))
+        if self._logger.is_due(step):
+            needs.add("turns")
+        if column:
+            needs.add("lengths")  # for each source's metrics
+        row = {name: values[0] for name, values in group.reward_kwargs.items()}
+        batch = Rollouts(
+            group_size=len(group.prompts),
+            needs=frozenset(needs),
+            rows=[row | {"prompt": prompt} for prompt in group.prompts],
+            source_column=column,
+            tokens=list(map(_as_rollout, group.completions_sequences, group.completions_ids)),
+        )
+        length_limit = self.config.max_completion_length or math.inf
+        batch.decode(batch.rows, group.completions, self.tokenizer, self.eos_token_ids, length_limit)
         return batch
 
-    def _shape(self, group: Any, batch: GenerationBatch, per_function: Any) -> tuple[Groups, Shaped]:
-        stack, sequences = self._plan.stack, group.completions_sequences
-        logprobs = [_generated(rollout, "old_log_probs") for rollout in sequences]
-        batch.loss_lengths, batch.logprobs = list(map(len, logprobs)), [fmean(values or [0]) for values in logprobs]
-        local = batch.local_rollouts(
-            embed=lambda rows: self._embedder([batch.texts[row] for row in rows]) if rows and self._embedder else [],
-            uncertainty=list(map(self._uncertainty, sequences)) if stack.top_k else None,
-            logprobs=batch.logprobs,
-        )
-        groups, batch.wanted = scored_groups(
-            stack,
+    def _shape(self, group: Any, batch: Rollouts) -> tuple[Groups, Shaped]:
+        stack = self._plan.stack
+        logprobs = [_generated(sequences, "old_log_probs") for sequences in group.completions_sequences]
+        batch.loss_lengths = list(map(len, logprobs))
+        batch.logprobs = [fmean(values or [0]) for values in logprobs]
+        if "uncertainty" in batch.needs:
+            batch.uncertainty = list(map(self._uncertainty, group.completions_sequences))
+        groups = gather_groups(
+            batch,
             self._scoring,
-            torch.from_numpy(per_function.T).float(),
-            local,
-            group_size=len(sequences),
-            needs=batch.needs,
             read_answer=self._plan.read_answer,
+            groups_to_shape=stack.groups_to_shape,
+            embed=lambda rows: self._embedder([batch.texts[row] for row in rows]) if rows and self._embedder else [],
             step=self._step_of(group),
             total_steps=self._plan.total_steps,
         )
-        groups.metrics.update(batch.metrics)
+        log_unscored_groups(self._rewards, groups)
         self._watch_sources(groups)
         unshaped = None
-        if not stack.methods:
+        if not stack.entries:
             trl_advantages = super().compute_advantages(replace(group, rewards=groups.rewards[0].double().numpy()))
             unshaped = torch.as_tensor(trl_advantages)[None]
         shaped = shape(stack, groups, unshaped=unshaped)
-        if self._is_logged(groups.step):
-            self._log(
-                self._logger.entry(Sampled.of(Round(batch, {}, groups)), shaped, self._scoring, bool(stack.methods))
-            )
+        if self._logger.is_due(groups.step):
+            self._logger.add(Sampled.of(batch), shaped, self._scoring, is_replayable=bool(stack.entries), is_async=True)
+        # A file for each group would be slow to read, and a kill loses what is not written yet.
+        if len(self._logger.unwritten) >= self._plan.groups_a_step or not self._logger.is_due(groups.step):
+            self._logger.flush()
         return groups, shaped
-
-    def _is_logged(self, step: int) -> bool:
-        every = shaping_setting(self.config, "log_rollouts_steps")
-        return bool(shaping_setting(self.config, "log_rollouts") and step % every == 0)
-
-    def _log(self, entry: LogEntry | None) -> None:
-        """Groups are written many at a time, since a file for each would be slow to read."""
-        assert entry is not None
-        self._unwritten.append(entry._replace(notes=entry.notes | {"shaped_one_at_a_time": True}))
-        if len(self._unwritten) >= _GROUPS_A_WRITE:
-            self._write_log()
-
-    def _write_log(self) -> None:
-        entries, self._unwritten = self._unwritten, []
-        for step in {entry.step for entry in entries}:
-            self._logger.write_entries([entry for entry in entries if entry.step == step])
 
     def _run(self) -> None:
         try:
             super()._run()
         finally:
-            self._write_log()
+            self._logger.flush()
 
     def _step_of(self, group: Any) -> int:
         """The optimiser steps behind the weights that began the group."""

@@ -8,25 +8,21 @@ from typing import Any, ClassVar
 import cloudpickle
 
 from ..._utils.errors import InputError, errors_without_secrets
-from ..._utils.names import as_list, numbered
-from ...answers.identity import AnswerExtractor, answer_reader
+from ..._utils.names import numbered
+from ...answers.identity import AnswerExtractor
 from ...embeddings import POLICY
 from ...methods import LiveTokens, Setup, ShapingMethod
-from ...methods.engine.hooks import name_of, overrides
-from ...methods.engine.stack import MethodStack
-from ...methods.registry import MethodEntry, configured_method, describe
-from ...rewards.attributes import answer_kind
-from ...rewards.from_config import reward_functions
-from ...rewards.wrapping import reward_name
-from ...rollouts.scoring import no_reward
-from ...runs.checkpoints import checkpoint_to_resume
+from ...methods.engine.entries import names_of
+from ...methods.registry import MethodChoice
+from ...rewards.entries import reward_name
 from ...runs.resumable import ResumableTrainer
 from ..async_config import AsyncShapedGRPOConfig
 from ..checkpoints.resuming import ResumePoint
 from ..checks.pairing import require_own_config
-from ..checks.settings import check_methods, check_sources, checked_scoring
-from ..configs import shaping_setting
+from ..checks.scoring import checked_scoring
+from ..checks.settings import check_methods, check_sources
 from ..contract import ASYNC_ATTRIBUTES, ASYNC_WORKER_ATTRIBUTES, async_trl, require_attributes
+from ..plan import ShapingPlan, plan_shaping
 from .loop import LoopPlan, ShapedRolloutLoop
 
 AsyncGRPOTrainer: Any = async_trl().AsyncGRPOTrainer
@@ -57,7 +53,7 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         reward_funcs: Any = None,
         args: Any = None,
         *trl_args: Any,
-        methods: Sequence[MethodEntry] | None = None,
+        methods: Sequence[MethodChoice] | None = None,
         answer_extractor: str | AnswerExtractor | None = None,
         **trl_kwargs: Any,
     ) -> None:
@@ -65,72 +61,75 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
             raise InputError("loop_cls must be a subclass of AsyncShapedGRPOTrainer.loop_cls, or no method would run.")
         args = args or AsyncShapedGRPOConfig()
         require_own_config(self, args)
-        named = [configured_method(entry, args) for entry in as_list(methods or [])]
-        stack = MethodStack(named)
-        functions = as_list(reward_functions(reward_funcs) or []) or [no_reward] * stack.needs_no_reward
-        names = numbered(map(reward_name, functions))
-        given_weights = getattr(args, "reward_weights", None) or [1.0] * len(names)
-        if len(given_weights) != len(names):
-            raise InputError(f"There are {len(names)} reward_funcs but {len(given_weights)} reward_weights.")
-        weights = dict(zip(names, map(float, given_weights), strict=True))
-        _refuse_what_cannot_run(args, named, stack)
-        setup = Setup(group_size=args.num_generations, scale_rewards="group", methods=tuple(named))
-        check_methods(args, setup, functions)
-        scoring = checked_scoring(args, stack, dict(zip(names, functions, strict=True)), weights)
-        extractor = answer_extractor or shaping_setting(args, "answer_extractor")
-        read_answer = answer_reader(answer_kind(functions) if extractor == "auto" else extractor)
+        plan = plan_shaping(args, methods, reward_funcs, answer_extractor)
+        names = numbered(map(reward_name, plan.functions))
+        weights = getattr(args, "reward_weights", None) or [1.0] * len(names)
+        if len(weights) != len(names):
+            raise InputError(f"There are {len(names)} reward_funcs but {len(weights)} reward_weights.")
+        rewards = plan.rewards_in(plan.functions, names, list(map(float, weights)))
+        _refuse_what_cannot_run(args, plan)
+        all_methods = tuple(entry.method for entry in plan.methods)
+        check_methods(args, Setup(group_size=args.num_generations, scale_rewards="group", methods=all_methods), plan)
+        scoring = checked_scoring(args, plan.stack, rewards)
 
         with errors_without_secrets(args.vllm_server_base_url):
-            super().__init__(model, functions, args, *trl_args, **trl_kwargs)
+            super().__init__(model, plan.functions, args, *trl_args, **trl_kwargs)
 
         require_attributes(self, ASYNC_ATTRIBUTES)
-        check_sources(self.args, named, functions, self.train_dataset)
+        check_sources(self.args, plan.methods, plan.rewards, self.train_dataset)
+        rollouts_a_step = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
         self._plan = LoopPlan(
-            stack=stack,
-            read_answer=read_answer,
+            stack=plan.stack,
+            # TRL sends the functions to the rollout process itself.
+            rewards=[replace(reward, function=None) for reward in rewards],
+            read_answer=plan.read_answer,
             scoring=scoring,
+            groups_a_step=max(rollouts_a_step // args.num_generations, 1),
             total_steps=self._epoch_stop_groups or self.args.max_steps,
             counts_prompts=self._epoch_stop_groups is not None,
         )
-        self._record.details = {"methods": list(map(describe, self.methods)), "reward_weights": weights}
+        self._record.details = plan.details(rewards)
 
     @property
     def methods(self) -> tuple[ShapingMethod, ...]:
-        return tuple(self._plan.stack.methods)
+        return self._plan.stack.methods
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = checkpoint_to_resume(resume_from_checkpoint, Path(self.args.output_dir))
-        if self.rollout_worker is not None:
-            require_attributes(self.rollout_worker, ASYNC_WORKER_ATTRIBUTES)
-            first_step = ResumePoint.read(checkpoint).steps_done if checkpoint else 0
-            plan = replace(self._plan, first_step=first_step, resumed_from=checkpoint)
-            # cloudpickle, so that a method from a notebook or a script reaches the other process.
-            self.rollout_worker._loop_kwargs["pickled_plan"] = cloudpickle.dumps(plan)
         with errors_without_secrets(self.args.vllm_server_base_url):
-            return super().train(checkpoint and str(checkpoint), *args, **kwargs)
+            return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _start_from(self, checkpoint: Path | None) -> None:
+        if self.rollout_worker is None:
+            return
+        require_attributes(self.rollout_worker, ASYNC_WORKER_ATTRIBUTES)
+        first_step = ResumePoint.read(checkpoint).steps_done if checkpoint else 0
+        plan = replace(self._plan, first_step=first_step, resumed_from=checkpoint)
+        # cloudpickle, so that a method from a notebook or a script reaches the other process.
+        self.rollout_worker._loop_kwargs["pickled_plan"] = cloudpickle.dumps(plan)
 
 
-def _refuse_what_cannot_run(args: Any, methods: Sequence[ShapingMethod], stack: MethodStack) -> None:
-    presets = [name_of(method) for method in methods if overrides(method, "trl_settings")]
-    is_truncated = args.top_k > 0 or args.top_p < 1 or args.min_p
-    faults = {
-        f"{' and '.join(presets)} adjusts settings of the synchronous trainer": presets,
-        f"{name_of(stack.token_method)} gives each token an advantage, and its loss takes one a rollout": (
-            stack.token_method
-        ),
-        f"{' and '.join(map(name_of, stack.turn_methods))} gives each turn an advantage, and its loss takes one a "
-        "rollout": stack.turn_methods,
-        f"the state of {' and '.join(stack.stateful)} runs ahead of training, so a checkpoint cannot hold it. Set "
-        'save_strategy to "no"': stack.stateful and args.save_strategy != "no",
-        "LiveTokens needs a whole batch. Leave it out, since groups with no advantage never reach the loss": any(
-            isinstance(method, LiveTokens) for method in methods
-        ),
-        "the rollout process has no policy to embed with. Name a sentence-transformers model": (
-            stack.embedding_model == POLICY
-        ),
-        "vLLM's logprobs come after top_k, top_p and min_p, and no longer give the token entropy": (
-            stack.top_k and is_truncated
-        ),
-    }
-    for fault in (fault for fault, applies in faults.items() if applies):
-        raise InputError(f"The async trainer cannot run this, because {fault}.")
+def _refuse_what_cannot_run(args: Any, plan: ShapingPlan) -> None:
+    if reason := _obstacle(args, plan):
+        raise InputError(f"The async trainer cannot run this, because {reason}.")
+
+
+def _obstacle(args: Any, plan: ShapingPlan) -> str | None:
+    stack = plan.stack
+    if presets := [entry for entry in plan.methods if entry.overrides("trl_settings")]:
+        return f"{names_of(presets)} adjusts settings of the synchronous trainer"
+    if stack.token_method:
+        return f"{stack.token_method.name} gives each token an advantage, and its loss takes one a rollout"
+    if stack.turn_methods:
+        return f"{names_of(stack.turn_methods)} gives each turn an advantage, and its loss takes one a rollout"
+    if stack.stateful and args.save_strategy != "no":
+        return (
+            f"the state of {' and '.join(stack.stateful)} runs ahead of training, so a checkpoint cannot hold it. Set "
+            'save_strategy to "no"'
+        )
+    if any(isinstance(method, LiveTokens) for method in stack.methods):
+        return "LiveTokens needs a whole batch. Leave it out, since groups with no advantage never reach the loss"
+    if stack.embedding_model == POLICY:
+        return "the rollout process has no policy to embed with. Name a sentence-transformers model"
+    if stack.top_k and (args.top_k > 0 or args.top_p < 1 or args.min_p):
+        return "vLLM's logprobs come after top_k, top_p and min_p, and no longer give the token entropy"
+    return None

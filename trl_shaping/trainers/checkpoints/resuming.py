@@ -12,7 +12,7 @@ from ..._utils.errors import InputError
 from ..._utils.files import write_whole_text
 from ..._utils.tagged_json import from_tagged, to_tagged
 from ...methods.engine.stack import MethodStack
-from ...runs.checkpoints import STATE_FILE
+from ...runs.folder import STATE_FILE
 from ...runs.versions import require_readable
 
 FORMAT_VERSION = 1

@@ -14,8 +14,8 @@ from ..._utils.ranks import from_first_rank, gather, rank, world_size
 from ...functional import has_signal
 from ...methods.engine.stack import MethodStack
 from ...rollouts.groups import Groups, chosen_groups
+from ...rollouts.record import Rollouts, Sampled, groups_of
 from ..loss_inputs import PROMPT_WIDTH, filler, prompt_widths, recount_tokens
-from ..rollouts import Round, Sampled
 from .prompt_feed import PromptFeed, Rows
 
 
@@ -34,23 +34,25 @@ class Refill:
     pad_token_id: int
     warn: Callable[[str], None]
 
-    def fill(self, sample: Callable[[Rows], Round]) -> Sampled:
+    def fill(self, sample: Callable[[Rows], Rollouts]) -> Sampled:
         """Samples whole batches until there are enough live groups. The first batch's stay in their places."""
-        rounds: list[Round] = []
+        rounds: list[Rollouts] = []
+        gathered: list[Groups] = []
         live: list[bool] = []
-        while not rounds or (sum(live) < len(rounds[0].groups.rewards) and len(rounds) < self.max_rounds):
+        while not rounds or (sum(live) < len(gathered[0].rewards) and len(rounds) < self.max_rounds):
             rounds.append(sample(self.feed.draw()))
             if "num_images" in rounds[-1].output:
                 raise InputError("dynamic_sampling works on text only, but the batch has images.")
-            live += from_first_rank(self._live_groups(rounds[-1].groups).tolist())
+            gathered.append(groups_of(rounds[-1]))
+            live += from_first_rank(self._live_groups(gathered[-1]).tolist())
 
-        count, size = rounds[0].groups.rewards.shape
+        count, size = gathered[0].rewards.shape
         spare = (number for number in range(count, len(live)) if live[number])
         trained = [number if live[number] else next(spare, number) for number in range(count)]
-        groups = chosen_groups([drawn.groups for drawn in rounds], trained)
+        groups = chosen_groups(gathered, trained)
         # Means over every round, dropped groups included.
-        for name in dict.fromkeys(name for drawn in rounds for name in drawn.groups.metrics):
-            groups.log(name, mean(drawn.groups.metrics[name] for drawn in rounds if name in drawn.groups.metrics))
+        for name in dict.fromkeys(name for drawn in gathered for name in drawn.metrics):
+            groups.log(name, mean(drawn.metrics[name] for drawn in gathered if name in drawn.metrics))
         groups.log("dynamic_sampling/rounds", len(rounds))
         groups.log("dynamic_sampling/dropped", 1 - mean(live))
         groups.log("dynamic_sampling/live_groups", mean(live[number] for number in trained))

@@ -10,8 +10,8 @@ from ..._utils.ranks import gather
 from ...functional import has_signal
 from ...methods import Groups, Tokens
 from ...methods.engine.metrics import changes_from_plain
-from ...methods.engine.stack import Shaped
-from ..rollouts import Sampled
+from ...rollouts.groups import Shaped
+from ...rollouts.record import Sampled
 
 Metrics = MutableMapping[str, list[float]]
 

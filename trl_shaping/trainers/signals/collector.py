@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from itertools import compress
 from statistics import fmean
 from typing import Any
@@ -13,8 +12,8 @@ import torch
 
 from ..._utils.ranks import gather
 from ...embeddings import Embedder
-from ...rollouts.gather import LocalRollouts
-from ..rollouts import GenerationBatch, TokenRollout, without_padding
+from ...rollouts.record import Rollouts
+from ...rollouts.tokens import TokenRollout, without_padding
 from .policy_pass import PolicyPass
 from .recorders import EntropyRecorder, FullEntropyRecorder, LogprobRecorder, StateRecorder
 from .vllm_entropy import VLLMEntropy
@@ -54,7 +53,7 @@ class SignalCollector:
     vllm_entropy: VLLMEntropy | None
     warn: Callable[[str], None]
 
-    def during(self, generate: Callable[[], Any], batch: GenerationBatch, generation: Generation) -> Any:
+    def during(self, generate: Callable[[], Any], batch: Rollouts, generation: Generation) -> Any:
         """Returns the result of TRL's `generate`, and fills in the batch's rollouts and the signals that were seen."""
         entropy: EntropyRecorder | VLLMEntropy | None = None
         states, can_see = None, not self._obstacle(generation)
@@ -76,7 +75,7 @@ class SignalCollector:
         prompt_ids, completion_ids, tool_masks = result[:3]
         rows = zip(prompt_ids, completion_ids, tool_masks or [None] * len(prompt_ids), strict=True)
         rollouts = [without_padding(TokenRollout.of(*r), self.tokenizer, generation.generation_kwargs) for r in rows]
-        batch.rollouts = rollouts
+        batch.tokens = rollouts
         batch.uncertainty = entropy.uncertainty(rollouts) if entropy else None
         batch.embeddings = states.embeddings(rollouts) if states else None
         if wants_logprobs:
@@ -87,34 +86,32 @@ class SignalCollector:
             batch.entropies = (means := _mean_logprobs(rollouts, result[4])) and [-mean for mean in means]
         return result
 
-    def completed(self, batch: GenerationBatch, generation: Generation, policy: PolicyPass) -> LocalRollouts:
-        """This rank's rollouts, with `policy` making up for what generation did not give. Every rank must call this."""
-        return batch.local_rollouts(
-            embed=partial(self._embed, batch, policy),
-            logprobs=self._logprobs(batch, generation, policy) if "logprobs" in batch.needs else None,
-            uncertainty=self._uncertainty(batch, generation, policy),
-        )
+    def complete(self, batch: Rollouts, generation: Generation, policy: PolicyPass) -> None:
+        """`policy` makes up for the signals that generation did not give. Every rank must call this."""
+        if "logprobs" in batch.needs:
+            batch.logprobs = self._logprobs(batch, generation, policy)
+        batch.uncertainty = self._uncertainty(batch, generation, policy)
 
-    def _uncertainty(self, batch: GenerationBatch, generation: Generation, policy: PolicyPass) -> list[float] | None:
+    def _uncertainty(self, batch: Rollouts, generation: Generation, policy: PolicyPass) -> list[float] | None:
         if "uncertainty" not in batch.needs or self.top_k is None:
             return None
-        missing = batch.rollouts if batch.uncertainty is None else []
+        missing = batch.tokens if batch.uncertainty is None else []
         if missing:
             reason = self._obstacle(generation) or "generation did not give it for each token"
             self.warn(f"Token entropy takes one more pass, because {reason}.")
         computed = policy.uncertainty(missing, self.top_k, generation.temperature)  # another rank may need the pass
         return batch.uncertainty or computed
 
-    def _logprobs(self, batch: GenerationBatch, generation: Generation, policy: PolicyPass) -> list[float]:
+    def _logprobs(self, batch: Rollouts, generation: Generation, policy: PolicyPass) -> list[float]:
         if any(gather([batch.logprobs is None])):  # a sharded model's pass takes all ranks
             self.warn(f"Log-probs take one more pass, because {generation.obstacle or 'generation did not give them'}.")
-            return policy.logprobs(batch.rollouts)
+            return policy.logprobs(batch.tokens)
         return batch.logprobs or []
 
-    def _embed(self, batch: GenerationBatch, policy: PolicyPass, rows: list[int]) -> Any:
+    def embed(self, batch: Rollouts, policy: PolicyPass, rows: list[int]) -> Any:
         if self.embedder is not None:
             return self.embedder([batch.texts[row] for row in rows]) if rows else []
-        missing = [batch.rollouts[row] for row in rows] if batch.embeddings is None else []
+        missing = [batch.tokens[row] for row in rows] if batch.embeddings is None else []
         if missing:
             self.warn("The policy's embeddings take a pass of their own with this kind of generation.")
         computed = policy.embeddings(missing)  # another rank may need the pass

@@ -15,7 +15,7 @@ from ..._utils.errors import InputError
 from ..._utils.patching import replaced
 from ..._utils.ranks import gather
 from ...functional import top_k_entropy
-from ..rollouts import TokenRollout
+from ...rollouts.tokens import TokenRollout
 
 _TOKENS_PER_PROJECTION = 256  # only this many rows of vocabulary-wide logits exist at a time
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...functional import top_k_entropy
-from ..rollouts import TokenRollout
+from ...rollouts.tokens import TokenRollout
 
 
 class _Recorder:

@@ -14,8 +14,8 @@ from trl.generation import vllm_generation
 from ..._utils.patching import replaced
 from ..._utils.ranks import gather, rank
 from ...functional import top_k_entropy
+from ...rollouts.tokens import TokenRollout
 from ..contract import VLLM_ATTRIBUTES, require_attributes
-from ..rollouts import TokenRollout
 
 _COLOCATED = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20}  # TRL's mode and vLLM's default
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this, or samples greedily

@@ -11,7 +11,7 @@ from trl.trainer.utils import pad
 
 from ..._utils.devices import without_cudnn_attention
 from ..._utils.ranks import gather
-from ..rollouts import TokenRollout
+from ...rollouts.tokens import TokenRollout
 from .flat_row import FlatRow, PaddedBatch, is_worth_packing
 from .routing import attending_along
 

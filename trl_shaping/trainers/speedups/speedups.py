@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..._utils.ranks import gather
+from ...rollouts.record import Rollouts
 from ..configs import shaping_setting
 from ..logs.batch_metrics import Metrics
 from ..loss_inputs import PROMPT_WIDTH, LossInputs
-from ..rollouts import GenerationBatch
 from .conditions import LossSetup, against_all, against_packing, against_skipping, kernel_of
 from .flat_row import PaddedBatch
 from .loss_metrics import ROLLOUT_ENTROPY, StepMetrics
@@ -72,7 +72,11 @@ class Speedups:
         """The route of attention, or None while batches are not packed."""
         return self._packing.route if self._packs(self._setup()) else None
 
-    def around_generation(self, generate: Callable[[], Any], batch: GenerationBatch, is_plain: bool) -> Any:
+    def forget_step(self) -> None:
+        """For a run that starts again after it was interrupted within a step."""
+        self._step = None
+
+    def around_generation(self, generate: Callable[[], Any], batch: Rollouts, is_plain: bool) -> Any:
         """The result of `generate`, which fills in `batch`. `is_plain` says that it is transformers' `generate`."""
         if not self._is_asked_for:
             return generate()
@@ -83,10 +87,10 @@ class Speedups:
             result = generate()
         kernel = kernel_of(self._causal_lm)
         if kernel != self._packing.checked_kernel and any(gather([self._may_pack(setup)])):
-            self._packing.check(self._trl_forward, self._models(), kernel, batch.rollouts)
+            self._packing.check(self._trl_forward, self._models(), kernel, batch.tokens)
         return result
 
-    def annotate(self, output: dict[str, Any], batch: GenerationBatch) -> None:
+    def annotate(self, output: dict[str, Any], batch: Rollouts) -> None:
         """Adds each rollout's entropy to TRL's batch, for the metrics of a step that skips it."""
         if self._models()[0].training and shaping_setting(self._args, "skip_zero_advantage"):
             output[ROLLOUT_ENTROPY] = output["advantages"].new_tensor(batch.entropies or [math.nan] * len(batch.rows))

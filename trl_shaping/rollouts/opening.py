@@ -10,9 +10,9 @@ import pandas as pd
 
 from .._utils.errors import InputError
 from ..answers.identity import AnswerExtractor, answer_reader
-from ..rollouts.log import FOLDER, batch_files
-from .grouped_file import logged_files, read_grouped_files
-from .runs import PathLike, Run
+from .importers.layouts import logged_files
+from .log import FOLDER, batch_files
+from .run import PathLike, Run
 
 Runs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Run]
 HOW_TO_LOG = "Train with log_rollouts set to true, or in stock TRL with log_completions"
@@ -47,6 +47,8 @@ def open_run(
     path = Path(source).expanduser()
     files = _log_files(path)
     if not files and logged_files(path):
+        from .importers.converting import read_grouped_files  # which imports `datasets`, and that takes a while
+
         run = read_grouped_files(path, columns or {}, answer_reader(answer_extractor), decimal)
     elif columns or decimal or answer_extractor != "auto":
         raise InputError(
@@ -60,8 +62,8 @@ def open_run(
             raise InputError(
                 f"'{source}' has no rollout log. {HOW_TO_LOG if path.is_dir() else 'There is no such folder'}."
             )
-    rule = {"reward": correctness_reward, "threshold": correct_threshold}
-    run.correctness = {key: value for key, value in rule.items() if value is not None}
+    run.correctness_reward = correctness_reward
+    run.correct_threshold = correct_threshold
     return run
 
 

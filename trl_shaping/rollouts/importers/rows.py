@@ -1,36 +1,24 @@
-"""Rollouts from another trainer's log, or from any file of grouped completions and rewards."""
+"""From the rows of one file to groups of rollouts, whatever the names and the shapes of its columns."""
 
-import logging
 import math
-import shutil
-import tempfile
 import warnings
-import weakref
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from tqdm.auto import tqdm
+from ..._utils.errors import InputError, printable
+from ..._utils.names import as_list
+from ...answers.transcript import prompt_as_text
+from ...tasks.cells import COMMA_DECIMAL, with_decimal_point
+from ...tasks.responses_api import REQUEST_COLUMN, request_as_chat
+from ...tasks.sources import read_file
+from ...tasks.table import Table
+from ...tasks.texts import COMPLETION_COLUMNS, is_chat, text_column, texts_in
+from ..log import REWARD_PREFIX
 
-from .._utils.errors import InputError, printable, require_known
-from .._utils.names import as_list
-from ..answers.golds import gold_as_text
-from ..answers.identity import AnswerReader, MathAnswer, answer_as_text
-from ..answers.transcript import prompt_as_text
-from ..rollouts.log import REWARD_PREFIX, batch_files, text_array, write_batch
-from ..tasks.cells import COMMA_DECIMAL, with_decimal_point
-from ..tasks.responses_api import REQUEST_COLUMN, request_as_chat
-from ..tasks.sources import read_file
-from ..tasks.table import Table
-from ..tasks.texts import COMPLETION_COLUMNS, is_chat, text_column, texts_in
-from .runs import Run
-
-logger = logging.getLogger(__name__)
-
-_USUAL_NAMES = {
+USUAL_NAMES = {
     "completion": (*COMPLETION_COLUMNS, "output"),
     "reward": ("reward", "rewards", "score", "scores"),
     "prompt": ("prompt", "question", "problem", "query", "input", "messages", REQUEST_COLUMN),
@@ -45,56 +33,7 @@ _USUAL_NAMES = {
 _NUMBERS = ("uncertainty", "logprob", "length", "step", "logged_advantage")
 
 
-def logged_files(path: Path) -> list[Path]:
-    """A file as it is. Of a folder, TRL's `completions`, ms-swift's `completions.jsonl` or verl's `<step>.jsonl`."""
-    if not path.is_dir():
-        return [path] if path.is_file() else []
-    patterns = ("completions/completions_*.parquet", "completions_*.parquet", "completions.jsonl", "[0-9]*.jsonl")
-    found = next(filter(None, (list(path.glob(pattern)) for pattern in patterns)), [])
-    return sorted(found, key=lambda file: (len(file.name), file.name))
-
-
-def read_grouped_files(path: Path, columns: Mapping[str, Any], read_answer: AnswerReader, decimal: str | None) -> Run:
-    """Turns the files, one at a time, into a rollout log in a temporary folder that lasts as long as the result."""
-    for role in columns:
-        require_known("column role", role, _USUAL_NAMES)
-    require_known("decimal mark", decimal or ".", (".", ","))
-    folder, sizes, lone, agrees = Path(tempfile.mkdtemp()), Counter[int](), "", True
-    try:
-        for file in tqdm(logged_files(path), f"Reading {path.name}", unit="file", delay=1):
-            groups, weights = _groups(file, columns, decimal)
-            agrees = agrees and _advantages_agree(groups)
-            lone = lone or next((group[0]["prompt"] for group in groups if len(group) == 1), "")
-            _write_batches(folder, groups, weights, sizes.total(), read_answer)
-            sizes.update(map(len, groups))
-        if max(sizes, default=1) == 1:
-            raise InputError(
-                f"Every group of '{path}' has one rollout. Give lists of completions, or a 'group' column."
-            )
-    except BaseException:
-        shutil.rmtree(folder)
-        raise
-    if not agrees:
-        logger.warning(
-            "The advantages in '%s' are not GRPO's for the rewards that were read. Unless the run shaped them, "
-            "give its reward columns with their weights, as in '{reward: {accuracy: 1, format: 0.5}}'.",
-            path,
-        )
-    if sizes[1]:
-        logger.warning("%d group(s) of '%s' have one rollout, such as that of %.60r.", sizes[1], path, lone)
-    files = batch_files(folder)
-    run = Run(path, files.values(), _output_dir(logged_files(path)[0]), {"total_steps": max(files)[0] + 1})
-    weakref.finalize(run, shutil.rmtree, folder, ignore_errors=True)
-    return run
-
-
-def _output_dir(file: Path) -> Path | None:
-    """Of the TRL or ms-swift run that wrote the file."""
-    folder = file.absolute().parent
-    return (folder.parent if folder.name == "completions" else folder) if file.name.startswith("completions") else None
-
-
-def _groups(
+def read_groups(
     file: Path, columns: Mapping[str, Any], decimal: str | None
 ) -> tuple[list[list[dict[str, Any]]], dict[str, float]]:
     """The file's groups, and the weights of its rewards.
@@ -104,7 +43,7 @@ def _groups(
     given = [
         name for names in columns.values() for name in ([*names] if isinstance(names, Mapping) else as_list(names))
     ]
-    table = read_file(file, header_names=[*given, *(name for usual in _USUAL_NAMES.values() for name in usual)])
+    table = read_file(file, header_names=[*given, *(name for usual in USUAL_NAMES.values() for name in usual)])
     weights = _reward_weights(table, columns.get("reward"))
     groups = defaultdict(list)
     for key, rollout in _rollouts(table, columns, weights, decimal):
@@ -112,33 +51,10 @@ def _groups(
     return list(groups.values()), weights
 
 
-def _write_batches(
-    folder: Path,
-    groups: list[list[dict[str, Any]]],
-    weights: Mapping[str, float],
-    first: int,
-    read_answer: AnswerReader,
-) -> None:
-    """A batch for each step and size of group. The groups are numbered from `first`."""
-    by_batch: dict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
-    for number, group in enumerate(groups, start=first):
-        by_batch[group[0]["step"], len(group)] += [rollout | {"group": number} for rollout in group]
-    unused = ["logged_advantage"] * all(math.isnan(row["logged_advantage"]) for group in groups for row in group)
-    for number, ((step, size), rollouts) in enumerate(sorted(by_batch.items()), start=first):
-        values = {name: [row[name] for row in rollouts] for name in rollouts[0] if name not in unused}
-        answers = [read_answer(row["completion"], row["gold"], row["prompt"]).answer for row in rollouts]
-        values["answer"] = list(map(answer_as_text, answers))
-        values["gold"] = [None if gold is None else gold_as_text(gold) for gold in values["gold"]]
-        texts = {name: text_array(values[name]) for name in ("prompt", "completion", "gold", "answer")}
-        notes = {"group_size": size, "weights": weights, "scale_rewards": "group", "methods": None, "metrics": {}}
-        notes["answers_are_maths"] = any(isinstance(answer, MathAnswer) for answer in answers)
-        write_batch(folder, step, number, values | texts, notes)
-
-
 def _column(table: Table, role: str, given: str | None) -> str | None:
     if given is not None:
         return table.require(given)
-    return next((found[0] for name in _USUAL_NAMES[role] if (found := table.find(name))), None)
+    return next((found[0] for name in USUAL_NAMES[role] if (found := table.find(name))), None)
 
 
 def _reward_weights(table: Table, given: Any) -> dict[str, float]:
@@ -168,7 +84,7 @@ def _holds_numbers(table: Table, name: str) -> bool:
 def _rollouts(
     table: Table, columns: Mapping[str, Any], weights: Mapping[str, float], decimal: str | None
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
-    names = {role: _column(table, role, columns.get(role)) for role in _USUAL_NAMES if role != "reward"}
+    names = {role: _column(table, role, columns.get(role)) for role in USUAL_NAMES if role != "reward"}
     names["logged_advantage"] = next(iter(table.find("advantage", "advantages")), None)
     rewards = {name: list(table.column(name)) for name in weights}
     cells = {role: list(table.column(name)) if name else [None] * len(table) for role, name in names.items()}
@@ -212,19 +128,6 @@ def _rollouts(
 
 def _is_per_rollout(cell: Any, count: int) -> bool:
     return isinstance(cell, list) and len(cell) == count and not is_chat(cell)
-
-
-def _advantages_agree(groups: Iterable[list[dict[str, Any]]]) -> bool:
-    """In GRPO a group's advantages are its centred rewards times one factor, so a log can check its own rewards."""
-    for group in groups:
-        pairs = np.array([(rollout["reward"], rollout["logged_advantage"]) for rollout in group])
-        rewards, advantages = pairs[~np.isnan(pairs).any(1)].T
-        if len(rewards) > 1 and np.ptp(advantages) + np.ptp(rewards) > 1e-2:
-            centred = [values - values.mean() for values in (rewards, advantages)]
-            expected, logged = (values / max(np.abs(values).max(), 1e-9) for values in centred)
-            if not np.allclose(expected, logged, atol=1e-2):
-                return False
-    return True
 
 
 def _numbers(role: str, cell: Any, count: int, decimal: str | None) -> list[float]:

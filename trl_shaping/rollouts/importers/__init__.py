@@ -1,0 +1,1 @@
+"""Other trainers' logs and plain files, turned into a rollout log of ours."""
