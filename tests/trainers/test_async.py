@@ -18,6 +18,7 @@ from trl_shaping.cli import main
 from trl_shaping.methods import VANE, ShapingMethod
 from trl_shaping.methods.registry import build_method
 from trl_shaping.rewards import group_reward
+from trl_shaping.trainers.logs.rollout_logging import RolloutLogger
 
 if not hasattr(trl, "AsyncGRPOTrainer"):
     pytest.skip("needs TRL 1.20", allow_module_level=True)
@@ -57,9 +58,19 @@ def test_the_loop_gives_the_advantages_of_the_synchronous_trainer(build, model, 
     assert (of_level_groups > 0) == (name == "list" or build_method(METHODS[name][0]).acts_on_level_groups)
 
 
+def test_its_log_is_written_after_each_steps_worth_of_groups(build, tmp_path, monkeypatch):
+    waiting, add = [], RolloutLogger.add
+    monkeypatch.setattr(
+        RolloutLogger, "add", lambda log, *args, **more: add(log, *args, **more) or waiting.append(len(log.unwritten))
+    )
+    run_loop(build(["maxrl"], per_device_train_batch_size=8))
+    assert (len(waiting) >= 8, max(waiting)) == (True, 2)
+
+
 def test_the_analyses_read_its_log(build, tmp_path):
     scored = run_loop(build(["explore", "ears"]))
     log = read_rollouts(tmp_path)
+    assert list(log.filter(like="rewards/")) == ["rewards/accuracy_reward", "rewards/format_reward"]
     trained = {round(sample.advantage, 4) for _, samples in scored for sample in samples}
     assert trained <= {round(value, 4) for value in log["advantage"].tolist()}
     assert (len(log) >= 32, log["group"].nunique() * 4, "transcript" in log) == (True, len(log), False)

@@ -11,13 +11,13 @@ import pytest
 import torch
 from peft import LoraConfig
 from safetensors.torch import load_file
-from transformers import set_seed
+from transformers import TrainerCallback, set_seed
 
 from tests import tiny
 from tests.cli.test_cli import history
 from tests.processes import ROOT, error_of
-from trl_shaping import EARSConfig, EARSTrainer
-from trl_shaping.analysis import read_rollouts
+from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer
+from trl_shaping.analysis import read_rollouts, replay
 from trl_shaping.cli import main
 from trl_shaping.methods import VANE
 from trl_shaping.runs.checkpoints import checkpoint_to_resume
@@ -166,3 +166,42 @@ class TestCommandLine:
         main(["train", *config(**SAVING, max_steps=1)])
         cut_short(tmp_path / "out/checkpoint-1/optimizer.pt")
         assert "no whole checkpoint" in error_of(["train", *config(resume_from_checkpoint=True)], capsys)
+
+
+class CtrlC(TrainerCallback):
+    """Interrupts once, after the first micro-batch of the third step."""
+
+    substeps = 0
+
+    def on_substep_end(self, *args, **kwargs):
+        self.substeps += 1
+        if self.substeps == 3:
+            raise KeyboardInterrupt
+
+
+class TestTrainingAgainAfterCtrlC:
+    @pytest.fixture
+    def counting(self, model, tmp_path):
+        settings = SAVING | {"max_steps": 4, "gradient_accumulation_steps": 2, "log_rollouts": True}
+        methods = {"methods": ["count_bonus"], "answer_extractor": tiny.parity_answer}
+        args = ShapedGRPOConfig(**tiny.settings(tmp_path, **settings))
+        return lambda **more: ShapedGRPOTrainer(model, tiny.token_reward, args, tiny.prompts(), **methods, **more)
+
+    def interrupted(self, counting):
+        trainer = counting(callbacks=[CtrlC()])
+        with pytest.raises(KeyboardInterrupt):
+            trainer.train()
+        return trainer
+
+    def test_a_resumed_run_ends_as_an_uninterrupted_one(self, counting):
+        resumed = self.interrupted(counting)
+        resumed.train(resume_from_checkpoint=True)
+        whole = counting()
+        whole.train()
+        torch.testing.assert_close(resumed.model.state_dict(), whole.model.state_dict())
+        assert resumed.methods[0].counts == whole.methods[0].counts
+
+    def test_a_new_run_starts_with_no_old_batch_and_no_old_state(self, counting, tmp_path):
+        self.interrupted(counting).train()
+        assert list(read_rollouts(tmp_path)["step"].unique()) == [0, 1, 2, 3]
+        assert replay(tmp_path, {"own": "own"}).summary["max_change"]["own"] < 1e-5

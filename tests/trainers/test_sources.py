@@ -1,5 +1,6 @@
 """Mixed data: each source has its rewards, its methods and its curves."""
 
+import json
 from collections import Counter
 
 import pytest
@@ -160,3 +161,22 @@ def test_the_recipe_trains_with_its_judge(model, tmp_path):
     judged = read_rollouts(tmp_path / "out").query("source == 'open'")
     assert len(judged) == 4 * len(server.calls) > 0
     assert judged["rewards/judge_reward"].max() == 1
+
+
+def test_a_column_whose_type_differs_between_files_keeps_each_rows_value(config_file, tmp_path):
+    values = {"first": 1, "second": "025", "third": {"page": [2]}}
+    for name, value in values.items():
+        write_jsonl(tmp_path / f"{name}.jsonl", [{"question": f"{name} {i}", "id": value} for i in range(20)])
+    datasets = [str(tmp_path / f"{name}.jsonl") for name in values]
+    settings = {"reward_funcs": ["tests.tiny.token_reward"], "eval_strategy": "steps", "max_steps": 1}
+    trainer = train(config_file(dataset_name=None, datasets=datasets, **settings))
+    for rows in (trainer.train_dataset, trainer.eval_dataset):
+        assert {row["source"]: row["id"] for row in rows} == values
+
+
+def test_a_method_with_sources_is_stored_and_replayed_with_its_settings(mixed, tmp_path):
+    mixed([{"name": "ears", "alpha": 3, "decay": 0, "sources": ["maths"]}])
+    (stored,) = json.loads((tmp_path / "run.json").read_text())["methods"]
+    assert (stored["name"], stored["alpha"], stored["sources"]) == ("ears", 3, ["maths"])
+    changes = replay(tmp_path, {"own": "own", "default": {"name": "ears", "sources": ["maths"]}}).summary["max_change"]
+    assert changes["own"] < 1e-5 < changes["default"]

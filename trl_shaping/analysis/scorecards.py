@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pandas as pd
 from matplotlib.figure import Figure
-from scipy import stats
 
 from .._utils.errors import InputError, require_column, require_known
 from .._utils.files import written_whole
+from .._utils.intervals import t_interval
 from ..rollouts.run import PathLike
 from ..runs.versions import require_readable
 from ..tasks.troubles import SUITE
@@ -126,8 +126,8 @@ def paired_table(scores: pd.DataFrame, measure: str) -> pd.DataFrame:
     """`Scorecard.table` for one task."""
     by_seed = scores.pivot(index="seed", columns="method", values=measure)[scores["method"].unique()]
     gaps = by_seed.sub(by_seed.get(BASELINE, float("nan")), axis=0).drop(columns=BASELINE, errors="ignore")
-    gap, margin = gaps.mean(), stats.t.ppf(0.975, gaps.count() - 1) * gaps.sem()
-    columns = {"mean": by_seed.mean(), "difference": gap, "low": gap - margin, "high": gap + margin}
+    low, high = t_interval(gaps.mean(), gaps.sem(), gaps.count())
+    columns = {"mean": by_seed.mean(), "difference": gaps.mean(), "low": low, "high": high}
     return pd.DataFrame(columns | {"seeds": by_seed.count()}, by_seed.columns)
 
 

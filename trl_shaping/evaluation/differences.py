@@ -9,14 +9,13 @@ from numpy.typing import NDArray
 from scipy import stats
 
 from .._utils.errors import InputError
+from .._utils.intervals import Interval, bootstrap_interval, t_interval
 from ..answers.choices import gold_choices
 from .metrics.pass_at_k import pass_chances
 from .metrics.set_match import set_f1
 from .results import VANE_AVERAGES
 
-_RESAMPLES = 2000
 Values = list[NDArray[np.float64]]  # for each task that a column averages, a value for each question
-Interval = tuple[float, float]
 
 
 class Summary(NamedTuple):
@@ -81,25 +80,14 @@ def summarise(setting: Mapping[int, Values], baseline: Mapping[int, Values] | No
     gaps = list(map(_score, by_seed))
     over_seeds = None
     if len(gaps) > 1:
-        margin = float(stats.t.ppf(0.975, len(gaps) - 1) * stats.sem(gaps))
-        over_seeds = (fmean(gaps) - margin, fmean(gaps) + margin)
-    over_questions = _bootstrap([np.mean(task, axis=0) for task in zip(*by_seed, strict=True)])
+        low, high = t_interval(fmean(gaps), stats.sem(gaps), len(gaps))
+        over_seeds = (float(low), float(high))
+    over_questions = bootstrap_interval([np.mean(task, axis=0) for task in zip(*by_seed, strict=True)])
     return summary._replace(difference=fmean(gaps), over_questions=over_questions, over_seeds=over_seeds)
 
 
 def _score(values: Values) -> float:
     return fmean(task.mean() for task in values)
-
-
-def _bootstrap(values: Values) -> Interval:
-    """Questions are drawn within each task."""
-    rng = np.random.default_rng(0)
-    means = [
-        np.concatenate([rng.choice(task, (100, len(task))).mean(1) for _ in range(_RESAMPLES // 100)])
-        for task in values
-    ]
-    low, high = np.quantile(np.mean(means, axis=0), (0.025, 0.975))
-    return float(low), float(high)
 
 
 def _f1(answer: str | None, gold: str) -> float:

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 import numpy as np
 from scipy import stats
 
-_RESAMPLES = 2000
+from .._utils.intervals import bootstrap_interval
 
 
 class Estimate(TypedDict):
@@ -30,7 +30,7 @@ def estimate(*tasks: Sequence[float]) -> Estimate:
 
 def mean_estimate(values: Sequence[float]) -> Estimate:
     """For values on any scale, such as rewards, by the bootstrap alone."""
-    low, high = _bootstrap(np.asarray(values, dtype=float)) if len(set(values)) > 1 else (values[0], values[0])
+    low, high = bootstrap_interval([values]) if len(set(values)) > 1 else (values[0], values[0])
     return {"value": float(np.mean(values)), "low": float(low), "high": float(high)}
 
 
@@ -40,11 +40,4 @@ def _of_one_task(values: Any) -> tuple[float, float, float]:
         z = stats.norm.ppf(0.975)
         centre, margin = mean + z**2 / (2 * count), z * np.sqrt(mean * (1 - mean) / count + z**2 / (4 * count**2))
         return mean, (centre - margin) / (1 + z**2 / count), (centre + margin) / (1 + z**2 / count)
-    return mean, *_bootstrap(values)
-
-
-def _bootstrap(values: Any) -> tuple[float, float]:
-    low, high = stats.bootstrap(
-        (values,), np.mean, n_resamples=_RESAMPLES, batch=100, method="percentile", rng=np.random.default_rng(0)
-    ).confidence_interval
-    return low, high
+    return mean, *bootstrap_interval([values])

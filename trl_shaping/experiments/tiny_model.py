@@ -1,7 +1,8 @@
-"""An untrained two-layer Llama and a word-level tokenizer for a generated task."""
+"""The one builder of tiny Llamas, and a word-level tokenizer for a generated task."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -12,6 +13,7 @@ from ..tasks.catalogue import TASKS
 from ..tasks.prompts import CHOICE_INSTRUCTION, MATH_INSTRUCTION, PromptStyle, question_of
 from ..tasks.rows import Item
 
+SPECIAL_TOKENS = ("<pad>", "<end>")
 _WORD = r" ?\w+|</?\w+>|[\s\S]"
 _CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.content }}"
@@ -26,20 +28,13 @@ def tiny_tokenizer(task: str, traces: Sequence[Item]) -> PreTrainedTokenizerFast
         for item in (*TASKS[task].items(task, "train", None), *TASKS[task].items(task, "test", None), *traces)
     ]
     words = sorted({word for word, _ in splitter.pre_tokenize_str("".join(texts))})
-    vocabulary = {word: i for i, word in enumerate(["<pad>", "<end>", "<unk>", "<reply>", *words])}
+    vocabulary = vocabulary_of(["<unk>", "<reply>", *words])
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
     tokenizer.pre_tokenizer = splitter
     tokenizer.decoder = decoders.Fuse()
-    tokenizer.add_tokens(
-        [CHOICE_INSTRUCTION if traces[0].options else MATH_INSTRUCTION]
-    )  # the same in every prompt, so one token is enough
-    return PreTrainedTokenizerFast(
-        tokenizer_object=tokenizer,
-        pad_token="<pad>",
-        eos_token="<end>",
-        unk_token="<unk>",
-        chat_template=_CHAT_TEMPLATE,
-    )
+    # The instruction is the same in every prompt, so one token is enough.
+    tokenizer.add_tokens([CHOICE_INSTRUCTION if traces[0].options else MATH_INSTRUCTION])
+    return wrapped_tokenizer(tokenizer, unk_token="<unk>", chat_template=_CHAT_TEMPLATE)
 
 
 def save_tiny_model(folder: Path, seed: int, task: str, traces: Sequence[Item]) -> None:
@@ -49,18 +44,28 @@ def save_tiny_model(folder: Path, seed: int, task: str, traces: Sequence[Item]) 
 
 
 def tiny_llama(
-    tokenizer: PreTrainedTokenizerFast, seed: int, layers: int, intermediate_size: int, window: int
+    tokenizer: PreTrainedTokenizerFast, seed: int, layers: int, intermediate_size: int, window: int, **more: Any
 ) -> LlamaForCausalLM:
+    """`more` are further keys of `LlamaConfig`."""
     config = LlamaConfig(
         vocab_size=len(tokenizer),
-        hidden_size=64,
         intermediate_size=intermediate_size,
         num_hidden_layers=layers,
-        num_attention_heads=4,
         max_position_embeddings=window,
         bos_token_id=None,
         eos_token_id=tokenizer.eos_token_id,
         pad_token_id=tokenizer.pad_token_id,
+        **{"hidden_size": 64, "num_attention_heads": 4} | more,
     )
     torch.manual_seed(seed)
     return LlamaForCausalLM(config)
+
+
+def wrapped_tokenizer(tokenizer: Tokenizer, **more: str) -> PreTrainedTokenizerFast:
+    """For a vocabulary that starts with `SPECIAL_TOKENS`."""
+    pad_token, eos_token = SPECIAL_TOKENS
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=pad_token, eos_token=eos_token, **more)
+
+
+def vocabulary_of(words: Iterable[str]) -> dict[str, int]:
+    return {word: number for number, word in enumerate([*SPECIAL_TOKENS, *words])}

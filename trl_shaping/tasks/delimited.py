@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from .._utils.errors import InputError
-from .grids import LINES_TO_SEARCH, Record, no_header_error, table_of
-from .table import MAX_FIELD_CHARACTERS, Table, squashed
+from .grids import LINES_TO_SEARCH, Record, find_header, no_header_error, table_of
+from .table import MAX_FIELD_CHARACTERS, Table
 
 logger = logging.getLogger(__name__)
 
@@ -22,7 +22,7 @@ def read_delimited(text: str, source: str, header_names: Collection[str], prefer
     """The header is the first line with the most `header_names`. `preferred` is the delimiter that breaks a tie."""
     lines = text.split("\n")
     with _field_limit():
-        start, delimiter = _find_header(lines[:LINES_TO_SEARCH], source, header_names, preferred)
+        start, delimiter = _header_place(lines[:LINES_TO_SEARCH], source, header_names, preferred)
         title = [line for line in lines[:start] if line.strip(f'{_DELIMITERS}" ') and not line.startswith("sep=")]
         if title:
             logger.warning("'%s': the header is on line %d. Above it, not read: %.80r", source, start + 1, title[0])
@@ -30,20 +30,17 @@ def read_delimited(text: str, source: str, header_names: Collection[str], prefer
     return table_of(records, source, delimiter)
 
 
-def _find_header(lines: list[str], source: str, header_names: Collection[str], preferred: str) -> tuple[int, str]:
-    wanted = set(map(squashed, header_names))
-    candidates = []
-    for number, line in enumerate(lines):
-        for delimiter in preferred + _DELIMITERS:
-            cells = [cell.strip(' "') for cell in line[:10_000].split(delimiter)]
-            candidates.append((len(wanted & set(map(squashed, cells))), number, delimiter, cells))
-    known, number, delimiter, _ = max(candidates, key=lambda candidate: candidate[0])
-    if known:
-        return number, delimiter
-    if not "".join(lines).strip():
-        raise InputError(f"'{source}' has no rows.")
-    cells = max((candidate[3] for candidate in candidates[:50]), key=len)
-    raise no_header_error(source, cells, header_names)
+def _header_place(lines: list[str], source: str, header_names: Collection[str], preferred: str) -> tuple[int, str]:
+    """The header's line and its delimiter."""
+    rows = {
+        (number, delimiter): [cell.strip(' "') for cell in line[:10_000].split(delimiter)]
+        for number, line in enumerate(lines)
+        for delimiter in preferred + _DELIMITERS
+    }
+    header = find_header(rows, header_names)
+    if header is None:
+        raise no_header_error(source, filter(any, rows.values()), header_names)
+    return header
 
 
 def _records(lines: list[str], start: int, delimiter: str, source: str) -> list[Record]:

@@ -3,18 +3,19 @@
 import logging
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from statistics import fmean
-from typing import Any
+from typing import Any, TypeVar
 
 from .._utils.errors import InputError, suggest
-from .table import MAX_COLUMNS, Table, folded
+from .table import MAX_COLUMNS, Table, folded, squashed
 
 logger = logging.getLogger(__name__)
 
 Record = tuple[int, list[str]]  # the line that a row starts on, and its cells
 
+Place = TypeVar("Place")
 LINES_TO_SEARCH = 50  # for the header
 # What spreadsheets and people call a row of totals. A question can have the same number as a total by chance.
 _TOTAL_LABEL = re.compile(
@@ -26,6 +27,13 @@ _TOTAL_LABEL = re.compile(
     re.IGNORECASE,
 )
 _NUMBER = re.compile(r"[-+$€£]?[\d.,\s]+[%€]?")
+
+
+def find_header(rows: Mapping[Place, list[str]], header_names: Collection[str]) -> Place | None:
+    """The key of the first row with the most `header_names`. None if no row has any."""
+    wanted = set(map(squashed, header_names))
+    known = {place: len(wanted.intersection(map(squashed, cells))) for place, cells in rows.items()}
+    return max(known, key=known.__getitem__) if any(known.values()) else None
 
 
 def table_of(rows: list[Record], source: str, delimiter: str = "") -> Table:
@@ -52,7 +60,11 @@ def table_of(rows: list[Record], source: str, delimiter: str = "") -> Table:
     return Table(source, columns, [line for line, _ in records], delimiter)
 
 
-def no_header_error(source: str, cells: list[str], header_names: Collection[str]) -> InputError:
+def no_header_error(source: str, rows: Iterable[list[str]], header_names: Collection[str]) -> InputError:
+    """It shows the first of the widest rows."""
+    cells = max(rows, key=len, default=[])
+    if not any(cells):
+        return InputError(f"'{source}' has no rows.")
     hint = next((hint for cell in cells if (hint := suggest(cell, header_names)).startswith("Did")), "")
     return InputError(
         f"'{source}' has no header with a column such as 'question' or 'prompt'. It has {', '.join(cells)!r:.200}. "

@@ -1,13 +1,16 @@
 """A job's training and evaluation data."""
 
 import contextlib
+import json
 import logging
 import random
+from collections import defaultdict
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import cast
 
-from datasets import Dataset, concatenate_datasets, interleave_datasets
+import pyarrow as pa
+from datasets import Dataset, Json, Value, concatenate_datasets, interleave_datasets
 
 from .._utils.errors import InputError, require_positive
 from .._utils.names import split_entry
@@ -99,13 +102,31 @@ def load_mixture(
         )
         trains.append(train)
         tests.append(test)
+    trains = _with_common_types(trains)
     try:
         shares = [weight / sum(weights) for weight in weights]
         mixed = interleave_datasets(trains, shares, seed=0, stopping_strategy="all_exhausted")
-        return mixed, concatenate_datasets(tests) if evaluates else None
+        return mixed, concatenate_datasets(_with_common_types(tests)) if evaluates else None
     except ValueError as error:
         hint = "If some prompts are texts and others chats, give those data sets `chat: true`."
         raise InputError(f"The data sets cannot be mixed: {error} {hint}") from error
+
+
+def _with_common_types(parts: list[Dataset]) -> list[Dataset]:
+    """A column whose type differs between the parts holds JSON, so each row keeps its own value. Prompts cannot."""
+    types = defaultdict(set)
+    for part in parts:
+        for name, feature in part.features.items():
+            if name != "prompt" and feature != Value("null"):
+                types[name].add(repr(feature))
+    for name in (name for name in types if len(types[name]) > 1):
+        parts = [_as_json(part, name) if name in part.column_names else part for part in parts]
+    return parts
+
+
+def _as_json(rows: Dataset, column: str) -> Dataset:
+    texts = [None if value is None else json.dumps(value, default=str) for value in rows[column]]
+    return rows.remove_columns(column).add_column(column, pa.array(texts, pa.string())).cast_column(column, Json())
 
 
 def load_every_split(task: str, split: str | None, path: str | None, options: dict[str, object]) -> dict[str, Dataset]:

@@ -5,14 +5,15 @@ import logging
 import warnings
 from collections.abc import Collection
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import openpyxl
 
 from .._utils.errors import InputError
-from .grids import LINES_TO_SEARCH, Record, no_header_error, table_of
-from .table import NumberCell, Table, squashed
+from .grids import LINES_TO_SEARCH, Record, find_header, no_header_error, table_of
+from .table import NumberCell, Table
 
 logger = logging.getLogger(__name__)
 
@@ -27,14 +28,11 @@ def read_workbook(path: Path, source: str, header_names: Collection[str]) -> Tab
                 sheets = {sheet.title: _records(sheet, source) for sheet in visible}
         except Exception as error:  # openpyxl has no common class of error
             raise InputError(f"Cannot read '{source}' as an Excel workbook: {error}") from error
-    wanted, found = set(map(squashed, header_names)), {}
-    for title, records in sheets.items():
-        known = [len(wanted & set(map(squashed, cells))) for _, cells in records[:LINES_TO_SEARCH]]
-        if any(known):
-            found[title] = known.index(max(known))
+    tops = {title: [cells for _, cells in records[:LINES_TO_SEARCH]] for title, records in sheets.items()}
+    headers = {title: find_header(dict(enumerate(rows)), header_names) for title, rows in tops.items()}
+    found = {title: start for title, start in headers.items() if start is not None}
     if not found:
-        first = next((records[0][1] for records in sheets.values() if records), None)
-        raise no_header_error(source, first, header_names) if first else InputError(f"'{source}' has no rows.")
+        raise no_header_error(source, chain(*tops.values()), header_names)
     if len(found) > 1:
         raise InputError(f"'{source}' has data in several sheets: {', '.join(found)}. Hide all but one, or save each.")
     ((title, start),) = found.items()

@@ -8,8 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy import stats
 
+from ..._utils.intervals import Interval, t_interval
 from ...evaluation.comparing import Labels, baseline_of, label_names
-from ...evaluation.differences import Interval, Summary, Values, summarise
+from ...evaluation.differences import Summary, Values, summarise
 from .scores import HeldOut, last_shares
 from .seeds import Seeds
 
@@ -92,6 +93,5 @@ def _of_means(*settings: dict[int, Values]) -> Summary:
 def _welch(ours: Any, theirs: Any) -> Interval | None:
     if min(len(ours), len(theirs)) < 8:
         return None
-    gap, error = ours.mean() - theirs.mean(), np.hypot(stats.sem(ours), stats.sem(theirs))
-    margin = stats.t.ppf(0.975, min(len(ours), len(theirs)) - 1) * error
-    return gap - margin, gap + margin
+    error = np.hypot(stats.sem(ours), stats.sem(theirs))
+    return t_interval(ours.mean() - theirs.mean(), error, min(len(ours), len(theirs)))

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from ..tiny_model import tiny_llama, vocabulary_of, wrapped_tokenizer
 
 GROUP_SIZE = 4
 _LETTERS = string.ascii_letters + string.digits
@@ -16,14 +17,12 @@ _LETTERS = string.ascii_letters + string.digits
 
 def save_specimen(folder: Path) -> Any:
     """Returns the model. Its heads have a size that flash attention and vLLM take, and a token is one character."""
-    characters = Tokenizer(models.BPE({token: i for i, token in enumerate(["<pad>", "<end>", *_LETTERS])}, []))
+    characters = Tokenizer(models.BPE(vocabulary_of(_LETTERS), []))
     characters.decoder = decoders.Fuse()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=characters, pad_token="<pad>", eos_token="<end>")
-    sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2, "num_attention_heads": 2}
-    ids = {"vocab_size": len(tokenizer), "bos_token_id": None, "pad_token_id": 0, "eos_token_id": 1}
+    tokenizer = wrapped_tokenizer(characters)
+    shape = {"hidden_size": 128, "num_attention_heads": 2, "initializer_range": 0.05}
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
-        model = LlamaForCausalLM(LlamaConfig(**sizes, **ids, max_position_embeddings=128, initializer_range=0.05))
+        model = tiny_llama(tokenizer, seed=0, layers=2, intermediate_size=256, window=128, **shape)
     model.lm_head.weight.data *= 4  # so that the entropy differs between tokens
     for weight in model.parameters():
         weight.data = weight.data.bfloat16().float()  # every precision then starts from the same weights

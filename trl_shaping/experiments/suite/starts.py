@@ -15,7 +15,7 @@ from ...reward_model.config import ProcessRewardConfig
 from ...reward_model.targets import similarity_targets
 from ...reward_model.trainer import ProcessRewardTrainer
 from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
-from ..tiny_model import tiny_llama
+from ..tiny_model import tiny_llama, vocabulary_of, wrapped_tokenizer
 from .corridor import CHAT_TEMPLATE, RESPONSE_TEMPLATE
 
 QUIET_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
@@ -56,9 +56,9 @@ def save_start(task: SuiteTask, folder: Path) -> None:
 
 
 def _tokenizer(task: SuiteTask) -> PreTrainedTokenizerFast:
-    words = Tokenizer(models.WordLevel({w: i for i, w in enumerate(["<pad>", "<end>", *task.vocabulary])}, "<pad>"))
+    words = Tokenizer(models.WordLevel(vocabulary_of(task.vocabulary), "<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", eos_token="<end>")
+    tokenizer = wrapped_tokenizer(words)
     if isinstance(task, Corridor):
         tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
     return tokenizer
