@@ -34,12 +34,17 @@ def errors_beside_the_mean(trainer, rows):
 
 
 @pytest.mark.parametrize("has_bias", [True, False])
-def test_the_fit_recovers_a_linear_rule(has_bias):
-    features = torch.randn(60, 3, generator=torch.Generator().manual_seed(0))
-    weights, bias = ridge_fit(
-        features, features @ torch.tensor([1.0, -2, 0]) + 5 * has_bias, torch.arange(60), has_bias
-    )
-    assert [*weights, bias] == pytest.approx([1, -2, 0, 5 * has_bias], abs=1e-4)
+def test_the_least_safe_penalty_halves_a_rule_on_features_that_vary_equally(has_bias):
+    features = torch.cartesian_prod(*[torch.tensor([-1.0, 1])] * 3).repeat(8, 1)
+    scores = features @ torch.tensor([1.0, -2, 0]) + 5 * has_bias
+    weights, bias = ridge_fit(features, scores, torch.arange(64), has_bias)
+    assert [*weights, bias] == pytest.approx([0.5, -1, 0, 5 * has_bias], abs=1e-4)
+
+
+def test_a_feature_that_hardly_varies_cannot_make_a_huge_score():
+    features = torch.randn(500, 2, generator=torch.Generator().manual_seed(0))
+    weights, _ = ridge_fit(features * torch.tensor([1, 1e-3]), features.sum(1), torch.arange(500), has_bias=True)
+    assert weights.abs().max() < 1  # an exact fit would have 1,000
 
 
 def test_the_fit_does_not_learn_noise_that_a_questions_rows_share():
@@ -50,7 +55,7 @@ def test_the_fit_does_not_learn_noise_that_a_questions_rows_share():
         return ridge_fit(features.repeat(4, 1), scores.repeat(4), questions, has_bias=True)[0].norm()
 
     # On new features, which have unit variance, the size of the weights is the std of the predictions.
-    assert weight_size(torch.arange(30).repeat(4)) < 0.5 < 1 < weight_size(torch.randperm(120, generator=generator))
+    assert weight_size(torch.arange(30).repeat(4)) < weight_size(torch.randperm(120, generator=generator)) / 2
 
 
 def test_a_sample_keeps_the_rows_of_a_teacher_with_few(monkeypatch):

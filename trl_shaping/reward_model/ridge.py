@@ -3,8 +3,12 @@
 import torch
 from torch import Tensor
 
-# Relative to the mean eigenvalue of the features. The largest leaves hardly any weight.
+# Relative to the centred features' mean eigenvalue. The largest leaves hardly any weight.
 _PENALTIES = torch.logspace(-8, 3, 23, dtype=torch.float64)
+# Far below this, a head leans on directions in which the rows hardly vary. It then gives huge scores to unusual traces,
+# which a policy learns to write, and the first gradient step wrecks the model.
+_LEAST_SAFE_PENALTY = 1.0
+_NEAR = 1.1  # errors within this ratio count as equal
 _FOLDS = 5
 
 
@@ -30,8 +34,16 @@ def ridge_fit(features: Tensor, scores: Tensor, questions: Tensor, has_bias: boo
         predictions = features[is_held_out] @ weights + biases
         errors += (predictions - scores[is_held_out, None]).square().sum(0)
     weights, biases = _fits(features, scores, has_bias)
-    best = errors.argmin()
+    best = _choice(errors, (scores - scores.mean()).square().sum())
     return weights[:, best], biases[best]
+
+
+def _choice(errors: Tensor, error_of_the_mean: Tensor) -> Tensor:
+    """The number of the best safe penalty. A head with no bias may need a smaller one to give even the mean."""
+    safe_errors = errors.masked_fill(_PENALTIES < _LEAST_SAFE_PENALTY, torch.inf)
+    if safe_errors.min() <= _NEAR * error_of_the_mean:
+        return safe_errors.argmin()
+    return (errors <= _NEAR * errors.min()).nonzero().max()
 
 
 def _fits(features: Tensor, scores: Tensor, has_bias: bool) -> tuple[Tensor, Tensor]:
@@ -40,7 +52,8 @@ def _fits(features: Tensor, scores: Tensor, has_bias: bool) -> tuple[Tensor, Ten
     score_mean = scores.mean() if has_bias else 0.0
     left, singular_values, right = torch.linalg.svd(features - feature_means, full_matrices=False)
     eigenvalues = singular_values.square()[:, None]
-    penalties = _PENALTIES * eigenvalues.mean().clamp(min=1e-12)
+    spread = (features - features.mean(0)).square().sum() / len(singular_values)
+    penalties = _PENALTIES * spread.clamp(min=1e-12)
     projections = (singular_values * (left.T @ (scores - score_mean)))[:, None]
     weights = right.T @ (projections / (eigenvalues + penalties))
     return weights, score_mean - feature_means @ weights
