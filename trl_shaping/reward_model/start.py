@@ -10,6 +10,7 @@ from accelerate import Accelerator
 from datasets import Dataset
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.fsdp import FSDPModule
 from tqdm.auto import tqdm
 
 from .._utils.ranks import from_first_rank, rank, world_size
@@ -30,6 +31,9 @@ class Start:
     def restore(self, model: Any) -> None:
         """Every rank must call this. The model may be sharded by now."""
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=world_size() > 1, strict=False)
+        for module in model.modules():
+            if isinstance(module, FSDPModule):
+                module.reshard()  # an evaluation leaves the outermost weights whole, and writing to those is lost
         with _gathered(model):
             set_model_state_dict(model, dict(self.weights), options=options)
 
