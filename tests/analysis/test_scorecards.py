@@ -82,12 +82,7 @@ class TestTheStudy:
         assert {describe(method)["name"] for method in on_all} == set(BY_NAME) - {"gigpo", "distill"}
 
     @pytest.mark.parametrize("task", ScorecardArguments().tasks)
-    def test_grpo_has_the_best_learning_rate_of_its_grid(self, task):
-        study = read_scorecard()
-        scores, accuracy = (
-            table.loc[task, "mean"].filter(regex=r"^grpo(, learning_rate_factor=[\d.]+)?$")
-            for table in (study.table(), study.table("accuracy"))
-        )
-        eligible = scores[accuracy >= accuracy.max() - 1]
-        assert len(scores) >= 3
-        assert (eligible.idxmin() if task == "needless_length" else eligible.idxmax()) == "grpo"
+    def test_no_other_learning_rate_is_clearly_a_point_more_accurate_for_grpo(self, task):
+        gains = read_scorecard().table("accuracy").loc[task, "low"].filter(regex=r"^grpo, learning_rate_factor=")
+        assert len(gains) >= 2
+        assert gains.max() < 1

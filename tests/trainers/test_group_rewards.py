@@ -74,8 +74,9 @@ def test_too_few_scores_are_refused_by_name(build):
 def straddling_run(model, folder, trainer_class=ShapedGRPOTrainer, **settings):
     """Each rank has one and a half groups."""
     calls, at_loss = [], []
-    sizes = {"per_device_train_batch_size": 6, "per_device_eval_batch_size": 6, "max_steps": 2, "log_rollouts": True}
-    args = ShapedGRPOConfig(**tiny.settings(folder, **sizes, **settings))
+    sizes = {"per_device_train_batch_size": 6, "per_device_eval_batch_size": 6, "max_steps": 2}
+    is_logged = trainer_class is ShapedGRPOTrainer
+    args = ShapedGRPOConfig(**tiny.settings(folder, **sizes, **settings, log_rollouts=is_logged))
     trainer = trainer_class(model, counting(calls), args, tiny.prompts(), tiny.prompts(3))
     compute_loss = trainer.compute_loss
 
