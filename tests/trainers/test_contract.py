@@ -71,7 +71,7 @@ def test_rewards_have_a_column_for_each_function_and_nan_for_none(stock):
     trainer, calls = stock
     expected = [[torch.nan if (score := tiny.score(ids)) is None else score] for ids in calls["_generate"][2][1]]
     torch.testing.assert_close(calls["_calculate_rewards"][2], torch.tensor(expected), equal_nan=True)
-    assert (trainer.reward_func_names, trainer.reward_weights.tolist()) == (["token_reward"], [1])
+    assert (trainer.reward_func_names, trainer.reward_weights.tolist()) == (["reward"], [1])
 
 
 def test_a_batch_is_in_the_order_of_its_groups_and_its_advantages_are_logged(stock):
