@@ -10,10 +10,10 @@ from accelerate import Accelerator
 from datasets import Dataset
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
-from torch.distributed.fsdp import FSDPModule
 from tqdm.auto import tqdm
 
 from .._utils.ranks import from_first_rank, rank, world_size
+from .._utils.sharding import reshard
 from .inputs import padded_batch
 from .ridge import ridge_fit
 from .scores import squared_error
@@ -31,9 +31,7 @@ class Start:
     def restore(self, model: Any) -> None:
         """Every rank must call this. The model may be sharded by now."""
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=world_size() > 1, strict=False)
-        for module in model.modules():
-            if isinstance(module, FSDPModule):
-                module.reshard()  # an evaluation leaves the outermost weights whole, and writing to those is lost
+        reshard(model)  # what is written to whole copies of the weights is lost
         with _gathered(model):
             set_model_state_dict(model, dict(self.weights), options=options)
 

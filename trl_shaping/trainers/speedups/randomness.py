@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.fsdp import FSDPModule
 
 from ..._utils.devices import without_cudnn_attention
 from ..._utils.ranks import gather
+from ..._utils.sharding import reshard
 from .flat_row import PaddedBatch
 
 
@@ -29,9 +29,7 @@ class RandomnessProbe:
             before = self._generator_states()
             PaddedBatch(ids, ids, 1).through(trl_forward)
             self.is_random = any(gather([not torch.equal(before, self._generator_states())]))
-        for module in model.modules():
-            if isinstance(module, FSDPModule):  # FSDP2's root stays whole until a backward pass, and vLLM needs shards
-                module.reshard()
+        reshard(model)  # vLLM needs shards
         self._probed = _rates_and_hooks(model)
 
     def _generator_states(self) -> Tensor:
