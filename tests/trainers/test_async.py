@@ -145,6 +145,7 @@ def test_vane_and_ears_train_from_a_config(model, embedder, served, tmp_path):
     config = async_rollouts.settings(tmp_path / "out", served.url, reward_weights=None, learning_rate=0.01)
     config |= {"model_name_or_path": model, "dataset_name": str(write_jsonl(tmp_path / "data.jsonl", rows))}
     config |= {"method": ["vane", "ears"], "vane_embedding_model": embedder, "ears_alpha": 1}
+    config |= {"max_staleness": 1}  # so that the last step needs a group from later weights, whatever the timing
     config |= {"reward_funcs": ["math_correctness_reward", {"name": "tests.tiny.token_reward", "weight": 0.5}]}
     (tmp_path / "async.yaml").write_text(json.dumps(config))
     main(["train-async", "--config", str(tmp_path / "async.yaml")])
@@ -153,7 +154,8 @@ def test_vane_and_ears_train_from_a_config(model, embedder, served, tmp_path):
     assert [log["grad_norm"] > 0 for log in logs] == [True] * 3
     assert logs[0]["shaping/advantage_change"] > 0.01
     assert logs[0]["ears/alpha"] == 1
-    assert set(read_rollouts(tmp_path / "out")["step"]) >= {0, 1}
+    steps = read_rollouts(tmp_path / "out")["step"]
+    assert steps.min() == 0 < steps.max()
     used = json.loads((tmp_path / "out/run.json").read_text())["methods"]
     assert [method["name"] for method in used] == ["vane", "ears"]
     before, after = (
