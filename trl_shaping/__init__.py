@@ -8,6 +8,7 @@ from ._utils.lazy import lazy_attributes
 __version__ = "0.1.0"
 
 __all__ = [
+    "DiagnosisCallback",
     "EARSConfig",
     "EARSTrainer",
     "ProcessRewardConfig",
@@ -22,6 +23,7 @@ if tuple(map(int, version("trl").split(".")[:2])) >= (1, 20):  # `import *` must
 _OUTSIDE_TRAINERS = {
     "AsyncShapedGRPOConfig": ".trainers.async_config",
     "AsyncShapedGRPOTrainer": ".trainers.asynchronous.trainer",
+    "DiagnosisCallback": ".trainers.logs.live_diagnosis",
     "ProcessRewardConfig": ".reward_model.config",
     "ProcessRewardTrainer": ".reward_model.trainer",
 }
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from .trainers import EARSConfig, EARSTrainer, ShapedGRPOConfig, ShapedGRPOTrainer, VANEConfig, VANETrainer
     from .trainers.async_config import AsyncShapedGRPOConfig
     from .trainers.asynchronous.trainer import AsyncShapedGRPOTrainer
+    from .trainers.logs.live_diagnosis import DiagnosisCallback
 else:
     # Lazy, because `--help` and the maths worker must start without importing torch.
     __getattr__ = lazy_attributes(__name__, dict.fromkeys(__all__, ".trainers") | _OUTSIDE_TRAINERS)

@@ -5,7 +5,6 @@ import pytest
 
 from trl_shaping.analysis import advice
 from trl_shaping.analysis.scorecards import COLUMNS, write_scores
-from trl_shaping.symptoms.troubles import TROUBLES
 
 
 def write(path, seeds, gains):
@@ -30,9 +29,9 @@ def stored(tmp_path, monkeypatch):
 
 
 def test_a_retest_overrules_the_study_and_harm_elsewhere_is_named(stored):
-    assert advice.advice_for(TROUBLES["shrinking_diversity"]) == [
+    assert advice.advice_for("many_right")[1:] == [
         "sound: +1.0 [+1.0, +1.0] in distinct right answers in 16 on the task many_right, 3 seeds",
         "risky: +2.0 [+2.0, +2.0] in distinct right answers in 16 on the task many_right, 2 seeds. "
         "It lost accuracy on rare_success",
     ]
-    assert advice.advice_for(TROUBLES["rare_success"]) == ["No method beat GRPO on the task rare_success."]
+    assert advice.advice_for("rare_success") == ["No method beat GRPO on the task rare_success."]

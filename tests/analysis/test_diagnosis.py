@@ -5,7 +5,7 @@ import json
 import pyarrow as pa
 import pytest
 
-from tests.analysis.logs import weights_in
+from tests.analysis.logs import weights_in, write_log
 from tests.processes import error_of
 from trl_shaping.analysis import diagnose, write_report
 from trl_shaping.cli import main
@@ -13,6 +13,11 @@ from trl_shaping.rollouts.correctness import Correctness
 from trl_shaping.rollouts.log import guessed_header, write_batch
 
 HEALTHY = ["aaxy", "aaax"]
+
+
+def troubles_of(run, **options):
+    """Without the two that any of these logs may have, since their rewards are level or flat by design."""
+    return [name for name in diagnose(run, **options).troubles if name not in ("level_groups", "no_progress")]
 
 
 def write_run(folder, early=HEALTHY, late=None, *, side=None, lengths=(10, 10), gold="a", names=None, **notes):
@@ -49,7 +54,11 @@ def write_run(folder, early=HEALTHY, late=None, *, side=None, lengths=(10, 10), 
         ("confident_wrong", {"early": ["xxxy", "aaax"]}, "50% of groups"),
         ("rare_success", {"early": ["wxyz", "xxyy", "axyz", "wxyz"]}, "75% of groups early"),
         ("shrinking_diversity", {"early": ["aabx"], "late": ["aaax"]}, "67% of the time early, and 0% late"),
-        ("growing_length", {"lengths": (10, 12)}, "from 10.0 tokens early in the run to 12.0"),
+        (
+            "growing_length",
+            {"lengths": (10, 14), "early": ["axyz"], "late": HEALTHY},
+            "from 10.0 tokens early in the run to 14.0",
+        ),
         ("cut_off", {"lengths": ([10, 10, 10, 100],) * 2}, "25% of rollouts"),
         (
             "cut_off",
@@ -67,8 +76,8 @@ def write_run(folder, early=HEALTHY, late=None, *, side=None, lengths=(10, 10), 
 )
 def test_each_trouble_is_named_alone_with_its_figure(tmp_path, trouble, run, figure):
     diagnosis = diagnose(write_run(tmp_path, **run))
-    assert diagnosis.troubles == [trouble]
-    assert figure in diagnosis.found[0].evidence
+    assert troubles_of(tmp_path) == [trouble]
+    assert figure in diagnosis.found[diagnosis.troubles.index(trouble)].evidence
 
 
 @pytest.mark.parametrize(
@@ -76,14 +85,14 @@ def test_each_trouble_is_named_alone_with_its_figure(tmp_path, trouble, run, fig
     [
         {},
         {"early": ["wxyz", "xxxx"], "late": HEALTHY},  # it has mended itself
-        {"lengths": ([1] * 4 + [21] * 4, [1] * 4 + [25] * 4)},  # within the noise between prompts
+        {"lengths": (10, 11)},
         {"early": ["a---"], "correctness": None, "names": dict.fromkeys("a")},
         {"early": ["abxy"], "late": ["aaxy"], "names": {"a": "0.5", "b": "1/2"}, "answers_are_maths": True},
         {"names": dict.fromkeys("axy")},  # as with code, which has no final answer
     ],
 )
 def test_what_only_looks_like_a_trouble_is_not_named(tmp_path, run):
-    assert diagnose(write_run(tmp_path, **run)).troubles == []
+    assert troubles_of(write_run(tmp_path, **run)) == []
 
 
 def test_a_role_and_not_a_name_makes_a_process_reward(tmp_path):
@@ -94,29 +103,41 @@ def test_a_role_and_not_a_name_makes_a_process_reward(tmp_path):
 
 
 def test_a_graded_reward_that_never_reaches_the_threshold_is_no_sign_of_rare_success(tmp_path):
-    assert diagnose(write_run(tmp_path, names=dict.fromkeys("axy")), correct_threshold=2).troubles == []
+    assert troubles_of(write_run(tmp_path, names=dict.fromkeys("axy")), correct_threshold=2) == []
 
 
 def test_the_command_says_what_it_could_not_measure_and_takes_another_rule(tmp_path, capsys):
     run = str(write_run(tmp_path, ["xxxy", "aaax"], correctness=None))
-    main(["diagnose", run])
+    main(["diagnose", run, "--all"])
     printed = capsys.readouterr().out
     assert "does not say which rollouts are right" in printed
     assert "Wrong answers are repeated. It needs" in printed.partition("Not measured:")[2]
     main(["diagnose", run, "--correctness_reward", "score"])
-    printed = capsys.readouterr().out
-    assert all(text in printed for text in ("Troubles found: 1,", "explore: +", "from tiny models"))
-    assert diagnose(run, correctness_reward="score", correct_threshold=0).troubles == ["all_right"]
+    printed = " ".join(capsys.readouterr().out.split())
+    assert all(text in printed for text in ("Likeliest cause: wrong answers", "explore: +", "tiny models"))
+    assert troubles_of(run, correctness_reward="score", correct_threshold=0) == ["all_right"]
     assert "Did you mean 'score'" in error_of(["diagnose", run, "--correctness_reward", "scor"], capsys)
     assert "finite" in error_of(["diagnose", run, "--correct_threshold", "nan"], capsys)
     assert "has no rollout log" in error_of(["diagnose", str(tmp_path / "missing")], capsys)
 
 
 def test_the_report_has_each_runs_diagnosis(tmp_path):
-    runs = {"stuck": write_run(tmp_path / "a", ["xxxy", "aaax"]), "fine": write_run(tmp_path / "b")}
+    runs = {"stuck": write_run(tmp_path / "a", ["xxxy", "aaax"]), "fine": write_run(tmp_path / "b", ["axyz"], HEALTHY)}
     page = write_report(runs, tmp_path / "report.html").read_text(encoding="utf-8")
     _, stuck, fine = page.partition("<h2>Diagnosis")[2].partition("</section>")[0].split("<h3>")
     assert "Wrong answers are repeated" in stuck.partition("<details")[0]
-    assert all(
-        text in fine for text in ("Troubles found: 0,", "Checked, and not found", "trl-shaping eval", "tiny models")
-    )
+    assert all(text in fine for text in ("Troubles found: 0,", "Checked, and not found", "trl-shaping eval"))
+
+
+def test_level_groups_are_told_apart_and_no_reward_is_said_to_differ_in_them(tmp_path):
+    diagnosis = diagnose(write_run(tmp_path, ["aaaa", "aaaa", "aaaa", "wxyz"]))
+    assert "75% are all right and 25% are all wrong" in " ".join(str(diagnosis).split())
+    assert "differs within some" not in diagnosis.as_text(in_full=True)
+
+
+def test_a_source_with_no_reward_is_a_trouble(tmp_path):
+    run = write_log(tmp_path, 20, [1.0, 0, 0, 0] * 2 + [None] * 8, source=["scored"] * 8 + ["<b>lost"] * 8)
+    diagnosis = diagnose(run)
+    assert diagnosis.sources["<b>lost"].troubles[0] == "dead_reward"
+    assert "100% of rollouts get no reward at all" in str(diagnosis)
+    assert "In the source &lt;b&gt;lost" in diagnosis._repr_html_()

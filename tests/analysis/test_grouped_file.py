@@ -85,7 +85,6 @@ def parity(completion_ids, **kwargs):
     return [float(len(ids) % 2) for ids in completion_ids]
 
 
-@pytest.mark.filterwarnings("ignore:The reward is taken as the sum of the columns token_reward, parity")
 @pytest.mark.parametrize("is_chat", [False, True])
 def test_stock_trls_completions_folder_gives_back_its_advantages(build, tmp_path, caplog, is_chat):
     data = tiny.prompts().map(lambda row: {"prompt": [{"role": "user", "content": row["prompt"]}]} if is_chat else row)
@@ -96,7 +95,7 @@ def test_stock_trls_completions_folder_gives_back_its_advantages(build, tmp_path
         assert list(rows.groupby(["step", "group"]).size()) == [4] * 6
         assert list(rows["advantage/grpo"]) == pytest.approx(list(rows["logged_advantage"]), abs=1e-5)
     assert "are not GRPO's" not in caplog.text
-    replay(tmp_path)  # the weights are not in the log
+    replay(tmp_path, columns={"reward": ["token_reward", "parity"]})
     assert "are not GRPO's for the rewards that were read" in caplog.text
 
 
@@ -114,12 +113,12 @@ def test_verls_folder_has_a_file_a_step_with_its_groups_shuffled(tmp_path):
 
 
 @pytest.mark.parametrize("key", ["prompt", "messages"])
-def test_ms_swifts_line_is_a_batch_with_a_column_for_each_reward(tmp_path, key):
+def test_ms_swifts_line_is_a_batch_with_a_column_for_each_reward(tmp_path, key, caplog):
     prompts = [p if key == "prompt" else [{"role": "user", "content": p}] for p in "aabb"]
     line = {"step": ["1"] * 4, key: prompts, "completion": list("wxyz"), "Accuracy": [0, 1, 1, 1], "Format": [1] * 4}
     write_jsonl(tmp_path / "completions.jsonl", [line | {"advantages": [-0.7, 0.7, 0, 0], "solution": list("1122")}])
-    with pytest.warns(UserWarning, match="sum of the columns Accuracy, Format"):
-        rows = replay(tmp_path).rollouts
+    rows = replay(tmp_path).rollouts
+    assert "sum of the columns Accuracy, Format" in caplog.text
     assert (list(rows["prompt"]), list(rows["gold"]), list(rows["reward"])) == (
         list("aabb"),
         list("1122"),

@@ -15,7 +15,9 @@ from trl_shaping.analysis import read_rollouts, write_report
 from trl_shaping.functional import grpo_advantages
 from trl_shaping.rewards import set_correctness_reward
 
+from .histories import rewards, write_state
 from .logs import write_log
+from .test_stock_folders import write_agent_run
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the PATH")]
 
@@ -235,3 +237,53 @@ def test_an_episode_is_shown_turn_by_turn_and_a_teacher_is_named(page, opened, b
             assert shown == pytest.approx(
                 [value for turns in episodes.gigpo_by_hand(prompt) for value in turns], abs=0.006
             )
+
+
+def test_the_contents_lead_to_the_curves_the_cause_and_the_warnings(page, opened, tmp_path):
+    curves = rewards(accuracy=lambda at: 0.72 - 0.38 * at, **{"<b>long": lambda at: 0.5 + 0.5 * at})
+    write_state(tmp_path / "run", **curves, kl=lambda at: 1e7 if at == 1 else 0.01)
+    write_state(tmp_path / "run/checkpoint-500").write_text("{")
+    opened(tmp_path / "run")
+    for title in ("Reward: accuracy", "Reward: <b>long", "KL from the reference model", "Gradient norm"):
+        expect(page.locator("figure", has_text=title).locator(".trace")).to_have_count(1)
+    assert page.evaluate("document.getElementById('chart-kl').layout.yaxis.type") == "log"
+    page.locator("#contents").get_by_role("link", name="Diagnosis").click()
+    expect(page.locator(".headline")).to_be_in_viewport()
+    expect(page.locator(".headline")).to_contain_text("Likeliest cause: a reward gains")
+    expect(page.locator(".rewards tr").last).to_contain_text("<b>long")
+    expect(page.locator(".warning")).to_contain_text("checkpoint-500")
+    assert page.locator("b").count() == 0
+
+
+def test_the_contents_keep_the_chosen_group(page):
+    page.click("#next")
+    page.locator("#contents").get_by_role("link", name="Training").click()
+    shows(page, "grpo", "2 of 9: step 0, group 1.")
+
+
+def test_ears_is_explained_only_as_it_acted(page, tmp_path):
+    notes = {"methods": [{"name": "ears", "sources": ["a"]}], "scale_rewards": "none"}
+    columns = {"uncertainty": [1.0, 2, 3, 4] * 2, "source": list("aaaabbbb")}
+    run = write_log(tmp_path / "run", 1, REWARDS[:8], metrics={"ears/alpha": 0.5}, notes=notes, **columns)
+    page.goto(write_report(run, tmp_path / "report.html").as_uri())
+    expect(page.locator(".why")).to_contain_text("It measures each reward from that mean.")
+    page.click("#next")
+    expect(page.locator(".why")).to_have_text("The advantages are GRPO's.")
+    expect(page.locator("td[data-label='weight']")).to_have_count(0)
+
+
+def test_a_turns_sign_flip_is_found(page, tmp_path):
+    turns = [[{"observation": "o", "text": "t", "length": 1}] * 2] * 8
+    plain = [1.0, -1.0, -1.0, 1.0] * 2
+    by_turn = [[value, value] for value in plain[:7]] + [[1.0, -0.5]]
+    columns = {"transcript": turns, "turn_rewards": by_turn, "turn_advantages": by_turn}
+    run = write_log(tmp_path / "run", 1, plain, **columns)
+    page.goto(write_report(run, tmp_path / "report.html").as_uri())
+    page.select_option("#filter", "flipped")
+    expect(page.locator("#status")).to_contain_text("1 of 1: step 0, group 1.")
+
+
+def test_a_stock_agents_calls_are_shown(page, model, tmp_path):
+    write_agent_run(model, tmp_path)
+    page.goto(write_report(tmp_path, tmp_path / "report.html").as_uri())
+    expect(page.locator("#group .completion").first).to_contain_text('"name": "double"')

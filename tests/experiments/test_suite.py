@@ -102,7 +102,7 @@ def test_diagnose_names_nothing_on_a_healthy_run(tmp_path):
     scores = trial_scores(task, ready_start(task, tmp_path / "start"), build_candidate("grpo"), tmp_path / "run", True)
     diagnosis = diagnose(tmp_path / "run")
     assert scores["accuracy"] > 60  # from 38
-    assert (diagnosis.troubles, sum(finding.is_found is False for finding in diagnosis.findings)) == ([], 9)
+    assert (diagnosis.troubles, diagnosis.headline[:20]) == ([], "No trouble was found")
 
 
 @pytest.mark.examples

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy import stats
+from scipy.special import stdtrit  # scipy.stats would take most of a second to import
 
 Interval = tuple[float, float]
 _RESAMPLES = 2000
@@ -13,7 +13,7 @@ _RESAMPLES = 2000
 
 def t_interval(mean: Any, standard_error: Any, count: Any) -> tuple[Any, Any]:
     """Student's interval for a mean of `count` values. It takes numbers or arrays."""
-    margin = stats.t.ppf(0.975, count - 1) * standard_error
+    margin = stdtrit(count - 1, 0.975) * standard_error
     return mean - margin, mean + margin
 
 

@@ -20,7 +20,7 @@ __all__ = [
     "write_report",
 ]
 _MODULES = {
-    "Diagnosis": ".diagnosis",
+    "Diagnosis": ".diagnosis_result",
     "Replay": ".replay_result",
     "Scorecard": ".scorecards",
     "curves": ".measures",
@@ -37,7 +37,8 @@ _MODULES = {
 
 if TYPE_CHECKING:
     from ..rollouts.opening import read_rollouts
-    from .diagnosis import Diagnosis, diagnose
+    from .diagnosis import diagnose
+    from .diagnosis_result import Diagnosis
     from .measures import curves, pass_at_k, uncertainty_quantiles
     from .plots import plot_curves, plot_pass_at_k
     from .replay_result import Replay

@@ -2,29 +2,34 @@
 
 import pandas as pd
 
-from ..symptoms.troubles import Trouble
 from ..tasks.troubles import SUITE
 from .scorecards import BASELINE, MEASURES, START, STUDY, gap_text, read_scorecard, verdict_of
 
 RETEST = STUDY.with_name("retest.csv")
+_INTRODUCTION = (
+    "What to change: try one of these methods. Each figure is a difference from GRPO, with a 95% interval. It is from "
+    "tiny models on generated tasks, and may not hold for your model."
+)
 _MOST_NAMED = 4
 _AFFORDABLE_LOSS = 2.5  # points of accuracy
 
 
-def advice_for(trouble: Trouble) -> list[str]:
-    """The methods whose whole interval beats GRPO on the trouble's task, at little cost in accuracy."""
-    if (task := trouble.task) is None:
-        return [trouble.remedy]
-    accuracy, lines = _evidence("accuracy"), []
-    cost, losses = -accuracy["difference"], accuracy[accuracy["high"] < 0]
+def advice_for(task: str) -> list[str]:
+    """The methods whose whole interval beats GRPO on the suite's task, at little cost in accuracy."""
+    accuracy = _evidence("accuracy")
+    cost = -accuracy["difference"]
+    losses = accuracy[accuracy["high"] < 0]
     table = _evidence(None).loc[task].drop([START, BASELINE])
+    lines = []
     for method, row in table.sort_values(["seeds", "difference"], key=abs, ascending=False).iterrows():
         if verdict_of(task, row["low"], row["high"]) > 0 and cost[task, method] <= _AFFORDABLE_LOSS:
             harmed = [name for name, loser in losses.index if loser == method and cost[name, method] > _AFFORDABLE_LOSS]
             harm = f". It lost accuracy on {', '.join(harmed)}" if harmed else ""
             measure = MEASURES[SUITE[task].measure]
             lines.append(f"{method}: {gap_text(row)} in {measure} on the task {task}, {row['seeds']:.0f} seeds{harm}")
-    return lines[:_MOST_NAMED] or [f"No method beat GRPO on the task {task}."]
+    if not lines:
+        return [f"No method beat GRPO on the task {task}."]
+    return [_INTRODUCTION, *lines[:_MOST_NAMED]]
 
 
 def _evidence(measure: str | None) -> pd.DataFrame:

@@ -1,95 +1,22 @@
-"""From a run's rollout log to its troubles, and to the methods that helped with each in our study."""
+"""From a run's logs to its troubles, with the likeliest cause first and one thing to change for each."""
 
-import textwrap
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
 
-import pandas as pd
-
-from .._utils.errors import printable
-from ..answers.identity import AnswerExtractor
 from ..rollouts.correctness import Correctness
-from ..rollouts.opening import HOW_TO_LOG, open_run
+from ..rollouts.opening import open_run
 from ..rollouts.run import PathLike, Run
-from ..symptoms.counts import Symptoms
+from ..symptoms.observed import Observed, Verdict, from_metrics
+from ..symptoms.reward_table import reward_table
+from ..symptoms.trends import FEWEST_LOGS
 from ..symptoms.troubles import TROUBLES, judge_troubles
-from .advice import advice_for
+from .diagnosis_result import Diagnosis, Finding
 
-CAVEAT = (
-    "The evidence for any method named here is from tiny models on generated tasks, and may not hold for your model. "
-    "A method's figure is its difference from GRPO, with a 95% interval over seeds."
-)
+if TYPE_CHECKING:
+    from ..answers.identity import AnswerExtractor
 
-
-class Finding(NamedTuple):
-    """`is_found` is None if the trouble could not be measured, and `evidence` then says what the log lacks."""
-
-    name: str
-    title: str
-    is_found: bool | None
-    evidence: str
-    advice: list[str]
-
-
-@dataclass(frozen=True)
-class Diagnosis:
-    """What `diagnose` gives. Print it, or read `troubles`.
-
-    Attributes:
-        findings: For every known trouble, its `name`, `title`, `is_found`, `evidence` and `advice`.
-        correctness: Its `reward` and `threshold` say which rollouts counted as right. None if the run has no such rule.
-        sources: In a run on mixed data, the diagnosis of each source's rollouts.
-        has_rollouts: False if the run saved only TRL's metrics.
-    """
-
-    findings: list[Finding]
-    correctness: Correctness | None
-    sources: Mapping[str, "Diagnosis"] = field(default_factory=dict)
-    has_rollouts: bool = True
-
-    @property
-    def found(self) -> list[Finding]:
-        return [finding for finding in self.findings if finding.is_found]
-
-    @property
-    def troubles(self) -> list[str]:
-        """The names of the troubles that were found. One that can cause another comes before it."""
-        return [finding.name for finding in self.found]
-
-    @property
-    def summary(self) -> str:
-        measured = sum(finding.is_found is not None for finding in self.findings)
-        rule = "The log does not say which rollouts are right. Name the reward that does as correctness_reward."
-        if self.correctness:
-            rewards = " or ".join(self.correctness.rewards)
-            rule = f"A rollout counts as right if {rewards} is at least {self.correctness.threshold:g}."
-        if not self.has_rollouts:
-            rule = f"The run saved TRL's metrics, but no rollouts. {HOW_TO_LOG}, to measure the rest."
-        return f"Troubles found: {len(self.found)}, of {measured} that this log can show. {rule}"
-
-    @property
-    def next_step(self) -> str:
-        """One sentence on what to do now."""
-        if self.found or any(source.found for source in self.sources.values()):
-            return "Start with the first trouble, since it can cause those after it."
-        return (
-            "Nothing here calls for a shaping method. Score the model on held-out questions with `trl-shaping eval`, "
-            "and read some groups in the report, since no count shows a reward that is being gamed."
-        )
-
-    def __str__(self) -> str:
-        parts = [[self.summary], *map(_lines, self.found)]
-        for name, source in self.sources.items():
-            parts += [_lines(finding, f"In the source {name}: ") for finding in source.found]
-            parts += [[f"In the source {name}, no trouble was found."]] * (not source.found)
-        for heading, verdict in (("Not found", False), ("Not measured", None)):
-            if lines := [f"  {_lines(finding)[0]}" for finding in self.findings if finding.is_found is verdict]:
-                parts.append([f"{heading}:", *lines])
-        parts += [[self.next_step], [CAVEAT]]
-        return "\n\n".join(
-            "\n".join(textwrap.fill(printable(line), 120, subsequent_indent="    ") for line in part) for part in parts
-        )
+_FEWEST_MEASURED = 5  # troubles, for an all-clear
 
 
 def diagnose(
@@ -98,13 +25,14 @@ def diagnose(
     correctness_reward: str | Sequence[str] | None = None,
     correct_threshold: float | None = None,
     columns: Mapping[str, Any] | None = None,
-    answer_extractor: str | AnswerExtractor = "auto",
+    answer_extractor: "str | AnswerExtractor" = "auto",
     decimal: str | None = None,
 ) -> Diagnosis:
-    """Measure common troubles in a run's logs, and say which method or setting to try for each.
+    """Say why a run is not learning, and what to change.
 
     Args:
-        run: The `output_dir` of one of our runs or of stock TRL's, or anything else that `replay` reads.
+        run: The `output_dir` of one of our runs or of stock TRL's, also while it trains. Or its `trainer_state.json`,
+            its TensorBoard event file, or anything that `replay` reads.
         correctness_reward: The name of the reward that says which rollouts are correct, or a list, if not the run's.
         correct_threshold: The least value of that reward that is correct, if not the run's.
         columns: For a file or another trainer's log: its unusual column names, as in `replay`.
@@ -113,24 +41,102 @@ def diagnose(
 
     Examples:
         >>> diagnose("runs/grpo").troubles
-        ['rare_success', 'confident_wrong']
+        ['cut_off', 'no_progress']
     """
-    reading: dict[str, Any] = {"columns": columns, "answer_extractor": answer_extractor, "decimal": decimal}
-    run = open_run(run, correctness_reward=correctness_reward, correct_threshold=correct_threshold, **reading)
-    symptoms = Symptoms(run.record.get("config", {}).get("max_completion_length"))
+    run = open_run(
+        run,
+        correctness_reward=correctness_reward,
+        correct_threshold=correct_threshold,
+        columns=columns,
+        answer_extractor=answer_extractor,
+        decimal=decimal,
+    )
+    if run.files:
+        diagnosis = _of_rollouts(run)
+    else:
+        named = run.correctness_reward or run.history.settings.get("correctness_reward")
+        diagnosis = _diagnosis(from_metrics(run.history, run.record.get("reward_weights"), named), None)
+    return replace(diagnosis, warnings=run.warnings)
+
+
+def _of_rollouts(run: Run) -> Diagnosis:
+    from ..symptoms.counts import Symptoms  # which imports the readers of answers, and those take half a second
+
+    symptoms = Symptoms(run.history.settings.get("max_completion_length"))
     for batch in run.batches("Diagnosing"):
         symptoms.add(batch)
-    rule = symptoms.correctness
-    sources = {name: Diagnosis(_findings(symptoms.table(source=name)), rule) for name in symptoms.sources}
-    return Diagnosis(_findings(symptoms.table(run.trl_history)), rule, sources, has_rollouts=bool(run.files))
+    weights = {name: run.found_weights.get(name, weight) for name, weight in batch.header.weights.items()}
+    rule = batch.header.correctness
+    # A graded reward that is named like an accuracy gives no verdicts, but its trend still counts.
+    judges = rule.rewards if rule else []
+    shown_rule = rule if batch.has_verdicts else None
+
+    def observed(source: str | None) -> Observed:
+        counts = symptoms.table(source)
+        history = symptoms.history(counts)
+        history.settings = run.history.settings
+        history.checkpoints = run.history.checkpoints
+        if source is None:
+            history.fill_from(run.history)
+        served = [name for name in weights if source is None or counts.get(f"given/{name}", counts["scored"]).any()]
+        its_weights = {name: weights[name] for name in served or weights}
+        return Observed(history, its_weights, [name for name in judges if name in its_weights], counts)
+
+    sources = {source: _diagnosis(observed(source), shown_rule) for source in symptoms.sources}
+    return _diagnosis(observed(None), shown_rule, sources)
 
 
-def _findings(counts: pd.DataFrame) -> list[Finding]:
-    return [
-        Finding(name, TROUBLES[name].title, is_found, evidence, advice_for(TROUBLES[name]) if is_found else [])
-        for name, (is_found, evidence) in judge_troubles(counts).items()
-    ]
+def _diagnosis(run: Observed, rule: Correctness | None, sources: Mapping[str, Diagnosis] | None = None) -> Diagnosis:
+    verdicts, lacks = judge_troubles(run)
+    found = {name: verdict for name, verdict in verdicts.items() if verdict.is_found}
+    fault = next((name for name in found if TROUBLES[name].is_fault and not found[name].is_minor), None)
+    findings = []
+    for name, verdict in verdicts.items():
+        title = TROUBLES[name].title
+        if verdict.is_found:
+            findings.append(Finding(name, title, True, verdict.evidence, _advice(name, verdict, fault), verdict.step))
+        else:
+            findings.append(Finding(name, title, False, verdict.evidence, []))
+    findings += [Finding(name, TROUBLES[name].title, None, lack, []) for name, lack in lacks.items()]
+    troubled = [source for source, diagnosis in (sources or {}).items() if diagnosis.found]
+    headline = _headline(run, verdicts, lacks, troubled)
+    return Diagnosis(findings, rule, sources or {}, len(run.counts) > 0, headline, reward_table(run))
 
 
-def _lines(finding: Finding, place: str = "") -> list[str]:
-    return [f"{place}{finding.title}. {finding.evidence}", *(f"  {line}" for line in finding.advice)]
+def _advice(name: str, verdict: Verdict, fault: str | None) -> list[str]:
+    """`fault` is the first trouble that a setting or a reward causes. A symptom of it needs no cure of its own."""
+    trouble = TROUBLES[name]
+    if fault and not trouble.is_fault:
+        return [f"This may follow from {fault}, so mend that first."]
+    if trouble.task is None:
+        return [f"What to change: {verdict.remedy}"]
+    from .advice import advice_for  # which imports SciPy
+
+    return advice_for(trouble.task)
+
+
+def _headline(run: Observed, verdicts: Mapping[str, Verdict], lacks: Mapping[str, str], troubled: list[str]) -> str:
+    """`troubled` are the sources that have a trouble of their own."""
+    shortfall = ""
+    if run.reward_trend is None:
+        shortfall = f"It has {len(run.reward.steps)} log(s) of the reward, and a trend needs {FEWEST_LOGS}."
+    elif len(verdicts) < _FEWEST_MEASURED:
+        shortfall = f"Its log can show only {len(verdicts)} of {len(TROUBLES)} troubles."
+    first = next((name for name, verdict in verdicts.items() if verdict.is_found), None)
+    if first is None and not shortfall and "no_progress" in lacks:
+        shortfall = f"It does not show whether the reward rises. {lacks['no_progress']}"
+    opening = f"Too little could be measured to judge this run. {shortfall} " if shortfall else ""
+
+    if first and not (verdicts[first].is_minor and run.has_learned):
+        step = verdicts[first].step
+        when = "" if step is None else f", from step {step}"
+        title = TROUBLES[first].title
+        return f"{opening}Likeliest cause: {title[0].lower()}{title[1:]}{when}."
+    if troubled:
+        return f"{opening}There is trouble in the source {', '.join(troubled)}."
+    if shortfall:
+        return opening.strip()
+    learning = verdicts["no_progress"].evidence
+    if first:
+        return f"The run is learning, but look at what follows. {learning}"
+    return f"No trouble was found. {learning} Score the model on held-out questions with `trl-shaping eval`."

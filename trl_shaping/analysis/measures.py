@@ -9,16 +9,19 @@ import numpy as np
 import pandas as pd
 
 from .._utils.errors import InputError, require_known
-from ..rollouts.log import FOLDER
+from ..rollouts.log import FOLDER, REWARD_PREFIX
 from ..rollouts.opening import open_run
 from ..rollouts.run import PathLike, Run
+from ..runs.history import LENGTH, reward_metric
 
 _PARTIAL = -0.5  # `set_correctness_reward` for a strict subset of the gold
 _FROM_HEADER = {"shaping/k_eff": "k_eff", "shaping/coverage": "coverage", "ears/alpha": "alpha"}
 _FROM_TRL = {
     "reward": "reward",
-    "completions/mean_length": "length",
+    LENGTH: "length",
     "entropy": "entropy",
+    "kl": "kl",
+    "grad_norm": "grad_norm",
     "eval_rewards/exact_set_reward/mean": "test_exact_match",
     "eval_reward": "test_reward",
 }
@@ -27,8 +30,8 @@ _FROM_TRL = {
 def curves(run: PathLike | Run, source: str | None = None) -> pd.DataFrame:
     """Means by step of reward, accuracy, uncertainty, length, k_eff, coverage and alpha, as far as the run has them.
 
-    TRL's entropy, the reward and exact match in evaluation, and whatever the rollouts lack are added if the run has a
-    `trainer_state.json`.
+    Each of several rewards has a column `rewards/<name>`. If the run saved TRL's metrics, these add the entropy, `kl`,
+    `grad_norm`, the reward and exact match in evaluation, and whatever the rollouts lack.
 
     Args:
         run: A run's `output_dir`, or anything else that `diagnose` reads.
@@ -46,6 +49,8 @@ def curves_by_source(run: Run) -> dict[str | None, pd.DataFrame]:
     for batch in run.batches("Averaging"):
         values = {name: batch.grouped(name) for name in ("reward", "uncertainty", "length")}
         values["accuracy"] = batch.judged()[1]
+        if len(batch.reward_names) > 1:
+            values |= {REWARD_PREFIX + name: batch.grouped(REWARD_PREFIX + name) for name in batch.reward_names}
         parts = {
             source: {name: values[name][groups] for name in values} for source, groups in batch.by_source().items()
         }
@@ -57,7 +62,7 @@ def curves_by_source(run: Run) -> dict[str | None, pd.DataFrame]:
         source: (_by_step(sums[source]).sum() / _by_step(counts[source]).sum()).dropna(axis=1, how="all")
         for source in [None, *sorted(filter(None, sums))]
     }
-    from_trl = _trl_log(run).groupby("step").mean().drop(columns=list(tables[None]), errors="ignore")
+    from_trl = _trl_log(run).drop(columns=list(tables[None]), errors="ignore")
     whole = pd.concat([tables[None], from_trl], axis=1).sort_index().dropna(axis=1, how="all")
     return tables | {None: whole.set_axis(whole.index.astype(int))}
 
@@ -136,7 +141,12 @@ def training_means(runs: Iterable[tuple[str, PathLike]]) -> pd.DataFrame:
 
 
 def _trl_log(run: Run) -> pd.DataFrame:
-    # TRL logs a step once it is taken, and the rollout log counts the steps before it.
-    logs = [log | {"step": log["step"] - ("reward" in log or "entropy" in log)} for log in run.trl_history]
-    table = pd.DataFrame(logs).reindex(columns=["step", *_FROM_TRL]).rename(columns=_FROM_TRL)
-    return table.dropna(thresh=2).astype(float)
+    names = dict(_FROM_TRL)
+    if len(run.history.reward_names) > 1:
+        names |= {reward_metric(name): REWARD_PREFIX + name for name in run.history.reward_names}
+    columns = {}
+    for metric, name in names.items():
+        steps, values = run.history[metric]
+        # TRL logs a step once it is taken, and the rollout log counts the steps before it.
+        columns[name] = pd.Series(values, steps if metric.startswith("eval_") else steps - 1)
+    return pd.DataFrame(columns).rename_axis("step")

@@ -19,6 +19,8 @@ CURVE_TITLES = {
     "test_exact_match": "Exact match in evaluation",
     "test_reward": "Reward in evaluation",
     "entropy": "Entropy (TRL's log)",
+    "kl": "KL from the reference model",
+    "grad_norm": "Gradient norm",
     "uncertainty": "Uncertainty (top-k entropy)",
     "length": "Length (tokens)",
     "k_eff": "K_eff",

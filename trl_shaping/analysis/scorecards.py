@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import pandas as pd
-from matplotlib.figure import Figure
 
 from .._utils.errors import InputError, require_column, require_known
 from .._utils.files import written_whole
@@ -12,6 +12,9 @@ from .._utils.intervals import t_interval
 from ..rollouts.run import PathLike
 from ..runs.versions import require_readable
 from ..tasks.troubles import SUITE
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 STUDY = Path(__file__).with_name("study.csv")
@@ -50,8 +53,10 @@ class Scorecard:
         tables = {task: paired_table(by_task.get_group(task), measure or SUITE[task].measure) for task in tasks}
         return pd.concat(tables, names=["task"])
 
-    def plot(self) -> Figure:
+    def plot(self) -> "Figure":
         """A panel for each task, with each method's difference from GRPO and its interval."""
+        from matplotlib.figure import Figure  # here, since `diagnose` reads the scores and must start at once
+
         table = self.table().drop(START, level="method", errors="ignore")
         tasks, methods = table.index.unique("task"), self.scores["method"].unique()
         methods = [method for method in methods if method not in (START, BASELINE)]

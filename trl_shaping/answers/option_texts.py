@@ -4,6 +4,8 @@ import re
 import unicodedata
 from collections import defaultdict
 from functools import lru_cache
+from itertools import takewhile
+from string import ascii_uppercase
 
 from .transcript import Text, prompt_as_text
 
@@ -31,6 +33,11 @@ def without_option_texts(answer: str, prompt: Text | None) -> str:
         kept += [text[position : label.start()], f"{label[1]}. ~" if copied else label[0]]
         position = start + copied
     return "".join([*kept, text[position:]])
+
+
+def listed_options(prompt: Text) -> list[str]:
+    """The letters from A on that the prompt has an option for."""
+    return list(takewhile(_options(prompt_as_text(prompt)).__contains__, ascii_uppercase))
 
 
 def _stands_at(text: str, start: int, option: str) -> bool:

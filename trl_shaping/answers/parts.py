@@ -94,6 +94,14 @@ def texts_of(completion: str, kind: str) -> list[str]:
     return [part.text for part in parts_of(completion) if part.kind == kind]
 
 
+def with_tool_use(completion: str) -> str:
+    """The text for people to read. One that was rebuilt from chat messages lacks its tool calls and their results."""
+    if not isinstance(completion, ParsedText) or not any(part.kind in (CALL, RESULT) for part in completion.parts):
+        return completion
+    marks = {kind: (start, end) for kind, start, end in reversed(_PLAIN_MARKS)} | {REPLY: ("", "")}
+    return "\n".join(part.text.join(marks[part.kind]) for part in completion.parts)
+
+
 def without_reasoning_marks(text: str) -> str:
     return _REASONING_MARK.sub("", text)
 

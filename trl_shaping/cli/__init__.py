@@ -23,6 +23,10 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, Sequence[str]]
         "The same with TRL's async trainer, which samples from a vLLM server while it trains.",
         ConfigCommand("experiments.async_training", "train_async", end_training),
     ),
+    "preview": (
+        "Before a run: sample from its starting policy, and see what its rewards would pay.",
+        ConfigCommand("experiments.previewing", "preview", print),
+    ),
     "sft": ("Fine-tune on a task's traces and answers.", ConfigCommand("experiments.finetuning", "sft", end_training)),
     "data": ("Show a task's counts and a few of its prompts.", data.run),
     "eval": (
@@ -39,7 +43,7 @@ COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, Sequence[str]]
     ),
     "replay": ("Recompute logged rollouts' advantages under other methods, with no policy.", replay.run),
     "report": ("Write one HTML page of curves, tables and groups from runs' rollout logs.", report.run),
-    "diagnose": ("Name the troubles in a run's rollout log, and the methods that helped with each.", diagnose.run),
+    "diagnose": ("Say why a run is not learning, and what to change.", diagnose.run),
     "scorecard": (
         "Compare methods, your own too, with GRPO on six small tasks, on a CPU.",
         ConfigCommand("experiments.suite.scoring", "scorecard", print),

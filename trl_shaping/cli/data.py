@@ -7,7 +7,6 @@ from typing import Any
 
 from .._utils.errors import printable
 from .._utils.yaml_text import inline_mapping
-from ..answers.transcript import Text, message_text
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
@@ -44,7 +43,9 @@ def _counts(rows: Any) -> str:
     return f"{counts}. Commonest answers: {'; '.join(f'{answer:.30} ({count:,})' for answer, count in common)}"
 
 
-def _rendered(prompt: Text) -> str:
+def _rendered(prompt: str | list[dict[str, Any]]) -> str:
+    from ..answers.transcript import message_text  # here, since every command would wait for it
+
     if isinstance(prompt, str):
         return prompt
     return "\n".join(f"[{message['role']}] {message_text(message)}" for message in prompt)

@@ -4,6 +4,8 @@ from typing import TYPE_CHECKING
 
 from .._utils.lazy import lazy_attributes
 from .finetuning import sft
+from .preview_result import Preview
+from .previewing import preview
 from .quick_start import quickstart
 from .reward_modelling import train_reward_model
 from .self_check.checking import check
@@ -12,7 +14,18 @@ from .sweeps.scheduling import sweep
 from .training import train
 from .warm_starting import warm_start
 
-__all__ = ["check", "quickstart", "scorecard", "sft", "sweep", "train", "train_reward_model", "warm_start"]
+__all__ = [
+    "Preview",
+    "check",
+    "preview",
+    "quickstart",
+    "scorecard",
+    "sft",
+    "sweep",
+    "train",
+    "train_reward_model",
+    "warm_start",
+]
 
 if TYPE_CHECKING:
     from .async_training import train_async as train_async

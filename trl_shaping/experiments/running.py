@@ -41,9 +41,7 @@ class BatchArguments:
 
 def training_settings(types: Sequence[type], config: Config, keywords: Mapping[str, Any]) -> list[Any]:
     """An instance of each of `types`, which end with `FolderArguments`, `ModelConfig` and the trainer's config."""
-    values = read_settings(types, config, keywords)
-    if not torch.accelerator.is_available():  # TRL's default of bf16 would stop the run
-        values = {"use_cpu": True, "bf16": False} | values
+    values = with_cpu_defaults(read_settings(types, config, keywords))
     if values.get("global_batch_size") is not None:
         values |= _accumulation(values)
     *_, folder, _, args = settings = build_settings(types, values)
@@ -54,6 +52,11 @@ def training_settings(types: Sequence[type], config: Config, keywords: Mapping[s
         require_writable(Path(args.output_dir))
     _guard_folder(folder.overwrite_output_dir, args)
     return settings
+
+
+def with_cpu_defaults(values: dict[str, Any]) -> dict[str, Any]:
+    """With no accelerator, TRL's default of bf16 would stop the run."""
+    return values if torch.accelerator.is_available() else {"use_cpu": True, "bf16": False} | values
 
 
 def _accumulation(values: Mapping[str, Any]) -> dict[str, int]:

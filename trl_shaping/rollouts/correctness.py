@@ -1,8 +1,8 @@
 """The only rule for which rollouts are correct. Training, replay, `diagnose` and the report all follow it."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -20,7 +20,9 @@ ROLES = (CORRECTNESS, PROCESS, SHAPED, "other")
 Roles = Mapping[str, str]  # by a reward's logged name, for the rewards that have one
 
 _KNOWN_NAME = re.compile(r"(set_correctness|exact_set|math_correctness|accuracy|reasoning_accuracy)_reward(_\d+)?")
-_LIKELY_NAME = re.compile(r"(?!vane_)(.*_)?(correctness|accuracy)(_.*)?")
+# For names in lower case with underscores. A name that speaks of the format is never the one.
+_LIKELY_NAME = re.compile(r"(?!vane_|.*format)(.*_)?(correctness|accuracy|correct|acc|exact_match|check_answer)(_.*)?")
+_NEW_WORD = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")  # ms-swift names a reward after its class, as in MathAccuracy
 
 
 @dataclass(frozen=True)
@@ -31,11 +33,13 @@ class Correctness:
 
     Attributes:
         is_exclusive: The user did not name the rewards, so a rollout that several of them score is not judged.
+        is_assumed: Nothing says that the reward passes or fails a rollout. It is the only one, or has a likely name.
     """
 
     reward: str | Sequence[str]
     threshold: float = DEFAULT_THRESHOLD
     is_exclusive: bool = False
+    is_assumed: bool = field(default=False, compare=False)
 
     @property
     def rewards(self) -> list[str]:
@@ -83,7 +87,7 @@ def find_correctness(
     weighted = [name for name in weights if weights[name]] or list(weights)
     # A threshold says nothing of correctness on a shaped reward, or on a judge's scores within a group.
     if len(weighted) == 1 and weighted[0] != NO_REWARD and roles.get(weighted[0]) in (None, PROCESS):
-        return Correctness(weighted[0], threshold)
+        return Correctness(weighted[0], threshold, is_assumed=threshold == DEFAULT_THRESHOLD)
     return None
 
 
@@ -103,10 +107,19 @@ def guessed_roles(names: Iterable[str]) -> Roles:
     names = list(names)
     roles = {name: PROCESS for name in names if PROCESS in name}
     roles |= {name: SHAPED for name in names if name.startswith("vane_")}
-    likely = [*filter(role_by_name, names), *filter(_LIKELY_NAME.fullmatch, names)]
+    likely = [*filter(role_by_name, names), *(name for name in names if _LIKELY_NAME.fullmatch(_as_words(name)))]
     if likely:
         roles[likely[0]] = CORRECTNESS
     return roles
+
+
+def _as_words(name: str) -> str:
+    return re.sub(r"\W", "_", _NEW_WORD.sub("_", name)).lower()
+
+
+def is_pass_or_fail(values: Collection[float], threshold: float) -> bool:
+    """Whether a reward with these distinct values can be read as right and wrong. A graded one cannot."""
+    return set(values) <= {0, 1} or (len(values) == 2 and min(values) < threshold <= max(values))
 
 
 def unknown_correctness(needed_by: str, names: Sequence[str]) -> InputError:

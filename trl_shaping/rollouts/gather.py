@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._utils.ranks import from_first_rank, gather, rank, world_size
 from ..answers.identity import AnswerReader, answer_ids_and_keys, answers_or_texts
+from .correctness import Correctness, is_pass_or_fail
 from .groups import Groups
 from .record import Rollouts
 from .scoring import Scoring
@@ -56,7 +57,7 @@ def gather_groups(
     if "embeddings" in rollouts.needs:
         fields["embeddings"] = _embeddings(rollouts, embed, rollouts.wanted[:, None] & ~total.isnan())
     rollouts.groups = replace(groups, **fields)
-    _log_metrics(rollouts, rollouts.groups, total)
+    _log_metrics(rollouts, rollouts.groups, total, scoring.correctness)
     return rollouts.groups
 
 
@@ -160,14 +161,18 @@ def _embeddings(rollouts: Rollouts, embed: Callable[[list[int]], Any], is_wanted
     return embeddings.view(*is_wanted.shape, -1)
 
 
-def _log_metrics(rollouts: Rollouts, groups: Groups, total: Tensor) -> None:
+def _log_metrics(rollouts: Rollouts, groups: Groups, total: Tensor, rule: Correctness | None) -> None:
     """`total` is the weighted sum of the rewards, as TRL logs it."""
     groups.log("shaping/unreadable_answers", ~groups.require("readable"))
     has_gold_option = [reading.has_gold_option for reading in rollouts.everyones("readings")]
     groups.log("shaping/coverage", torch.tensor([flag for flag in has_gold_option if flag is not None]))
     sources = groups.sources or ()
+    correct = groups.correct
+    if rule and rule.is_assumed:
+        scores = groups.rewards_by_function[rule.rewards[0]]
+        correct = correct if is_pass_or_fail(scores[~scores.isnan()].unique().tolist(), rule.threshold) else None
     for source in dict.fromkeys(sources):
         is_its = torch.tensor([source == other for other in sources])
-        for name, values in {"reward": total, "accuracy": groups.correct, "length": groups.lengths}.items():
+        for name, values in {"reward": total, "accuracy": correct, "length": groups.lengths}.items():
             if values is not None:
                 groups.log(f"sources/{source}/{name}", values[is_its])

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,7 @@ from .._utils.errors import InputError
 from .._utils.files import remove_unfinished, write_whole_text, written_whole
 from ..runs.folder import RUN_FILE, read_record
 from ..runs.versions import require_readable
-from .correctness import Correctness, Roles, find_correctness, guessed_roles
+from .correctness import Correctness, Roles, find_correctness, guessed_roles, role_by_name
 
 FOLDER = "rollouts"
 FORMAT_VERSION = 4
@@ -68,7 +68,10 @@ class LogHeader:
 def guessed_header(weights: Mapping[str, float], **known: Any) -> LogHeader:
     """For rows that do not say what their rewards are, so that the names must."""
     roles = guessed_roles(weights)
-    guesses: dict[str, Any] = {"roles": roles, "correctness": find_correctness(weights, roles)}
+    rule = find_correctness(weights, roles)
+    if rule and not role_by_name(rule.rewards[0]):
+        rule = replace(rule, is_assumed=True)
+    guesses: dict[str, Any] = {"roles": roles, "correctness": rule}
     return LogHeader(weights=weights, **guesses | known)
 
 
@@ -134,6 +137,9 @@ class StoredBatch:
     """One file of a log, in whole groups of one size. A column is read when it is first asked for.
 
     A file of an older version is upgraded here, so that no reader needs to know the versions.
+
+    Attributes:
+        has_verdicts: False if the run's rule for correctness was assumed, and its reward turned out to be graded.
     """
 
     def __init__(self, path: Path, content: bytes | None = None) -> None:
@@ -148,6 +154,7 @@ class StoredBatch:
             name.removeprefix(REWARD_PREFIX) for name in self.schema.names if name.startswith(REWARD_PREFIX)
         ]
         self.header = self._upgrade(stored)
+        self.has_verdicts = True
         self.names: list[str] = self.schema.names
         self.group_size = self.header.group_size
         self.group_count: int = self._file.metadata.num_rows // self.group_size
@@ -169,7 +176,7 @@ class StoredBatch:
     def judged(self) -> tuple[NDArray[Any], NDArray[Any]]:
         """By group: each rollout's score from the correctness reward, and its verdict. Both are NaN if it has none."""
         rule = self.header.correctness
-        if rule is None:
+        if rule is None or not self.has_verdicts:
             return self.unknown(), self.unknown()
         by_function = {name: self.grouped(REWARD_PREFIX + name) for name in rule.rewards}
         return rule.scores(by_function), rule.verdicts(by_function)
@@ -208,6 +215,8 @@ class StoredBatch:
         is_async = version == 3 and stored.get("shaped_one_at_a_time") and TRL_ASYNC_REWARD in self.reward_names
         if is_async and self.column(REWARD_PREFIX + TRL_ASYNC_REWARD).null_count == rows:
             known["weights"] = {**known["weights"], TRL_ASYNC_REWARD: 0.0}  # it is empty, and was not meant as a reward
+        if version == 3 and known.get("correctness") == (default := find_correctness(known["weights"], known["roles"])):
+            known["correctness"] = default  # which says whether it was assumed
         return LogHeader(**known)
 
     @contextmanager

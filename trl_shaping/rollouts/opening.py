@@ -4,15 +4,18 @@ import math
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 
 from .._utils.errors import InputError
-from ..answers.identity import AnswerExtractor, answer_reader
-from .importers.layouts import logged_files
+from ..runs.history_files import is_history_file
+from .importers.layouts import logged_files, output_dir_of
 from .log import FOLDER, batch_files
 from .run import PathLike, Run
+
+if TYPE_CHECKING:
+    from ..answers.identity import AnswerExtractor
 
 Runs = PathLike | Sequence[PathLike] | Mapping[str, PathLike | Run]
 HOW_TO_LOG = "Train with log_rollouts set to true, or in stock TRL with log_completions"
@@ -35,7 +38,7 @@ def open_run(
     *,
     needs_rollouts: bool = False,
     columns: Mapping[str, Any] | None = None,
-    answer_extractor: str | AnswerExtractor = "auto",
+    answer_extractor: "str | AnswerExtractor" = "auto",
     decimal: str | None = None,
     correctness_reward: str | Sequence[str] | None = None,
     correct_threshold: float | None = None,
@@ -46,10 +49,14 @@ def open_run(
         raise InputError(f"correct_threshold must be a finite number, but got {correct_threshold}.")
     path = Path(source).expanduser()
     files = _log_files(path)
-    if not files and logged_files(path):
-        from .importers.converting import read_grouped_files  # which imports `datasets`, and that takes a while
+    foreign = logged_files(path) if _is_foreign(path) else []
+    if foreign:
+        # These take most of a second to import, and TRL's metrics do not need them.
+        from ..answers.identity import answer_reader
+        from .importers.converting import import_rollouts
 
-        run = read_grouped_files(path, columns or {}, answer_reader(answer_extractor), decimal)
+        run = Run(path, [], output_dir_of(foreign[0]))
+        import_rollouts(run, foreign, columns or {}, answer_reader(answer_extractor), decimal)
     elif columns or decimal or answer_extractor != "auto":
         raise InputError(
             f"columns, decimal and answer_extractor are for a file or another trainer's log, and '{source}' is neither."
@@ -57,14 +64,25 @@ def open_run(
     elif files:  # a log that was moved aside has no folder, since that is now a later run's
         run = Run(path, files, files[0].parent.parent if files[0].parent.name == FOLDER else None)
     else:
-        run = Run(path, [], path)
-        if needs_rollouts or not any("reward" in log for log in run.trl_history):
-            raise InputError(
-                f"'{source}' has no rollout log. {HOW_TO_LOG if path.is_dir() else 'There is no such folder'}."
-            )
+        run = Run(path, [], path.parent if path.is_file() else path)
+    if not run.files and (needs_rollouts or "reward" not in run.history):
+        raise _nothing_to_read(run, needs_rollouts)
     run.correctness_reward = correctness_reward
     run.correct_threshold = correct_threshold
     return run
+
+
+def _nothing_to_read(run: Run, needs_rollouts: bool) -> InputError:
+    if not run.source.exists():
+        return InputError(f"'{run.source}' has no rollout log. There is no such folder or file.")
+    if needs_rollouts:
+        return InputError(f"'{run.source}' has no rollout log. {HOW_TO_LOG}.")
+    if run.history.last_step >= 0:
+        return InputError(f"The metrics in '{run.source}' have no reward yet, or are not those of GRPO or RLOO.")
+    return InputError(
+        f"'{run.source}' has no rollout log, and no metrics. TRL writes those in trainer_state.json with each "
+        "checkpoint and when you call trainer.save_state(), and for TensorBoard if report_to names it."
+    )
 
 
 def open_runs(runs: Runs, **options: Any) -> dict[str, Run]:
@@ -79,11 +97,16 @@ def open_runs(runs: Runs, **options: Any) -> dict[str, Run]:
     if not named:
         raise InputError("No run is given.")
     reading = {key: options.pop(key) for key in ("columns", "answer_extractor", "decimal") if key in options}
-    is_foreign = {name: not (isinstance(run, Run) or _log_files(Path(run).expanduser())) for name, run in named.items()}
+    is_foreign = {name: not isinstance(run, Run) and _is_foreign(Path(run).expanduser()) for name, run in named.items()}
     return {
         name: open_run(run, **options, **(reading if is_foreign[name] or not any(is_foreign.values()) else {}))
         for name, run in named.items()
     }
+
+
+def _is_foreign(path: Path) -> bool:
+    """Whether it holds rollouts that are not in our format."""
+    return not (_log_files(path) or is_history_file(path)) and bool(logged_files(path))
 
 
 def _log_files(path: Path) -> list[Path]:
@@ -95,4 +118,5 @@ def _runs_of_sweep(path: Path) -> list[Path]:
     """Those that have begun to train."""
     if _log_files(path) or logged_files(path):
         return []
-    return [run for run in sorted(path.glob("**/seed-[0-9]*")) if _log_files(run) or Run(run, [], run).trl_history]
+    folders = sorted(path.glob("**/seed-[0-9]*"))
+    return [run for run in folders if _log_files(run) or "reward" in Run(run, [], run).history]

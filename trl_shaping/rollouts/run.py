@@ -1,20 +1,27 @@
 """A run's rollout log, read one batch at a time, and TRL's metrics beside it."""
 
+import logging
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 from tqdm.auto import tqdm
 
-from .._utils.errors import InputError
-from ..runs.folder import RUN_FILE, STATE_FILE, checkpoints, is_replaced, read_record
-from .correctness import DEFAULT_THRESHOLD, Correctness, find_correctness
-from .log import LogHeader, StoredBatch
+from .._utils.errors import InputError, printable
+from ..runs.folder import RUN_FILE, read_record
+from ..runs.history import History
+from ..runs.history_files import is_history_file, read_history
+from .correctness import DEFAULT_THRESHOLD, Correctness, find_correctness, is_pass_or_fail
+from .log import REWARD_PREFIX, LogHeader, StoredBatch
+
+logger = logging.getLogger(__name__)
 
 PathLike = str | os.PathLike[str]
 
@@ -25,47 +32,50 @@ class Run:
     Attributes:
         folder: The run's `output_dir`, if it is known.
         total_steps: Takes the place of the batches' own, which an imported log does not know as it is written.
+        found_weights: For an imported log, the weights that it was seen to have, with NaN for the others.
         correctness_reward, correct_threshold: Take the place of the run's own, if they are not None.
+        warnings: What was left out of the log, or assumed about it.
     """
 
-    def __init__(
-        self, source: Path, files: Iterable[Path], folder: Path | None, total_steps: int | None = None
-    ) -> None:
+    def __init__(self, source: Path, files: Iterable[Path], folder: Path | None) -> None:
         self.source = source
-        self.files = [file.absolute() for file in files]
         self.folder = folder and folder.absolute()
-        self.total_steps = total_steps
+        self.total_steps: int | None = None
+        self.found_weights: dict[str, float] = {}
         self.correctness_reward: str | Sequence[str] | None = None
         self.correct_threshold: float | None = None
+        self.warnings: list[str] = []
+        self.take_files(files)
+
+    def take_files(self, files: Iterable[Path]) -> None:
+        self.files = [file.absolute() for file in files]
         self._stamps = list(map(_stamp, self.files))
         self._contents: list[bytes] = []
+
+    def warn(self, message: str) -> None:
+        self.warnings.append(printable(message))
+        logger.warning("%s", self.warnings[-1])
 
     @property
     def record(self) -> dict[str, Any]:
         """The run's run.json, or nothing."""
         return read_record(self.folder / RUN_FILE) if self.folder else {}
 
-    @property
-    def trl_history(self) -> list[dict[str, Any]]:
-        """TRL's logs, from the folder or from its latest checkpoint, whichever has more."""
-        if self.folder is None:
-            return []
-        folders = [self.folder, *(path for _, path in sorted(checkpoints(self.folder).items()))]
-        saved = [folder for folder in folders if (folder / STATE_FILE).exists() and not is_replaced(folder)]
-        histories = [read_record(folder / STATE_FILE).get("log_history", []) for folder in saved[:1] + saved[1:][-1:]]
-        return list(max(histories, key=len, default=[]))
+    @cached_property
+    def history(self) -> History:
+        """TRL's metrics, if the run saved any."""
+        path = self.source if is_history_file(self.source) else self.folder
+        return read_history(path, self.warn) if path and path.exists() else History()
 
     @property
     def sources(self) -> list[str]:
         return sorted({source for batch in self.batches("Listing sources of") for source in batch.by_source()})
 
     def batch(self, number: int) -> StoredBatch:
-        if self._contents:
-            batch = StoredBatch(self.files[number], self._contents[number])
-        else:
-            batch = StoredBatch(self._unchanged_file(number))
-        total_steps = self.total_steps or batch.header.total_steps
-        batch.header = replace(batch.header, total_steps=total_steps, correctness=self._correctness(batch.header))
+        batch = self._as_stored(number)
+        rule = self._correctness(batch.header)
+        batch.header = replace(batch.header, total_steps=self.total_steps or batch.header.total_steps, correctness=rule)
+        batch.has_verdicts = not (rule and rule.is_assumed) or self._is_assumed_rightly
         return batch
 
     def batches(self, doing: str, numbers: Sequence[int] | None = None) -> Iterator[StoredBatch]:
@@ -81,6 +91,23 @@ class Run:
         if not self._contents and sum(stamp[0] for stamp in self._stamps if stamp) < size:
             self._contents = [self._unchanged_file(number).read_bytes() for number in range(len(self.files))]
 
+    def _as_stored(self, number: int) -> StoredBatch:
+        if self._contents:
+            return StoredBatch(self.files[number], self._contents[number])
+        return StoredBatch(self._unchanged_file(number))
+
+    @cached_property
+    def _is_assumed_rightly(self) -> bool:
+        """Whether the reward that is assumed to say what is correct only ever passes or fails a rollout."""
+        seen: set[float] = set()
+        for batch in map(self._as_stored, range(len(self.files))):
+            if rule := batch.header.correctness:
+                scores = batch.grouped(REWARD_PREFIX + rule.rewards[0])
+                seen.update(np.unique(scores[~np.isnan(scores)]).tolist())
+            if len(seen) > 2:
+                break
+        return is_pass_or_fail(seen, DEFAULT_THRESHOLD)
+
     def _unchanged_file(self, number: int) -> Path:
         if _stamp(self.files[number]) != self._stamps[number]:
             raise InputError(f"The log in '{self.source}' has changed since it was opened. Open it again.")
@@ -93,7 +120,9 @@ class Run:
             threshold = rule.threshold if rule else DEFAULT_THRESHOLD
         if self.correctness_reward:
             return find_correctness(header.weights, header.roles, self.correctness_reward, threshold)
-        return rule and replace(rule, threshold=threshold)
+        if rule is None or self.correct_threshold is None:
+            return rule
+        return replace(rule, threshold=threshold, is_assumed=False)
 
 
 def _stamp(file: Path) -> tuple[int, int] | None:

@@ -1,6 +1,6 @@
 """What is counted in a rollout log. It holds one batch at a time, and reads no prompt or completion."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from typing import Any
@@ -12,28 +12,26 @@ from numpy.typing import NDArray
 from .._utils.errors import InputError
 from ..answers.choices import gold_choices
 from ..answers.math.grader import spelling_class
-from ..rollouts.correctness import NO_REWARD, PROCESS, Correctness
+from ..rollouts.correctness import PROCESS
 from ..rollouts.log import REWARD_PREFIX, StoredBatch
-from .history import history_counts
-from .troubles import SELDOM_GIVEN
+from ..runs.history import CUT_OFF_SHARE, LENGTH, LEVEL_SHARE, History, reward_metric
+from .reward_rules import SELDOM_GIVEN
+from .reward_table import signal_counts
 
 _UNSOUND_BELOW = 0.25  # how far under the best process reward, as a share of it
 Rows = Mapping[str, NDArray[Any]]  # columns, shaped [groups, group_size]
 
 
 class Symptoms:
-    """Counts for each source of each batch. A count that the log gives no means to take is 0 or has no column.
-
-    Attributes:
-        correctness: The rule by which the last batch's rollouts were right.
-    """
+    """Counts for each source of each batch. A count that the log gives no means to take is 0 or has no column."""
 
     def __init__(self, max_completion_length: int | None) -> None:
         self._cap = max_completion_length
         self._counts: list[dict[str, float]] = []
-        self._places: list[tuple[int, str | None]] = []  # for each of the counts, its batch's number and its source
+        self._places: list[tuple[int, str | None]] = []  # for each of the counts, its step and its source
         self._process_scores: list[NDArray[Any]] = []
-        self.correctness: Correctness | None = None
+        self._reward_names: dict[str, None] = {}
+        self._weights: dict[int, Mapping[str, float]] = defaultdict(dict)  # by step
 
     @property
     def sources(self) -> list[str]:
@@ -42,57 +40,93 @@ class Symptoms:
     def add(self, batch: StoredBatch) -> None:
         header = batch.header
         names = batch.reward_names
-        number = len(self._places)
-        self.correctness = header.correctness
-        columns = {name: batch.grouped(name) for name in ("answer", "gold", "length", "cut_off")}
+        self._reward_names |= dict.fromkeys(names)
+        self._weights[batch.step] = header.weights
+        columns = {name: batch.grouped(name) for name in ("answer", "gold", "length", "cut_off", "reward")}
         columns |= {REWARD_PREFIX + name: batch.grouped(REWARD_PREFIX + name) for name in names}
         columns["score"], columns["correct"] = batch.judged()
-        # Another trainer's log has no weights, but its advantages are in the order of the weighted sum.
+        # Another trainer's weights may be unknown, but its advantages are in the order of the weighted sum.
         columns["total"] = batch.grouped("logged_advantage" if "logged_advantage" in batch.names else "reward")
         judging = header.correctness.rewards if header.correctness else []
         process = [name for name in names if header.roles.get(name) == PROCESS and name not in judging]
-        trained_on = [name for name in names if header.weights[name] and name != NO_REWARD]
         parts: dict[Any, Any] = batch.by_source()
         for source, groups in (parts or {None: slice(None)}).items():
             rows = {name: values[groups] for name, values in columns.items()}
-            right, wrong = rows["correct"] == 1, rows["correct"] == 0  # NaN is neither
-            self._places.append((number, source))
+            right = rows["correct"] == 1
+            wrong = rows["correct"] == 0  # NaN is neither
+            by_function = {name: rows[REWARD_PREFIX + name] for name in names}
+            self._places.append((batch.step, source))
             self._counts.append(
                 _of_lengths(rows, self._cap)
-                | _of_rewards(rows, trained_on)
+                | _of_rewards(rows, names)
                 | _of_groups(rows, right, wrong)
                 | _of_answers(rows, right, wrong, header.answers_are_maths)
+                | signal_counts(by_function, header.weights, rows["correct"])
             )
             self._process_scores.append(rows[REWARD_PREFIX + process[0]][right] if process else np.empty(0))
 
-    def table(self, history: Sequence[Mapping[str, Any]] = (), source: str | None = None) -> pd.DataFrame:
-        """A row for each batch, of one source or of all. Then a row for each of TRL's logs in `history`."""
+    def table(self, source: str | None = None) -> pd.DataFrame:
+        """A row for each step, of one source or of all."""
         counts = pd.DataFrame(self._counts, dtype=float).fillna(0).assign(**_of_process_scores(self._process_scores))
-        places = pd.DataFrame(self._places, columns=["batch", "source"])
-        for name in (name.removeprefix("due/") for name in list(counts) if name.startswith("due/")):
+        places = pd.DataFrame(self._places, columns=["step", "source"])
+        for name in self._reward_names:
             sums = counts[[f"given/{name}", f"due/{name}"]].groupby(places["source"], dropna=False).transform("sum")
             applies = sums[f"given/{name}"] > SELDOM_GIVEN * sums[f"due/{name}"]
             counts[f"due/{name}"] *= applies | ~applies.any()  # a reward may be None on the sources that it is not for
         chosen = counts if source is None else counts[places["source"] == source]
-        by_batch = chosen.groupby(places["batch"]).sum()
-        return pd.concat([by_batch, history_counts(history, list(by_batch))], ignore_index=True).fillna(0)
+        return chosen.groupby(places["step"]).sum()
+
+    def history(self, table: pd.DataFrame) -> History:
+        """The metrics that TRL would have logged for the steps of a `table`."""
+        ratios = {
+            "reward": ("reward_sum", "scored"),
+            "accuracy": ("right", "judged"),
+            LEVEL_SHARE: ("level", "comparable"),
+            LENGTH: ("length", "with_length"),
+            CUT_OFF_SHARE: ("at_cap", "with_cap"),
+        }
+        ratios |= {reward_metric(name): (f"sum/{name}", f"given/{name}") for name in self._reward_names}
+        history = History()
+        for step, counts in table.to_dict("index").items():
+            logs = {name: counts[part] / counts[whole] for name, (part, whole) in ratios.items() if counts.get(whole)}
+            if "reward" in logs:
+                logs["reward_std"] = max(counts["reward_squares"] / counts["scored"] - logs["reward"] ** 2, 0) ** 0.5
+            for name, weight in self._weights[step].items():
+                logs[reward_metric(name, "weight")] = weight
+                if counts.get(f"given/{name}"):
+                    variance = counts[f"squares/{name}"] / counts[f"given/{name}"] - logs[reward_metric(name)] ** 2
+                    logs[reward_metric(name, "std")] = max(variance, 0) ** 0.5
+            history.add(step, logs)
+        return history
 
 
 def _of_lengths(rows: Rows, cap: int | None) -> dict[str, float]:
-    lengths, cut_off = rows["length"], rows["cut_off"]
-    if np.isnan(means := lengths.mean(1)).any():
+    lengths = rows["length"]
+    if np.isnan(lengths).any():
         return {}
-    at_cap = (
-        {"with_cap": lengths.size, "at_cap": np.where(pd.isna(cut_off), lengths >= cap, cut_off).sum()} if cap else {}
-    )
-    return {"sampled": len(means), "length": means.sum(), "length_squared": np.square(means).sum(), **at_cap}
+    counts = {"with_length": lengths.size, "length": lengths.sum()}
+    if cap:
+        counts["with_cap"] = lengths.size
+        counts["at_cap"] = np.where(pd.isna(rows["cut_off"]), lengths >= cap, rows["cut_off"]).sum()
+    return counts
 
 
 def _of_rewards(rows: Rows, names: Sequence[str]) -> dict[str, float]:
-    counts: dict[str, float] = {}
+    total = rows["reward"].astype(float)
+    is_comparable = np.isfinite(total).sum(1) > 1
+    counts: dict[str, float] = {
+        "scored": np.isfinite(total).sum(),
+        "reward_sum": np.nansum(total),
+        "reward_squares": np.nansum(total**2),
+        "comparable": is_comparable.sum(),
+        "level": (is_comparable & ~_varies(rows["total"])).sum(),
+    }
     for name in names:
-        values = rows[REWARD_PREFIX + name]
-        counts |= {f"due/{name}": values.size, f"given/{name}": np.isfinite(values).sum()}
+        values = rows[REWARD_PREFIX + name].astype(float)
+        counts[f"due/{name}"] = values.size
+        counts[f"given/{name}"] = np.isfinite(values).sum()
+        counts[f"sum/{name}"] = np.nansum(values)
+        counts[f"squares/{name}"] = np.nansum(values**2)
         counts[f"varied/{name}"] = _varies(values).sum()
     return counts
 

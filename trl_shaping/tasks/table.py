@@ -3,11 +3,12 @@
 import re
 import unicodedata
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
-
-from datasets import Dataset, concatenate_datasets
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._utils.errors import InputError, require_column
+
+if TYPE_CHECKING:  # `datasets` takes a while to import, and a table of lists does not need it
+    from datasets import Dataset
 
 MAX_FIELD_CHARACTERS = 1_000_000
 MAX_NESTING = 32
@@ -41,7 +42,7 @@ class Table:
     def __init__(
         self,
         source: str,
-        columns: Mapping[str, list[Any]] | Dataset,
+        columns: "Mapping[str, list[Any]] | Dataset",
         lines: Sequence[int] | None = None,
         delimiter: str | None = None,
     ) -> None:
@@ -49,8 +50,8 @@ class Table:
         self.delimiter = delimiter
         self._columns = columns
         self._lines = lines
-        self.names: list[str] = columns.column_names if isinstance(columns, Dataset) else list(columns)
-        self._length = len(columns if isinstance(columns, Dataset) else next(iter(columns.values()), ()))
+        self.names: list[str] = list(columns) if isinstance(columns, Mapping) else columns.column_names
+        self._length = len(next(iter(columns.values()), ()) if isinstance(columns, Mapping) else columns)
         if self._length == 0:
             raise InputError(f"'{source}' has no rows.")
 
@@ -75,7 +76,7 @@ class Table:
     def column(self, name: str) -> Iterator[Any]:
         """Streamed, since a data set may not fit in memory. A dotted path reaches into mappings."""
         head, *path = [name] if name in self.names else name.split(".")
-        if isinstance(self._columns, Dataset):
+        if not isinstance(self._columns, Mapping):
             batches = self._columns.select_columns([head]).iter(batch_size=10_000)
             values: Iterator[Any] = (value for batch in batches for value in batch[head])
         else:
@@ -103,15 +104,17 @@ class Table:
         place = f"row {index + 1}" + ("" if self._lines is None else f" (line {self._lines[index]})")
         return InputError(f"'{self.source}', {place}: {cause.rstrip('.')}.")
 
-    def dataset(self, replaced: Mapping[str, list[Any]] | None = None, renamed: Sequence[str] = ()) -> Dataset:
+    def dataset(self, replaced: Mapping[str, list[Any]] | None = None, renamed: Sequence[str] = ()) -> "Dataset":
         """All columns, with `replaced` ones first, and the `renamed` ones under their folded names."""
+        from datasets import Dataset, concatenate_datasets
+
         replaced = replaced or {}
         names = {name: folded(name) if name in renamed else name for name in self.names}
         names = {name: new for name, new in names.items() if new not in replaced}
         if len(set(names.values())) < len(names):
             names = {name: name for name in names}
         try:
-            if not isinstance(self._columns, Dataset):
+            if isinstance(self._columns, Mapping):
                 kept = {new: _of_one_type(self._columns[name]) for name, new in names.items()}
                 return Dataset.from_dict({**replaced, **kept}, on_mixed_types="use_json")
             rows = self._columns.select_columns(list(names)).rename_columns(names) if names else None

@@ -35,7 +35,7 @@ class AsyncShapedGRPOConfig(ShapingSettings, _WithMethodKeys):
         log_rollouts: Save each scored rollout in `output_dir/rollouts`, for `replay`, `diagnose` and the report.
         log_rollouts_steps: Log the rollouts once in this many steps.
         source_column: The column that says where a row came from. Rewards and methods may then have `sources`.
-        diagnose_while_training: With `log_rollouts`, log one line when a trouble that `diagnose` knows first shows.
+        diagnose_while_training: Log one line when a trouble first shows in the metrics, as `DiagnosisCallback` does.
     """
 
     _trainer_name = "AsyncShapedGRPOTrainer"
@@ -44,7 +44,7 @@ class AsyncShapedGRPOConfig(ShapingSettings, _WithMethodKeys):
     log_rollouts: bool = setting(True, "Save each scored rollout, with its advantage, in output_dir/rollouts.")
     log_rollouts_steps: int = setting(1, "Log the rollouts once in this many steps.")
     source_column: str | None = setting(None, "The column that says where a row came from, for `sources` and metrics.")
-    diagnose_while_training: bool = setting(True, "With log_rollouts, log one line when a trouble first shows.")
+    diagnose_while_training: bool = setting(True, "Log one line when a trouble first shows in the metrics.")
 
     def __post_init__(self) -> None:
         require_positive(int, log_rollouts_steps=self.log_rollouts_steps)

@@ -36,7 +36,7 @@ class ShapedGRPOConfig(ShapingSettings, GRPOConfig):
         log_uncertainty: Log each rollout's uncertainty and log-prob also where no method needs them, so that EARS and
             `Unlikeliness` can be replayed later.
         source_column: The column that says where a row came from. Rewards and methods may then have `sources`.
-        diagnose_while_training: With `log_rollouts`, log one line when a trouble that `diagnose` knows first shows.
+        diagnose_while_training: Log one line when a trouble first shows in the metrics, as `DiagnosisCallback` does.
     """
 
     answer_extractor: str = setting(
@@ -68,7 +68,7 @@ class ShapedGRPOConfig(ShapingSettings, GRPOConfig):
         "Log each rollout's uncertainty and log-prob also where no method needs them, for replaying other methods.",
     )
     source_column: str | None = setting(None, "The column that says where a row came from, for `sources` and metrics.")
-    diagnose_while_training: bool = setting(True, "With log_rollouts, log one line when a trouble first shows.")
+    diagnose_while_training: bool = setting(True, "Log one line when a trouble first shows in the metrics.")
 
     def __post_init__(self) -> None:
         require_positive(

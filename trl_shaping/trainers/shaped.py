@@ -52,6 +52,7 @@ from .dynamic_sampling.prompt_feed import PromptFeed, Rows
 from .dynamic_sampling.refilling import Refill
 from .logs.batch_metrics import TokenMetrics, add_batch_metrics, correct_trl_metrics
 from .logs.extra_columns import ExtraColumns
+from .logs.live_diagnosis import own_diagnosis
 from .logs.rollout_logging import RolloutLogger
 from .loss_inputs import (
     TEACHER_LOGPS,
@@ -175,6 +176,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         )
         self._rollout_log = RolloutLogger(self.args, self._stack, top_k)
         self.add_callback(self._rollout_log)
+        for callback in own_diagnosis(self.args, self._checked_scoring, self.callback_handler.callbacks):
+            self.add_callback(callback)
 
     @property
     def methods(self) -> tuple[ShapingMethod, ...]:

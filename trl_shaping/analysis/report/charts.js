@@ -23,7 +23,7 @@ for (const chart of charts) {
   const axis = { fixedrange: true, automargin: true, gridcolor: "#e6e9ef", zeroline: false }; // a swipe scrolls the page
   const layout = {
     xaxis: { ...axis, title: { text: chart.axis, standoff: 4 }, hoverformat: ".0f" },
-    yaxis: { ...axis, hoverformat: ".4~g" },
+    yaxis: { ...axis, hoverformat: ".4~g", ...(chart.isLog && { type: "log", exponentformat: "e" }) },
     margin: { l: 44, r: 10, t: 6, b: 42 },
     font: { size: 13, family: "system-ui, sans-serif" },
     hovermode: "x unified",

@@ -96,6 +96,9 @@ def _ears_columns(batch: StoredBatch, alpha: float) -> dict[str, NDArray[Any]]:
     rewards = np.where(batch.grouped("trained"), batch.grouped("shaped_reward"), np.nan)
     uncertainty = np.where(np.isnan(rewards), np.nan, batch.grouped("uncertainty"))
     weighed = ~np.isnan(uncertainty if alpha else rewards) & has_signal(torch.tensor(rewards)).numpy()[:, None]
+    for method in batch.header.methods or ():
+        if method["name"] == "ears" and "sources" in method:
+            weighed &= np.isin(batch.grouped("source"), method["sources"])
     weights = ears_weights(torch.tensor(uncertainty).nan_to_num(), alpha, scored=torch.tensor(weighed)).numpy()
     ranks = rankdata(-uncertainty, axis=1, nan_policy="omit")
     return {"uncertainty_rank": np.where(weighed, ranks, np.nan), "weight": np.where(weighed, weights, np.nan)}
@@ -106,7 +109,11 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
     trained = batch.of_group("trained", place)
     names = ("reward", "advantage", "plain_advantage" if "plain_advantage" in values else "advantage")
     reward, advantage, plain = (torch.tensor(values[name][place])[None] for name in names)
-    flips = changes_from_plain(plain, advantage)[SIGN_FLIPS][0] == 1
+    flipped = []
+    for rollout, by_turn in enumerate(batch.of_group("turn_advantages", place)):
+        trained_with = torch.tensor(by_turn) if by_turn else advantage[0, rollout]
+        if (changes_from_plain(plain[0, rollout], trained_with)[SIGN_FLIPS] == 1).any():
+            flipped.append(rollout)
     in_loss = torch.tensor([[is_trained is not False for is_trained in trained]])
     return {
         **{name: batch.of_group(name, place)[0] for name in ("step", "group")},
@@ -114,11 +121,12 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
         **{name: list(map(_shortened, batch.of_group(name, place))) for name in ("completion", "answer")},
         "numbers": [[name, list(map(_number, column))] for name, column in shown.items()],
         "alpha": batch.header.metrics.get("ears/alpha"),
+        "isScaled": batch.header.scale_rewards != "none",
         "tokenMethod": _token_method(batch.header),
         **_episodes(batch, place),
         "mixed": bool(has_signal(reward)),
         "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage.nan_to_num())),
-        "flipped": flips.nonzero().flatten().tolist() or None,  # the page filters by truth, and [] is true there
+        "flipped": flipped or None,  # the page filters by truth, and [] is true there
         "untrained": (~in_loss[0]).nonzero().flatten().tolist(),
         "misordered": _wrong_above_right(
             np.where(in_loss[0], values["correct"][place], np.nan), advantage[0].nan_to_num().numpy()

@@ -37,10 +37,12 @@ function explanation(group, numbers) {
   if (group.alpha !== null && weights && shaped) {
     const [mean, spread] = meanAndSpread(shaped, weights);
     const [evenMean] = meanAndSpread(shaped, weights.map((weight) => Number(weight !== null)));
+    const scale = group.isScaled ? `, against a weighted spread of ${spread.toFixed(2)}` : "";
+    const population = group.isScaled ? " By default it then differs from GRPO only in dividing by the population's standard deviation." : "";
     reasons.push(
       group.alpha
-        ? `At α = ${group.alpha.toFixed(2)}, EARS's weights move the mean reward from ${evenMean.toFixed(2)} to ${mean.toFixed(2)}. It measures each reward from that mean, against a weighted spread of ${spread.toFixed(2)}.`
-        : "At α = 0, EARS weights all rollouts alike. By default it then differs from GRPO only in dividing by the population's standard deviation.",
+        ? `At α = ${group.alpha.toFixed(2)}, EARS's weights move the mean reward from ${evenMean.toFixed(2)} to ${mean.toFixed(2)}. It measures each reward from that mean${scale}.`
+        : `At α = 0, EARS weights all rollouts alike.${population}`,
     );
   }
   const byTurn = group.episodes?.some((turns, rollout) => turns.some((turn) => turn[3] !== null && !areClose([turn[3]], [advantage[rollout]])));

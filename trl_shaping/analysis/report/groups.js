@@ -118,7 +118,9 @@ byId("position").addEventListener("input", ({ target }) => go({ group: idOf(matc
 // Browsers drop changes of the address that come too fast, as in a long drag.
 byId("position").addEventListener("change", () => setTimeout(() => history.replaceState(null, "", addressOf({}))));
 ["previous", "next"].forEach((id, side) => byId(id).addEventListener("click", () => go({ group: idOf(neighbours()[side]) })));
-addEventListener("hashchange", readAddress);
+// A link in the list of contents names a section, and leaves the chosen group as it is.
+const namesGroup = () => location.hash.includes("=");
+addEventListener("hashchange", () => (namesGroup() || !location.hash) && readAddress());
 addEventListener("pageshow", readAddress);
 readAddress();
-if (location.hash) byId("browser").scrollIntoView();
+if (namesGroup()) byId("browser").scrollIntoView();

@@ -13,9 +13,10 @@ from plotly.offline import get_plotlyjs
 from ..._utils.errors import InputError
 from ..._utils.files import require_writable, write_whole_text
 from ...evaluation.differences import summarise
+from ...rollouts.log import REWARD_PREFIX
 from ...rollouts.opening import Runs, open_runs
 from ...rollouts.run import PathLike
-from ..diagnosis import CAVEAT, diagnose
+from ..diagnosis import diagnose
 from ..measures import curves_by_source, last_groups, pass_at_k_of, uncertainty_quantiles
 from ..plots import CURVE_TITLES, averaged
 from .group_sample import sampled_groups
@@ -59,8 +60,8 @@ def write_report(runs: Runs, output: PathLike, **options: Any) -> Path:
     first_seeds = {name: logs[name] for name in (next(iter(names.values())) for names in seeds.values())}
     groups = sampled_groups(logs, _GROUP_BYTES // len(logs), _script_json)
     assets = {name: files(__package__).joinpath(name).read_text("utf-8") for name in _ASSETS}
-    templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
-    page = templates.get_template("page.html").render(
+    templates = jinja2.Environment(loader=jinja2.PackageLoader("trl_shaping.analysis", ""), autoescape=True)
+    page = templates.get_template("report/page.html").render(
         seeds=seeds,
         has_seeds=len(seeds) < len(logs),
         verdicts=list(told_apart(seeds, scores)),
@@ -72,7 +73,6 @@ def write_report(runs: Runs, output: PathLike, **options: Any) -> Path:
         smoothing=smoothing,
         passes=pass_table[[k for k in pass_table if k & (k - 1) == 0]],
         diagnoses={name: diagnose(run) for name, run in logs.items()},
-        caveat=CAVEAT,
         quantiles={name: table for name, run in first_seeds.items() if len(table := uncertainty_quantiles(run))},
         assets=assets | {"plotly.js": get_plotlyjs()},
         data=_script_json({"charts": charts, "settings": list(seeds), "runs": groups}),
@@ -88,16 +88,28 @@ def _charts(curves: dict[str, dict[str | None, pd.DataFrame]], seeds: Seeds) -> 
         values = curves[run].get(source, pd.DataFrame()).get(measure, pd.Series(dtype=float))
         return values[values.abs() < math.inf]
 
-    sources = sorted({source for tables in curves.values() for source in tables if source})
-    wanted = [(None, measure, measure) for measure in CURVE_TITLES]
-    charts, longest = [], 1
-    of_sources = [(s, m, f"{m}-{number}") for number, s in enumerate(sources) for m in ("reward", "accuracy", "length")]
-    for source, measure, name in [*wanted, *of_sources]:
-        tables = [over_seeds(curve(run, source, measure) for run in runs.values()) for runs in seeds.values()]
+    wanted: list[tuple[str | None, str, str, str]] = []  # each chart's source, measure, title and id
+    for measure, title in CURVE_TITLES.items():
+        wanted.append((None, measure, title, measure))
+    rewards = dict.fromkeys(
+        name for tables in curves.values() for name in tables[None] if name.startswith(REWARD_PREFIX)
+    )
+    for number, measure in enumerate(rewards):
+        wanted.insert(1 + number, (None, measure, f"Reward: {measure.removeprefix(REWARD_PREFIX)}", f"part-{number}"))
+    for number, source in enumerate(sorted({source for tables in curves.values() for source in tables if source})):
+        for measure in ("reward", "accuracy", "length"):
+            wanted.append((source, measure, f"{source}: {CURVE_TITLES[measure]}", f"{measure}-{number}"))
+
+    charts = []
+    longest = 1
+    for place, measure, title, name in wanted:
+        tables = [over_seeds(curve(run, place, measure) for run in runs.values()) for runs in seeds.values()]
         if any(map(len, tables)):
-            title = f"{source}: " * bool(source) + CURVE_TITLES[measure]
             lines = [_line(averaged(table.rename_axis("step"), _POINTS).set_index("step")) for table in tables]
-            charts.append({"id": name, "title": title, "axis": "Step", "lines": lines})
+            values = [value for line in lines for value in line["y"] if value > 0]
+            # One blow-up would flatten the rest of the curve.
+            is_log = measure in ("kl", "grad_norm") and max(values, default=0) > 100 * min(values, default=0)
+            charts.append({"id": name, "title": title, "axis": "Step", "lines": lines, "isLog": is_log})
             longest = max(longest, *map(len, tables))
     return charts, math.ceil(longest / _POINTS)
 

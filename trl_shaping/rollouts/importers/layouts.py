@@ -22,3 +22,7 @@ def output_dir_of(file: Path) -> Path | None:
         return None
     folder = file.absolute().parent
     return folder.parent if folder.name == "completions" else folder
+
+
+def is_trls_file(file: Path) -> bool:
+    return file.match("completions_*.parquet")

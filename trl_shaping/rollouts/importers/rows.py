@@ -1,22 +1,21 @@
 """From the rows of one file to groups of rollouts, whatever the names and the shapes of its columns."""
 
 import math
-import warnings
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from itertools import takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from ..._utils.errors import InputError, printable
+from ..._utils.errors import InputError
 from ..._utils.names import as_list
 from ...answers.transcript import prompt_as_text
 from ...tasks.cells import COMMA_DECIMAL, with_decimal_point
 from ...tasks.responses_api import REQUEST_COLUMN, request_as_chat
-from ...tasks.sources import read_file
 from ...tasks.table import Table
 from ...tasks.texts import COMPLETION_COLUMNS, is_chat, text_column, texts_in
 from ..log import REWARD_PREFIX
+from .trl_files import is_trl_table, read_parquet
 
 USUAL_NAMES = {
     "completion": (*COMPLETION_COLUMNS, "output"),
@@ -32,49 +31,77 @@ USUAL_NAMES = {
 }
 _NUMBERS = ("uncertainty", "logprob", "length", "step", "logged_advantage")
 
+Group = list[dict[str, Any]]  # for each rollout, its values by the columns of our log
+
+
+class FileGroups(NamedTuple):
+    """`weights` is None unless the user gave them, or the file has a column for the total reward."""
+
+    groups: list[Group]
+    reward_names: list[str]
+    weights: dict[str, float] | None
+
 
 def read_groups(
-    file: Path, columns: Mapping[str, Any], decimal: str | None
-) -> tuple[list[list[dict[str, Any]]], dict[str, float]]:
-    """The file's groups, and the weights of its rewards.
+    file: Path, columns: Mapping[str, Any], decimal: str | None, logged_rewards: Collection[str]
+) -> FileGroups:
+    """A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else one prompt.
 
-    A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else one prompt.
+    Args:
+        logged_rewards: The rewards that the run's metrics name, if it has any.
     """
-    given = [
-        name for names in columns.values() for name in ([*names] if isinstance(names, Mapping) else as_list(names))
-    ]
-    table = read_file(file, header_names=[*given, *(name for usual in USUAL_NAMES.values() for name in usual)])
-    weights = _reward_weights(table, columns.get("reward"))
+    table = _read_table(file, columns)
+    weights = _given_weights(table, columns.get("reward"))
+    names = list(weights or _reward_columns(table, logged_rewards))
     groups = defaultdict(list)
-    for key, rollout in _rollouts(table, columns, weights, decimal):
+    for key, rollout in _rollouts(table, columns, names, decimal):
         groups[key].append(rollout)
-    return list(groups.values()), weights
+    return FileGroups(list(groups.values()), names, weights)
 
 
-def _column(table: Table, role: str, given: str | None) -> str | None:
+def _read_table(file: Path, columns: Mapping[str, Any]) -> Table:
+    if file.suffix == ".parquet":
+        return read_parquet(file)
+    from ...tasks.sources import read_file  # which imports `datasets`, and that takes a while
+
+    header_names = [name for usual in USUAL_NAMES.values() for name in usual]
+    for names in columns.values():
+        header_names += list(names) if isinstance(names, Mapping) else as_list(names)
+    return read_file(file, header_names=header_names)
+
+
+def _column(table: Table, role: str, given: str | None, taken: Collection[str] = ()) -> str | None:
     if given is not None:
         return table.require(given)
-    return next((found[0] for name in USUAL_NAMES[role] if (found := table.find(name))), None)
+    return next((found for name in USUAL_NAMES[role] for found in table.find(name) if found not in taken), None)
 
 
-def _reward_weights(table: Table, given: Any) -> dict[str, float]:
-    """TRL and ms-swift log each reward function in a column of its own, between the completion and the advantage."""
+def _given_weights(table: Table, given: Any) -> dict[str, float] | None:
     if given is not None:
         weights = given if isinstance(given, Mapping) else dict.fromkeys(as_list(given), 1)
         return {table.require(name): _number("reward", weight) for name, weight in weights.items()}
-    if total := _column(table, "reward", None):
-        return {total: 1}
-    after = table.names[table.names.index("completion") + 1 :] if "completion" in table.names else []
-    logged = (
-        takewhile(lambda name: name not in ("advantage", "advantages"), after) if table.find("step", "gen_step") else ()
-    )
-    named = [name for name in logged if name not in (*_NUMBERS, "entropy") and _holds_numbers(table, name)]
-    if not named:
+    total = _column(table, "reward", None)
+    # TRL logs no total, so there such a name is that of one reward or of a column of log_extra.
+    return {total: 1.0} if total and not is_trl_table(table.names) else None
+
+
+def _reward_columns(table: Table, logged_rewards: Collection[str]) -> list[str]:
+    """TRL and ms-swift log each reward function in a column of its own, between the completion and the advantage."""
+    names = []
+    if "completion" in table.names and table.find("step", "gen_step"):
+        after = table.names[table.names.index("completion") + 1 :]
+        names = list(takewhile(lambda name: name not in ("advantage", "advantages"), after))
+    if logged := [name for name in names if name in logged_rewards]:
+        return logged
+    if is_trl_table(table.names):  # its rewards are always floats
+        names = list(takewhile(lambda name: all(type(value) is float for value in table.column(name)), names))
+    else:
+        names = [name for name in names if name not in (*_NUMBERS, "entropy") and _holds_numbers(table, name)]
+    if not names:
         raise InputError(
             f"'{table.source}' has no rewards. Name their column, as in '{{reward: ...}}': {', '.join(table.names)}."
         )
-    warnings.warn(f"The reward is taken as the sum of the columns {printable(', '.join(named))}.", stacklevel=1)
-    return dict.fromkeys(named, 1)
+    return names
 
 
 def _holds_numbers(table: Table, name: str) -> bool:
@@ -82,11 +109,11 @@ def _holds_numbers(table: Table, name: str) -> bool:
 
 
 def _rollouts(
-    table: Table, columns: Mapping[str, Any], weights: Mapping[str, float], decimal: str | None
+    table: Table, columns: Mapping[str, Any], reward_names: list[str], decimal: str | None
 ) -> Iterator[tuple[Any, dict[str, Any]]]:
-    names = {role: _column(table, role, columns.get(role)) for role in USUAL_NAMES if role != "reward"}
+    names = {role: _column(table, role, columns.get(role), reward_names) for role in USUAL_NAMES if role != "reward"}
     names["logged_advantage"] = next(iter(table.find("advantage", "advantages")), None)
-    rewards = {name: list(table.column(name)) for name in weights}
+    rewards = {name: list(table.column(name)) for name in reward_names}
     cells = {role: list(table.column(name)) if name else [None] * len(table) for role, name in names.items()}
     completion = text_column(table, names["completion"], (), "'completion' in columns")
     for index, texts in enumerate(texts_in(table, completion, ())):
@@ -103,22 +130,16 @@ def _rollouts(
         is_batch = _is_per_rollout(shared["prompt"], len(texts)) or _is_per_rollout(shared["group"], len(texts))
         is_whole = isinstance(next(iter(rewards.values()))[index], list)
         for i, (text, _) in enumerate(texts):
-            scores = [weights[name] * values[i] for name, values in by_function.items()]
             labels = {
                 role: cell[i] if is_batch and _is_per_rollout(cell, len(texts)) else cell
                 for role, cell in shared.items()
             }
-            prompt, step = (
-                prompt_as_text(request_as_chat(labels["prompt"])),
-                0 if math.isnan(numbers["step"][i]) else int(numbers["step"][i]),
-            )
+            prompt = prompt_as_text(request_as_chat(labels["prompt"]))
+            step = 0 if math.isnan(numbers["step"][i]) else int(numbers["step"][i])
             by_prompt = (index if is_whole or not prompt else None, " ".join(prompt.split()))
             group = by_prompt if labels["group"] is None else repr(labels["group"])
-            reward = (
-                math.nan if all(map(math.isnan, scores)) else sum(score for score in scores if not math.isnan(score))
-            )
             gold = with_decimal_point(labels["gold"], decimal) if isinstance(labels["gold"], str) else labels["gold"]
-            rollout = {"step": step, "prompt": prompt, "completion": text, "gold": gold, "reward": reward}
+            rollout = {"step": step, "prompt": prompt, "completion": text, "gold": gold}
             rollout |= (
                 {"source": None if labels["source"] is None else str(labels["source"])} if names["source"] else {}
             )

@@ -22,6 +22,7 @@ from ..checks.pairing import require_own_config
 from ..checks.scoring import checked_scoring
 from ..checks.settings import check_methods, check_sources
 from ..contract import ASYNC_ATTRIBUTES, ASYNC_WORKER_ATTRIBUTES, async_trl, require_attributes
+from ..logs.live_diagnosis import own_diagnosis
 from ..plan import ShapingPlan, plan_shaping
 from .loop import LoopPlan, ShapedRolloutLoop
 
@@ -89,6 +90,8 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
             counts_prompts=self._epoch_stop_groups is not None,
         )
         self._record.details = plan.details(rewards)
+        for callback in own_diagnosis(self.args, scoring, self.callback_handler.callbacks):
+            self.add_callback(callback)
 
     @property
     def methods(self) -> tuple[ShapingMethod, ...]:

@@ -20,7 +20,6 @@ from ...rollouts.log_table import has_maths_answers, log_table, share_for_log
 from ...rollouts.record import Sampled
 from ...rollouts.scoring import Scoring
 from ..configs import shaping_setting
-from .live_diagnosis import TroubleWatch
 
 
 class RolloutLogger(TrainerCallback):
@@ -31,21 +30,19 @@ class RolloutLogger(TrainerCallback):
         self._stack = stack
         self._top_k = top_k
         self._writer: LogWriter | None = None
-        self._watch: TroubleWatch | None = None
         self.unwritten: list[tuple[int, LogHeader, pa.Table]] = []
         self.resumed_from: Path | None = None
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if state.is_world_process_zero:
-            self.start(state.global_step, state.log_history)
+            self.start(state.global_step)
 
-    def start(self, step: int, history: Sequence[dict[str, Any]] = ()) -> None:
+    def start(self, step: int) -> None:
         args = self._args
         run = Path(args.output_dir)
         is_same_run = self.resumed_from is not None and self.resumed_from.resolve().parent == run.resolve()
         self.unwritten = []
         self._writer = LogWriter(run, step if is_same_run else 0)
-        self._watch = TroubleWatch(args, history) if shaping_setting(args, "diagnose_while_training") else None
         if args.push_to_hub and shaping_setting(args, "log_rollouts"):
             keep_off_the_hub(run)
 
@@ -92,9 +89,7 @@ class RolloutLogger(TrainerCallback):
                 self._writer = LogWriter(Path(self._args.output_dir), step)
             headers = [header for at, header, _ in unwritten if at == step]
             table = pa.concat_tables([table for at, _, table in unwritten if at == step], promote_options="default")
-            file = self._writer.write(step, _joined(headers), table)
-            if self._watch:
-                self._watch.look_at(file)
+            self._writer.write(step, _joined(headers), table)
 
 
 def _joined(headers: Sequence[LogHeader]) -> LogHeader:
