@@ -85,7 +85,7 @@ PLANTED = {
         },
     ),
     "The weights never reach the sampler": (["sampler_gap"], {"sampler": "stale"}),
-    "The entropy is penalised": (["entropy_collapse"], {"entropy_coef": -1.0}),
+    "The entropy is penalised": (["entropy_collapse"], {"entropy_coef": -2.0}),
 }
 # What a user would do on reading each piece of advice, with no knowledge of what was planted.
 FOLLOWING = {

@@ -63,10 +63,12 @@ class Observed:
         """The total reward. Weights that change would give it a trend of their own, so then the last ones count."""
         if list(self.weights) == [NO_REWARD]:
             return self.history[NO_REWARD]
+        return self._weighted_sum(self.weights) if self.has_schedule else self.history["reward"]
+
+    @property
+    def has_schedule(self) -> bool:
         schedules = [self.history[reward_metric(name, "weight")].values for name in self.weights]
-        if any(len(weights) and np.ptp(weights) for weights in schedules):
-            return self._weighted_sum(self.weights)
-        return self.history["reward"]
+        return any(len(weights) and np.ptp(weights) > 1e-6 for weights in schedules)
 
     @cached_property
     def reward_trend(self) -> Trend | None:

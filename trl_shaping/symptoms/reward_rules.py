@@ -168,6 +168,8 @@ def collapse(run: Observed) -> Verdict:
 def overfitting(run: Observed) -> Verdict:
     held_out = run.require("eval_reward", _FEWEST_EVALUATIONS)
     training = run.require_reward_trend()
+    if run.has_schedule:
+        raise NotMeasuredError("weights that stay the same, since the held-out reward changes with them")
     fall = deepest_fall(held_out, max(len(held_out.values) // 8, 1), to_the_end=True)
     best = int(held_out.values.argmax())
     best_step = int(held_out.steps[best])
@@ -178,17 +180,17 @@ def overfitting(run: Observed) -> Verdict:
     height = fall.high - min(held_out.values.min(), 0)
     has_fallen = fall.errors > 3 and fall.size > 0.1 * height
     reward_then = run.reward.values[: max(int(np.searchsorted(run.reward.steps, best_step, "right")), 1)]
-    still_rises = training.rises and training.late >= late_part(reward_then).mean()
+    holds_up = training.late > late_part(reward_then).mean() - fall.size / 2
     # A held-out reward that never follows the training reward is the same trouble, from the first step on.
     trend = trend_of(held_out)
     half_the_gain = (training.late - run.reward.values[0]) / 2  # a few prompts are learned within the early logs
     is_left_behind = (
-        trend is not None and trend.largest_gain < half_the_gain / 2 and training.late - trend.late > half_the_gain
+        trend is not None and trend.largest_gain < half_the_gain and training.late - trend.late > half_the_gain
     )
     checkpoint = run.checkpoint_up_to(best_step)
     keep = f" Of this run, keep {checkpoint}." if checkpoint else ""
     return Verdict(
-        still_rises and (has_fallen or is_left_behind),
+        training.rises and ((has_fallen and holds_up) or is_left_behind),
         evidence,
         f"Train on more prompts, and more varied ones.{keep}",
         fall.step if has_fallen else None,

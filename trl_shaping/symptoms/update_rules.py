@@ -76,7 +76,7 @@ def instability(run: Observed) -> Verdict:
 
 
 def sampler_gap(run: Observed) -> Verdict:
-    gap = _late_or_overall(run.require(SAMPLER_GAP))
+    gap = _worst_mean(run.require(SAMPLER_GAP))
     return Verdict(
         gap >= 0.04,
         f"The sampler's log-prob of a token is {gap:.3f} from the policy's, on average.",
@@ -90,17 +90,17 @@ def masked_updates(run: Observed) -> Verdict:
     if len(history[IMPORTANCE_RATIO].values):
         steps, ratios = history[IMPORTANCE_RATIO]
         shares["Importance ratios against the sampler remove"] = (
-            _late_or_overall(Curve(steps, (1 - ratios).clip(0))),
+            _worst_mean(Curve(steps, (1 - ratios).clip(0))),
             'Set vllm_importance_sampling_mode to "token_truncate".',
         )
     if len(history[MASKED_SHARE].values):
         shares["Masking tokens that are too far off-policy removes"] = (
-            _late_or_overall(history[MASKED_SHARE]),
+            _worst_mean(history[MASKED_SHARE]),
             "Lower max_staleness.",
         )
     if len(history[CLIPPED_SHARE].values):
         shares["Clipping removes"] = (
-            _late_or_overall(history[CLIPPED_SHARE]),
+            _worst_mean(history[CLIPPED_SHARE]),
             "Update once on each batch, with num_iterations 1 and the default steps_per_generation. Or raise epsilon.",
         )
     if not shares:
@@ -127,7 +127,7 @@ def cut_off(run: Observed) -> Verdict:
     # One or two early logs can be high by chance.
     is_found = trend.late >= 0.2 or (trend.early >= 0.2 and (trend.falls or curve.values.mean() >= 0.2))
     first = curve.values[0]
-    if trend.late - first < max(0.1, first):
+    if trend.late - first < 0.1:
         return Verdict(is_found, evidence, remedy)
     step = int(curve.steps[np.argmax(curve.values > (first + trend.late) / 2)])
     # A policy that has broken down often rambles, and then a higher limit is no cure.
@@ -145,7 +145,8 @@ def entropy_collapse(run: Observed) -> Verdict:
     curve = run.require("entropy", FEWEST_LOGS)
     trend = trend_of(curve)
     assert trend is not None
-    evidence = f"The entropy goes from {trend.early:.3g} early in the run to {trend.late:.3g} late."
+    start = max(trend.early, float(curve.values[:2].mean()))  # it can be gone within the early logs
+    evidence = f"The entropy goes from {start:.3g} early in the run to {trend.late:.3g} late."
     is_solved = False
     if len(run.accuracy.values):
         accuracy = late_part(run.accuracy.values).mean()
@@ -154,7 +155,7 @@ def entropy_collapse(run: Observed) -> Verdict:
     elif len(run.correctness.values):
         is_solved = late_part(run.correctness.values).mean() >= 0.9 and run.has_learned
     return Verdict(
-        trend.falls and trend.late < 0.1 * trend.early and not is_solved,
+        trend.falls and trend.late < 0.1 * start and not is_solved,
         evidence,
         f"Raise entropy_coef, to 0.01 if it is lower. If that is not enough: {run.with_learning_rate('lower', 0.3)}.",
         int(curve.steps[np.argmax(curve.values <= (curve.values[0] + trend.late) / 2)]),
@@ -166,8 +167,9 @@ def growing_length(run: Observed) -> Verdict:
     curve = run.require(LENGTH, FEWEST_LOGS)
     trend = trend_of(curve)
     assert trend is not None
+    least_growth = 0.2 if run.has_learned else 0.15  # a policy that learns often needs a little more room
     return Verdict(
-        trend.rises and trend.change > 0.15 * trend.early,
+        trend.rises and trend.change > least_growth * trend.early,
         f"Completions go from {trend.early:,.1f} tokens early in the run to {trend.late:,.1f} late.",
         step=step_of_half_the_change(curve, trend),
         is_minor=True,
@@ -175,5 +177,6 @@ def growing_length(run: Observed) -> Verdict:
     )
 
 
-def _late_or_overall(curve: Curve) -> float:
-    return float(max(curve.values.mean(), late_part(curve.values).mean()))
+def _worst_mean(curve: Curve) -> float:
+    """Over the first fifth, the last fifth or the whole run, whichever is highest."""
+    return float(max(part.mean() for part in (curve.values, late_part(curve.values), late_part(curve.values[::-1]))))
