@@ -30,8 +30,8 @@ plugins:
 
 nav:
   - Start: [index.md, trainers.md, command-line.md, python.md, glossary.md]
-  - Choose a method: [choosing.md, methods.md, ears.md, vane.md, process-reward.md, results.md]
-  - Bring data and rewards: [own-data.md, tasks.md, rewards.md, mixed-data.md, agents.md]
+  - Choose a method: [diagnosis.md, choosing.md, methods.md, ears.md, vane.md, process-reward.md, results.md]
+  - Bring data and rewards: [own-data.md, tasks.md, rewards.md, composing.md, mixed-data.md, agents.md]
   - Scale: [scale.md, async.md, performance.md, papers.md]
   - Look at results: [analysis.md, evaluation.md, sweeps.md]
   - Extend: [own-method.md, architecture.md]
@@ -42,6 +42,7 @@ nav:
       - reference/jobs.md
       - reference/functional.md
       - reference/metrics.md
+      - reference/troubles.md
       - reference/reading.md
       - reference/formats.md
       - reference/compatibility.md

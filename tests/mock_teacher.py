@@ -27,7 +27,10 @@ def good(question):
 
 
 class MockTeacher(ThreadingHTTPServer):
-    """`script(question, attempt)` gives (status, body) or (status, body, headers), or None for a good reply."""
+    """`script(question, attempt)` gives (status, body) or (status, body, headers), or None for a good reply.
+
+    A body may be an iterator, whose pieces are sent as they come.
+    """
 
     daemon_threads = True
 
@@ -60,9 +63,11 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_response(status)
             for name, value in ({"Content-Type": "application/json"} | dict(*headers)).items():
                 self.send_header(name, value)
-            self.send_header("Content-Length", len(text.encode()))
+            if isinstance(text, str):
+                self.send_header("Content-Length", len(text.encode()))
             self.end_headers()
-            self.wfile.write(text.encode())
+            for piece in [text] if isinstance(text, str) else text:
+                self.wfile.write(piece.encode())
 
     def log_message(self, *args):
         pass

@@ -6,8 +6,7 @@ import re
 
 import pytest
 
-from trl_shaping import ShapedGRPOTrainer, VANEConfig, VANETrainer
-from trl_shaping.analysis import read_rollouts
+from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.methods.registry import BY_NAME
 from trl_shaping.rewards import set_correctness_reward, think_answer_format_reward
 
@@ -48,22 +47,6 @@ class TestOwnMethod:
         whole = counts(save_strategy="steps", save_steps=2)
         assert whole.total() == 36
         assert counts(tmp_path / "checkpoint-2", eval_strategy="steps", eval_steps=1) == whole
-
-
-def test_vane_with_a_code_reward(model, tmp_path):
-    namespace = {"VANEConfig": VANEConfig, "VANETrainer": VANETrainer, "model": model}
-    namespace["settings"] = tiny.settings(tmp_path, max_steps=1, per_device_train_batch_size=4, log_rollouts=True)
-    namespace["dataset"] = tiny.prompts(1).add_column("tests", [["assert f(1) == 2", "assert f(2) == 4"]])
-    exec(
-        next(example.text for example in examples_of(ROOT / "docs/vane.md") if "passed_tests" in example.text),
-        namespace,
-    )
-    trainer = namespace["trainer"]
-    trainer.rollout_func = tiny.scripted(["f = lambda x: 2 * x", "f = lambda x: x + 1", "f = abs", "def f("])
-    trainer.train()
-    rows = read_rollouts(tmp_path)
-    assert (rows["reward"].tolist(), rows["advantage"].idxmax()) == ([1, 0.5, 0, 0], 0)
-    assert rows["outcome_novelty"].min() > 0.1
 
 
 def test_the_table_of_methods_has_every_method():

@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.files import cases, read_jsonl, write_jsonl
+from trl_shaping._utils.limited_process import LimitedProcess
 from trl_shaping.answers.identity import MathAnswer, answer_ids
 from trl_shaping.answers.math.extraction import gold_math_answer
 from trl_shaping.answers.math.grader import MathGrader
-from trl_shaping.answers.math.process import MathProcess
 from trl_shaping.evaluation import evaluate
 from trl_shaping.rewards import math_correctness_reward
 from trl_shaping.tasks import load_task
@@ -273,7 +273,7 @@ class TestLimits:
 
     @pytest.mark.parametrize("dying", [1, 2, 3], ids=["the gold", "the answer", "the comparison"])
     def test_a_worker_that_dies_at_work_is_started_and_asked_again(self, monkeypatch, dying):
-        calls, ask = [], MathProcess.ask
+        calls, ask = [], LimitedProcess.ask
 
         def killing(process, *request):
             calls.append(request)
@@ -281,7 +281,7 @@ class TestLimits:
                 process._process.kill()
             return ask(process, *request)
 
-        monkeypatch.setattr(MathProcess, "ask", killing)
+        monkeypatch.setattr(LimitedProcess, "ask", killing)
         grader = MathGrader()
         assert (grader.grade([("2x", "x+x"), ("2x", "3x"), ("2x", "4x/2")]), grader.failures) == (
             [True, False, True],

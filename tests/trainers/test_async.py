@@ -1,7 +1,9 @@
 """The async trainer against a stand-in server. tests/vllm_engine runs its rollout loop against the real one."""
 
+import contextlib
 import json
 import pickle
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,11 +15,12 @@ from safetensors.torch import load_file
 from tests import stand_in_vllm
 from tests.files import write_jsonl
 from tests.methods.cases import ENTRIES
+from tests.mock_teacher import MockTeacher, completion
 from trl_shaping.analysis import diagnose, read_rollouts, replay, write_report
 from trl_shaping.cli import main
 from trl_shaping.methods import VANE, ShapingMethod
 from trl_shaping.methods.registry import build_method
-from trl_shaping.rewards import group_reward
+from trl_shaping.rewards import JudgeReward, group_reward
 from trl_shaping.trainers.logs.rollout_logging import RolloutLogger
 
 if not hasattr(trl, "AsyncGRPOTrainer"):
@@ -182,3 +185,38 @@ def test_a_group_reward_and_sources_work_in_the_loop(model, served, tmp_path):
         {"a", "b"},
         True,
     )
+
+
+def test_gates_clips_and_schedules_work_and_a_judges_requests_overlap(model, served, tmp_path):
+    together = threading.Barrier(2)
+    seen = []
+
+    async def bonus(completion_ids, number, **kwargs):
+        seen.extend(async_rollouts.accuracy_reward(completion_ids, number))
+        return [5.0] * len(number)
+
+    def judged(question, attempt):
+        with contextlib.suppress(threading.BrokenBarrierError):
+            if len(judge.calls) > 1:  # TRL starts more groups only once it has seen one
+                together.wait(20)
+                together.abort()
+        case = json.loads(
+            next(call for call in judge.calls if call.question == question).body["messages"][1]["content"]
+        )
+        return completion(json.dumps({"scores": dict.fromkeys(case["completions"], 0.5)}))
+
+    with MockTeacher() as judge:
+        judge.script = judged
+        entries = [
+            {"name": bonus, "only_if": "accuracy", "clip": [0, 2], "weight": {"start": 0.25, "end": 1}},
+            {"name": async_rollouts.accuracy_reward, "label": "accuracy"},
+            JudgeReward("m", judge.url),
+        ]
+        settings = async_rollouts.settings(tmp_path, served.url, reward_weights=None, max_concurrent_rollouts=16)
+        chats = async_rollouts.chats().map(lambda row: {"prompt": [{"role": "user", "content": f"q{row['number']}?"}]})
+        run_loop(AsyncShapedGRPOTrainer(model, entries, AsyncShapedGRPOConfig(**settings), chats))
+        judge.shutdown()
+    log = read_rollouts(tmp_path)
+    assert (set(seen), judge.most_at_once > 1) == ({1}, True)
+    assert list(log["rewards/bonus"]) == list(2 * log["rewards/accuracy"])
+    assert list(log["reward"]) == list(1.5 * log["rewards/accuracy"] + log["rewards/judge_reward"].fillna(0))

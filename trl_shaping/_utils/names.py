@@ -71,6 +71,11 @@ def named_parameters(function: Callable[..., Any]) -> dict[str, inspect.Paramete
 
 def call_with(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> Any:
     """`function(**arguments)`, with a misspelt or missing argument reported by name."""
+    check_arguments(name, function, arguments)
+    return function(**arguments)
+
+
+def check_arguments(name: str, function: Callable[..., Any], arguments: Mapping[str, Any]) -> None:
     signature = inspect.signature(function)
     if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
         for argument in arguments:
@@ -79,9 +84,8 @@ def call_with(name: str, function: Callable[..., Any], arguments: Mapping[str, A
         signature.bind(**arguments)
     except TypeError as error:
         raise InputError(f"{name}: {error}.") from error
-    return function(**arguments)
 
 
-def takes_sources(target: Any) -> bool:
-    """Whether `sources` in an entry is an argument of the class or function that it names, and so is not ours."""
-    return (inspect.isclass(target) or inspect.isfunction(target)) and "sources" in named_parameters(target)
+def takes_key(target: Any, key: str) -> bool:
+    """Whether a key of an entry is an argument of the class or function that it names, and so is not ours."""
+    return (inspect.isclass(target) or inspect.isfunction(target)) and key in named_parameters(target)

@@ -9,12 +9,14 @@ from typing import Any
 
 from transformers import HfArgumentParser
 
-from .errors import InputError, require_known
+from .errors import InputError
+from .mistakes import Mistakes, hint_for_key
 from .names import as_list
 from .secrets import HIDDEN
 from .yaml_text import inline_mapping, read_config
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None  # a YAML file or its content
+_MAY_BE_EMPTY = ("reward_funcs", "test_split_size")  # None is their default in `trl grpo`
 
 
 def setting(default: Any, help: str, **flag_options: Any) -> Any:
@@ -33,33 +35,52 @@ def flag_parser(types: Sequence[type], **options: Any) -> Any:
     return HfArgumentParser(types, conflict_handler="resolve", **options)
 
 
-def read_settings(types: Sequence[type], config: Config, keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """The values that were given, converted as their flags would be. A keyword wins over the config.
+def read_settings(
+    types: Sequence[type], config: Config, keywords: Mapping[str, Any], mistakes: Mistakes
+) -> dict[str, Any]:
+    """The values that were given and are sound, converted as their flags would be. A keyword wins over the config.
 
-    The variables under the key `env` are set in this process.
+    A dataclass may check its keys' values further, in a static method `check_values(values, mistakes)`.
     """
     is_file = isinstance(config, str | os.PathLike)
     given = read_config(Path(config)) if isinstance(config, str | os.PathLike) else inline_mapping("config", config)
-    known = ["env", *setting_names(types)]
-    for key in (*given, *keywords):
-        require_known(f"key in {config}:" if is_file and key in given else "key", key, known)
-    given |= keywords
-    if hidden := [key for key, value in given.items() if HIDDEN in repr(value)]:
-        raise InputError(f"'{hidden[0]}' holds a value that was hidden when the config was stored. Fill it in.")
-    os.environ.update({name: str(value) for name, value in inline_mapping("env", given.pop("env", None)).items()})
     actions = {action.dest: action for action in reversed(flag_parser(types)._actions)}  # --x before --no_x
-    return {key: _converted(actions[key], value) for key, value in given.items()}
+    known = ["env", *setting_names(types)]
+    values = {}
+    for key, value in (given | dict(keywords)).items():
+        with mistakes.noted():
+            if key not in known:
+                place = f" in {config}:" if is_file and key in given else ""
+                raise InputError(f"Unknown key{place} '{key}'. {hint_for_key(key, known)}".strip())
+            if HIDDEN in repr(value):
+                raise InputError(f"'{key}' holds a value that was hidden when the config was stored. Fill it in.")
+            if key == "env":
+                values[key] = inline_mapping("env", value)
+            elif value is not None or key not in _MAY_BE_EMPTY:
+                values[key] = _converted(actions[key], value)
+    for kind in types:
+        if hasattr(kind, "check_values"):
+            kind.check_values(values, mistakes)
+    return values
 
 
-def build_settings(types: Sequence[type], values: Mapping[str, Any]) -> list[Any]:
-    try:
-        return [kind(**{key: values[key] for key in setting_names([kind]) if key in values}) for kind in types]
-    except ValueError as error:
-        raise InputError(str(error)) from error
+def build_settings(types: Sequence[type], values: Mapping[str, Any], mistakes: Mistakes | None = None) -> list[Any]:
+    """Raises all that is wrong, with any earlier `mistakes`. The variables under the key `env` are set first."""
+    mistakes = mistakes or Mistakes()
+    os.environ.update({name: str(value) for name, value in values.get("env", {}).items()})
+    settings = []
+    for kind in types:
+        try:
+            settings.append(kind(**{key: values[key] for key in setting_names([kind]) if key in values}))
+        except ValueError as error:
+            mistakes.messages.append(str(error))
+    mistakes.raise_any()
+    return settings
 
 
 def load_settings(types: Sequence[type], config: Config, keywords: Mapping[str, Any]) -> list[Any]:
-    return build_settings(types, read_settings(types, config, keywords))
+    mistakes = Mistakes()
+    return build_settings(types, read_settings(types, config, keywords, mistakes), mistakes)
 
 
 def _converted(action: argparse.Action, value: Any) -> Any:

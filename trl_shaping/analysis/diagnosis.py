@@ -54,8 +54,9 @@ def diagnose(
     if run.files:
         diagnosis = _of_rollouts(run)
     else:
-        named = run.correctness_reward or run.history.settings.get("correctness_reward")
-        diagnosis = _diagnosis(from_metrics(run.history, run.record.get("reward_weights"), named), None)
+        named = run.correctness_reward or run.record.get("correctness_reward")
+        observed = from_metrics(run.history, run.record.get("reward_weights"), named, not run.correctness_reward)
+        diagnosis = _diagnosis(observed, None)
     return replace(diagnosis, warnings=run.warnings)
 
 

@@ -8,7 +8,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from .._utils.errors import InputError, require_known
+from .._utils.errors import InputError
+from .._utils.mistakes import Mistakes, hint_for_key
 
 _PACKAGE = Path(__file__).parent.parent
 _NOT_GIVEN = object()
@@ -48,10 +49,13 @@ def _parse_keys(command: argparse.ArgumentParser, types: Sequence[type], flags: 
     names = setting_names(types)
     parser = flag_parser(types, prog=command.prog, usage=command.usage, allow_abbrev=False)
     given, unknown = parser.parse_known_args(flags, argparse.Namespace(**dict.fromkeys(names, _NOT_GIVEN)))
-    for flag in unknown:
-        if flag.startswith("--"):
-            require_known("flag", flag.partition("=")[0], [f"--{key}" for key in ("config", *names)])
-        raise InputError(f"Unexpected argument '{flag}'. A config file is given as --config FILE.")
+    if unknown and not unknown[0].startswith("--"):
+        raise InputError(f"Unexpected argument '{unknown[0]}'. A config file is given as --config FILE.")
+    mistakes = Mistakes()
+    for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
+        hint = hint_for_key(flag.removeprefix("--"), ["config", *names], prefix="--")
+        mistakes.messages.append(f"Unknown flag '{flag}'. {hint}".strip())
+    mistakes.raise_any()
     return {key: value for key, value in vars(given).items() if value is not _NOT_GIVEN}
 
 

@@ -9,7 +9,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     add = parser.add_argument
     add("--config", required=True, metavar="FILE", help="The sweep's YAML file.")
     add_plan_flags(parser)
-    add("--dry_run", action="store_true", help="List the jobs and their states.")
+    add("--dry_run", action="store_true", help="List the jobs and their states, and check their configs.")
     add("--jobs", type=int, default=1, help="How many runs at once, on a CPU or on one GPU.")
     add("--accelerate", action="store_true", help="Train through `accelerate launch`.")
     add("--accelerate_config", metavar="FILE", help="Train through `accelerate launch` with this config.")
@@ -26,6 +26,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     if len(failed := jobs[jobs["state"] == "failed"]):
         print(f"\n{len(failed)} job(s) failed, and what needs them was not run:", file=sys.stderr)
         print("\n".join(f"  {job.folder}: {job.reason}" for job in failed.itertuples()), file=sys.stderr)
+        raise SystemExit(1)
+    if options.dry_run and (jobs["state"] == "cannot run").any():
         raise SystemExit(1)
     if not options.dry_run:
         print(f"`trl-shaping compare {options.config}` prints the table.")

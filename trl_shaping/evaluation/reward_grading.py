@@ -1,17 +1,18 @@
 """Any reward function as an evaluation's grader."""
 
-import asyncio
 import inspect
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from datasets import Dataset
 from tqdm.auto import tqdm
 
+from .._utils.background import in_background
 from .._utils.errors import InputError, require_known
 from .._utils.names import named_parameters, split_entry
-from ..rewards.from_config import build_reward, built_in_rewards, check_data
+from ..rewards.attributes import attribute_of
+from ..rewards.from_config import built_in_rewards, check_data, plain_entry
+from ..rewards.inputs import GROUP_SIZE
 from ..rewards.results import checked_scores, totals
 from .grading import GRADERS, Graded
 from .samples import Question
@@ -25,10 +26,8 @@ class RewardGrader:
     def __init__(self, entry: object, threshold: float) -> None:
         if isinstance(name := split_entry("grader", entry)[0], str) and "." not in name:
             require_known("grader", name, [*GRADERS, *built_in_rewards()])
-        reward = build_reward(entry)
-        if reward.sources:
-            raise InputError(f"The grader '{reward.name}' cannot have sources. Evaluate each source as a task.")
-        self.name = reward.name
+        reward = plain_entry(entry, "A grader")
+        self.name = reward.label or reward.name
         self._entry = reward
         self._function = reward.function
         self._threshold = threshold
@@ -61,12 +60,13 @@ class RewardGrader:
             for prompt, text in zip(prompts, texts, strict=True)
         ]
         arguments |= {"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore}
+        if attribute_of(self._function, "reference_column"):  # a score must not depend on the other samples
+            arguments[GROUP_SIZE] = 1
         if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self._function).parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in named_parameters(self._function)}
         result = self._function(**arguments)
         if inspect.iscoroutine(result):
-            with ThreadPoolExecutor(1) as thread:  # a notebook's own thread already runs an event loop
-                result = thread.submit(asyncio.run, result).result()
+            result = in_background(result).result()
         return totals(checked_scores(self.name, result, len(texts)))
 
 

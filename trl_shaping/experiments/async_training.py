@@ -29,7 +29,7 @@ def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:
         "evaluate while it trains": inputs.pop("eval_dataset"),
         "quantise the model": arguments.pop("quantization_config"),
         "change the attention kernel": args.model_init_kwargs.pop("attn_implementation"),
-        "take prompts that are not chats": isinstance(inputs["train_dataset"][0]["prompt"], str),
+        "take prompts that are not chats": isinstance(next(iter(inputs["train_dataset"]))["prompt"], str),
     }
     for wish in (wish for wish, is_asked in unsupported.items() if is_asked):
         raise InputError(f"TRL's async trainer cannot {wish}.")

@@ -17,6 +17,7 @@ from tqdm.auto import tqdm
 from trl import ModelConfig
 
 from .._utils.errors import InputError, require_positive
+from .._utils.mistakes import Mistakes
 from .._utils.settings import Config, build_settings, read_settings, setting
 from ..answers.parts import with_tool_use
 from ..answers.transcript import rebuild_completion
@@ -65,7 +66,9 @@ def preview(config: Config = None, **keys: Any) -> Preview:
     """
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise InputError("preview runs in one process, so start it without a launcher.")
-    values = with_cpu_defaults(read_settings(SETTINGS, config, keys))
+    mistakes = Mistakes()
+    values = with_cpu_defaults(read_settings(SETTINGS, config, keys, mistakes))
+    mistakes.raise_any()
     with tempfile.TemporaryDirectory() as folder:
         sampler, count, batch_size = _sampler(values, folder)
         rows = list(islice(sampler.train_dataset.shuffle(seed=sampler.args.seed), count))
@@ -88,7 +91,7 @@ def _sampler(values: dict[str, Any], folder: str) -> tuple[RolloutSampler, int, 
     inputs = shaping_inputs(shaping, data, model, args)
     if not inputs["reward_funcs"]:
         raise InputError("reward_funcs is not set, so there is nothing to preview.")
-    inputs["methods"] = []
+    inputs |= {"methods": [], "callbacks": []}
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Not used, because")  # the methods' settings, since no method runs
         sampler = RolloutSampler(**inputs, **trainer_arguments(model, args))

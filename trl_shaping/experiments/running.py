@@ -12,6 +12,7 @@ from trl import ModelConfig, get_peft_config, get_quantization_config
 
 from .._utils.errors import InputError, require_positive
 from .._utils.files import holds, require_writable
+from .._utils.mistakes import Mistakes
 from .._utils.ranks import gather
 from .._utils.settings import Config, build_settings, read_settings, setting
 from .._utils.yaml_text import inline_yaml
@@ -41,10 +42,13 @@ class BatchArguments:
 
 def training_settings(types: Sequence[type], config: Config, keywords: Mapping[str, Any]) -> list[Any]:
     """An instance of each of `types`, which end with `FolderArguments`, `ModelConfig` and the trainer's config."""
-    values = with_cpu_defaults(read_settings(types, config, keywords))
+    mistakes = Mistakes()
+    values = with_cpu_defaults(read_settings(types, config, keywords, mistakes))
     if values.get("global_batch_size") is not None:
-        values |= _accumulation(values)
-    *_, folder, _, args = settings = build_settings(types, values)
+        with mistakes.noted():
+            values |= _accumulation(values)
+    settings = build_settings(types, values, mistakes)
+    *_, folder, _, args = settings
     if any(gather([(Path(args.output_dir) / TRAINING_LOCK).exists()])):
         with sole_trainer(Path(args.output_dir)):  # only to be refused now, before a model loads
             pass

@@ -1,20 +1,28 @@
 """The `train` job."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from datasets import Dataset
+from transformers import TrainerCallback
 from trl import ModelConfig
 
 from .._utils.errors import InputError
+from .._utils.mistakes import Mistakes
+from .._utils.names import check_arguments, resolve, split_entry
 from .._utils.settings import Config, setting
 from ..methods.engine.stack import MethodStack
 from ..methods.registry import method_entry
-from ..rewards.from_config import build_reward, check_data, entry_weights
+from ..rewards.entries import RewardEntry, reward_name
+from ..rewards.from_config import build_rewards, check_data, check_rewards, entry_weights
 from ..sampling.checkpoints import lacks_chat_template
-from ..tasks.splits import MixedDataArguments, load_mixture, load_splits
+from ..tasks.as_in_trl import first_rows, is_in_trls_form
+from ..tasks.splits import MixedDataArguments, load_training_data
 from ..trainers import ShapedGRPOTrainer
 from ..trainers.checks.settings import check_sources
 from ..trainers.configs import AllMethodsConfig
+from ..trainers.logs.live_diagnosis import DiagnosisCallback
 from .running import (
     BatchArguments,
     FolderArguments,
@@ -32,8 +40,25 @@ class ShapingArguments:
         "One or more methods, each a name such as grpo, ears or vane, a dotted path, or '{name: ears, alpha: 1}'.",
     )
     reward_funcs: list[str] = setting(
-        [], "Names or dotted paths, each alone or as a mapping with 'name', 'weight' and arguments."
+        [], "Names or dotted paths, each alone or as a mapping with name, label, weight, clip, only_if and arguments."
     )
+    reward_model_name_or_path: str | None = setting(None, "A reward model, which comes before reward_funcs.")
+    callbacks: list[str] = setting([], "Dotted paths of callbacks, each alone or as a mapping with name and arguments.")
+    ignore_bias_buffers: bool = setting(False, "It has no effect, here or in `trl grpo`, whose configs may have it.")
+
+    @staticmethod
+    def check_values(values: Mapping[str, Any], mistakes: Mistakes) -> None:
+        for entry in values.get("method", ()):
+            with mistakes.noted():
+                method_entry(entry)
+        check_rewards(_reward_entries(values), mistakes)
+        for entry in values.get("callbacks", ()):
+            with mistakes.noted():
+                _callback_maker(entry)
+        if not values.get("model_name_or_path"):
+            mistakes.messages.append("model_name_or_path is not set.")
+        if not (values.get("dataset_name") or values.get("datasets")):
+            mistakes.messages.append("dataset_name is not set.")
 
 
 SETTINGS = (ShapingArguments, MixedDataArguments, BatchArguments, FolderArguments, ModelConfig, AllMethodsConfig)
@@ -57,9 +82,10 @@ def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
 def build_trainer(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
     shaping, data, batch, folder, model, args = training_settings(SETTINGS, config, keys)
     inputs = shaping_inputs(shaping, data, model, args)
-    prompts_per_batch, count = args.generation_batch_size // args.num_generations, len(inputs["train_dataset"])
-    if count < prompts_per_batch:
-        raise InputError(f"A generation batch takes {prompts_per_batch} prompts, but the data has only {count}.")
+    prompts_per_batch = args.generation_batch_size // args.num_generations
+    rows = inputs["train_dataset"]
+    if isinstance(rows, Dataset) and len(rows) < prompts_per_batch:
+        raise InputError(f"A generation batch takes {prompts_per_batch} prompts, but the data has only {len(rows)}.")
     trainer = ShapedGRPOTrainer(**inputs, **trainer_arguments(model, args))
     record_settings(trainer, shaping, data, batch, folder, model)
     return trainer
@@ -70,7 +96,7 @@ def shaping_inputs(
 ) -> dict[str, Any]:
     """A trainer's methods, rewards and data, checked against each other. The rewards' weights go into `args`."""
     methods = [method_entry(entry, args) for entry in shaping.method]
-    rewards = [build_reward(entry) for entry in shaping.reward_funcs]
+    rewards = build_rewards(_reward_entries(vars(shaping)))
     if not rewards and not MethodStack(methods).needs_no_reward:
         raise InputError("reward_funcs is not set.")
     weights = entry_weights(rewards)
@@ -82,14 +108,45 @@ def shaping_inputs(
 
     as_strings = lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
     evaluates = args.eval_strategy != "no" or args.eval_on_start
-    if data.datasets:
+    if data.datasets and not is_in_trls_form(data.datasets):
         args.source_column = args.source_column or "source"
-        rows, test = load_mixture(data, args.source_column, evaluates, as_strings)
-    else:
-        rows, test = load_splits(data, evaluates, as_strings)
-    check_sources(args, methods, rewards, rows)  # before the model loads
-    for reward in rewards:
-        for split in filter(None, (rows, test)):
-            check_data(reward, split, args.source_column)
-    unweighted = [replace(reward, weight=None) for reward in rewards]
-    return {"reward_funcs": unweighted, "methods": methods, "train_dataset": rows, "eval_dataset": test}
+    rows, test = load_training_data(data, args.source_column, evaluates, as_strings)
+    mistakes = Mistakes()  # all before the model loads
+    with mistakes.noted():
+        check_sources(args, methods, rewards, rows)
+    for split in [first_rows(split) for split in (rows, test) if split is not None]:
+        for reward in rewards:
+            with mistakes.noted():
+                check_data(reward, split, args.source_column)
+    mistakes.raise_any()
+    return {
+        "reward_funcs": [replace(reward, weight=None) for reward in rewards],
+        "methods": methods,
+        "train_dataset": rows,
+        "eval_dataset": test,
+        "callbacks": list(map(_build_callback, shaping.callbacks)),
+    }
+
+
+def _reward_entries(values: Mapping[str, Any]) -> list[object]:
+    model = values.get("reward_model_name_or_path")
+    first = [RewardEntry(model, reward_name(model))] if model else []
+    return [*first, *values.get("reward_funcs", ())]
+
+
+def _callback_maker(entry: object) -> Callable[[], object]:
+    name, arguments = split_entry("callback", entry)
+    target = resolve("callback", name, {"DiagnosisCallback": DiagnosisCallback})
+    if isinstance(target, TrainerCallback) and not arguments:
+        return lambda: target
+    if not callable(target) or (isinstance(target, type) and not issubclass(target, TrainerCallback)):
+        raise InputError(f"The callback '{name}' must be a class of TrainerCallback, or a function that makes one.")
+    check_arguments(str(name), target, arguments)
+    return lambda: target(**arguments)
+
+
+def _build_callback(entry: object) -> TrainerCallback:
+    callback = _callback_maker(entry)()
+    if not isinstance(callback, TrainerCallback):
+        raise InputError(f"The callback {entry!r:.100} gave {callback!r:.100}, which is no TrainerCallback.")
+    return callback

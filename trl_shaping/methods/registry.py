@@ -6,7 +6,7 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 
 from .._utils.errors import InputError
-from .._utils.names import call_with, resolve, split_entry, takes_sources
+from .._utils.names import call_with, resolve, split_entry, takes_key
 from .._utils.secrets import without_secrets
 from ..rollouts.sources import source_names
 from .base import ShapingMethod
@@ -84,7 +84,7 @@ def method_entry(choice: MethodChoice, config: object = None) -> MethodEntry:
         return choice
     name, settings = split_entry("method", choice)
     target = resolve("method", name, BY_NAME)
-    sources = None if takes_sources(target) else source_names(settings.pop("sources", None))
+    sources = None if takes_key(target, "sources") else source_names(settings.pop("sources", None))
     label = _name_of(target) if target in BY_NAME.values() else getattr(name, "__name__", name)
     for key, value in config_settings(target, config).items():
         if settings.setdefault(key, value) != value:

@@ -1,20 +1,20 @@
 """What a reward function says of itself. A user's function may set `reward_role` and `answer_kind` too."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, TypeVar
 
 import torch
 
 from .._utils.errors import require_known
-from ..rollouts.correctness import ROLES, Roles, role_by_name
-from .entries import RewardEntry
+from ..rollouts.correctness import CORRECTNESS, ROLES, Roles, role_by_name
+from .entries import RewardEntry, reward_name
 
 F = TypeVar("F")
 
 
-def described(**attributes: str) -> Callable[[F], F]:
+def described(**attributes: object) -> Callable[[F], F]:
     def describe(function: F) -> F:
         vars(function).update(attributes)
         return function
@@ -44,12 +44,20 @@ def is_plain_function(reward: object) -> bool:
     return not any(map(inspect.iscoroutinefunction, (reward, type(reward).__call__)))
 
 
-def roles_of(entries: Iterable[RewardEntry]) -> Roles:
+def roles_of(entries: Sequence[RewardEntry]) -> Roles:
     roles = {}
     for entry in entries:
-        if role := attribute_of(entry.function, "reward_role") or role_by_name(entry.name):
+        role = attribute_of(entry.function, "reward_role")
+        role = role or role_by_name(entry.name) or role_by_name(reward_name(entry.function))
+        if role:
             require_known(f"reward_role of {entry.name}:", role, ROLES)
             roles[entry.name] = role
+    # A closed gate gives a value that says nothing of the answer. So a gated reward judges only if no other could.
+    judges = [name for name, role in roles.items() if role == CORRECTNESS]
+    ungated = {entry.name for entry in entries if entry.gate is None}
+    for entry in entries:
+        if entry.gate and (entry.name not in roles or (entry.name in judges and ungated.intersection(judges))):
+            roles[entry.name] = "other"
     return roles
 
 

@@ -1,21 +1,20 @@
-"""Rewards that see a whole group. Such a reward has `score_group`, which gives scores, a future or a coroutine."""
+"""Rewards that see a whole group. Such a reward has `score_group`, which gives scores or a coroutine."""
 
-import asyncio
 import inspect
-import os
-import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from functools import cache, update_wrapper
+from functools import update_wrapper
 from itertools import groupby
 from typing import Any, NamedTuple
 
+from .._utils.background import in_background
 from .._utils.errors import InputError
 from .._utils.names import named_parameters
 from .._utils.ranks import world_size
 from ..answers.transcript import Text
+from ..rollouts.record import Note
 from .entries import reward_name
-from .inputs import GROUP_SIZE, TRAINER_ARGUMENTS, completion_texts
+from .inputs import GROUP_SIZE, KEEP_NOTES, TRAINER_ARGUMENTS, completion_texts
 from .results import RewardFunc, checked_scores, totals
 from .stock_trainer import calling_trainer, group_size_of
 
@@ -29,6 +28,13 @@ class RewardGroup(NamedTuple):
     completions: list[Text]
     texts: list[str]
     row: Mapping[str, Any]
+
+
+class Judgement(NamedTuple):
+    """What a judge's `score_group` gives."""
+
+    scores: Scores
+    note: Note
 
 
 def group_reward(function: Callable[..., Any]) -> RewardFunc:
@@ -70,20 +76,40 @@ def group_reward(function: Callable[..., Any]) -> RewardFunc:
 def scores_by_group(
     reward: Any, prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """A group reward's call in TRL's form. Every group is started before any is waited for."""
+    """A group reward's call in TRL's form."""
     name = reward_name(reward)
-    started = [(_started(reward, group), len(group.texts)) for group in _groups(name, prompts, completions, kwargs)]
-    by_group = [
-        checked_scores(name, result.result() if isinstance(result, Future) else result, size)
-        for result, size in started
-    ]
-    scores = [score for group in by_group for score in group]
-    if GROUP_SIZE in kwargs:  # our trainers take a list for a rollout's turns, and log the share of unscored groups
+    groups = list(_groups(name, prompts, completions, kwargs))
+    by_group = []
+    notes: list[Note | None] = []
+    for group, result in zip(groups, _results(reward, groups), strict=True):
+        given, note = result if isinstance(result, Judgement) else (result, None)
+        by_group.append(checked_scores(name, given, len(group.texts)))
+        notes.append(note)
+    scores = [score for group_scores in by_group for score in group_scores]
+    if GROUP_SIZE in kwargs:  # our trainers take a list for a rollout's turns, and log the metrics themselves
+        if KEEP_NOTES in kwargs:
+            kwargs[KEEP_NOTES](note for group, note in zip(groups, notes, strict=True) for _ in group.texts)
         return scores
     if kwargs.get("log_metric") and by_group:
-        unscored = [all(score is None for score in group) for group in by_group]
+        unscored = [all(score is None for score in group_scores) for group_scores in by_group]
         kwargs["log_metric"](f"rewards/{name}/unscored_groups", sum(unscored) / len(unscored))
+        if tokens := sum(note.tokens for note in notes if note):
+            kwargs["log_metric"](f"rewards/{name}/tokens", world_size() * tokens)  # TRL averages over ranks
     return totals(scores)
+
+
+def _results(reward: Any, groups: Sequence[RewardGroup]) -> list[Any]:
+    """Every group is started before any is waited for."""
+    started = []
+    try:
+        for group in groups:
+            result = reward.score_group(group)
+            started.append(in_background(result) if inspect.iscoroutine(result) else result)
+        return [result.result() if isinstance(result, Future) else result for result in started]
+    finally:  # after an error or Ctrl-C, the other groups' requests must not go on
+        for result in started:
+            if isinstance(result, Future):
+                result.cancel()
 
 
 def _groups(
@@ -115,17 +141,3 @@ def _group_sizes(name: str, prompts: Sequence[Text], kwargs: Mapping[str, Any]) 
             "a multiple of num_generations."
         )
     return [size] * (len(prompts) // size)
-
-
-def _started(reward: Any, group: RewardGroup) -> Any:
-    """The group's scores, or a future of them."""
-    result = reward.score_group(group)
-    return asyncio.run_coroutine_threadsafe(result, _event_loop(os.getpid())) if inspect.iscoroutine(result) else result
-
-
-@cache
-def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One that lasts, since a function's client is tied to the loop that it first ran in. A fork needs its own."""
-    loop = asyncio.new_event_loop()
-    threading.Thread(target=loop.run_forever, daemon=True).start()
-    return loop

@@ -8,9 +8,10 @@ from ..answers.golds import GOLD_COLUMNS, find_golds
 from ..answers.transcript import Text, rebuild_completion
 from .stock_trainer import calling_trainer, decoded_texts
 
-# Our trainers pass these two keywords beside TRL's.
+# Our trainers pass these keywords beside TRL's.
 EXACT_TEXT = "exact_completion"  # one `ExactText` for each rollout
 GROUP_SIZE = "whole_groups_of"  # to a group reward, the size of the whole groups that it is given
+KEEP_NOTES = "keep_notes"  # to a group reward, a function that takes a `Note` or None for each rollout
 _TRL_ARGUMENTS = (
     "prompts",
     "completions",
@@ -20,7 +21,7 @@ _TRL_ARGUMENTS = (
     "log_metric",
     "environments",
 )
-TRAINER_ARGUMENTS = frozenset({*_TRL_ARGUMENTS, EXACT_TEXT, GROUP_SIZE})
+TRAINER_ARGUMENTS = frozenset({*_TRL_ARGUMENTS, EXACT_TEXT, GROUP_SIZE, KEEP_NOTES})
 
 
 class ExactText(NamedTuple):

@@ -106,7 +106,7 @@ def math_correctness_reward(
         [1.0]
     """
     golds = require_golds("math_correctness_reward", kwargs, len(completions))
-    texts = completion_texts(prompts, completions, **kwargs)
+    texts = completion_texts(prompts, completions, log_metric=log_metric, **kwargs)
     graded = [i for i, gold in enumerate(golds) if gold is not None]
     questions = [question_of(prompts[i]) if prompts else "" for i in graded]
     results = grade_maths([texts[i] for i in graded], [golds[i] for i in graded], questions, strict is True)

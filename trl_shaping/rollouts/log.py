@@ -24,6 +24,7 @@ from .correctness import Correctness, Roles, find_correctness, guessed_roles, ro
 FOLDER = "rollouts"
 FORMAT_VERSION = 4
 REWARD_PREFIX = "rewards/"
+EXPLANATION_PREFIX = "explanations/"
 TRL_ASYNC_REWARD = "rollout"  # TRL's async trainer adds a reward of this name, which only a subclass fills in
 _HEADER_KEY = b"trl_shaping_rollouts"
 _FILE = re.compile(r"step-(\d+)-(\d+)\.parquet")

@@ -11,12 +11,12 @@ from torch import Tensor
 from .._utils.plain import as_plain
 from ..answers.identity import MathAnswer, answer_as_text
 from .groups import Shaped, Turn, plain_advantages
-from .log import REWARD_PREFIX, text_array
+from .log import EXPLANATION_PREFIX, REWARD_PREFIX, text_array
 from .record import Rollouts, Sampled, groups_of
 from .scoring import Scoring
 from .signals import NUMBERS, Gathering
 
-_SHARED = ("prompt_texts", "texts", "gold_texts", "prompt_keys", "is_cut_off", "last_observations")
+_SHARED = ("prompt_texts", "texts", "gold_texts", "prompt_keys", "is_cut_off", "last_observations", "notes")
 
 
 def share_for_log(sampled: Sampled) -> None:
@@ -48,6 +48,9 @@ def log_table(sampled: Sampled, shaped: Shaped, scoring: Scoring, length_limit: 
     columns["advantage"] = _floats(sampled.spread(shaped.advantages, 0))
     columns["trained"] = pa.array(sampled.spread(shaped.kept, False).flatten().numpy())
     columns |= _turn_columns(sampled, shaped, reads_turns)
+    notes = _of_all_rounds(sampled, "notes")
+    for name in dict.fromkeys(chain(*notes)):
+        columns[EXPLANATION_PREFIX + name] = text_array(own[name].explanation if name in own else None for own in notes)
 
     # The length misleads if a rollout ends on the limit's last token, or if tools used up some of the limit.
     is_cut_off = _of_all_rounds(sampled, "is_cut_off")

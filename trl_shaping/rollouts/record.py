@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, Self, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor
 
@@ -31,6 +31,13 @@ _PROMPT_COLUMNS = ("prompt", "image", "images")
 _WITHOUT_IMAGES = json.JSONEncoder(default=lambda image: None)
 
 
+class Note(NamedTuple):
+    """What a judge said of a rollout's group, and the tokens that it read and wrote for that group."""
+
+    explanation: str
+    tokens: int
+
+
 @dataclass(kw_only=True)
 class Rollouts:
     """One generated batch. A sequence has an entry for each of this rank's rollouts, and `everyones` gives all ranks'.
@@ -46,6 +53,7 @@ class Rollouts:
         texts: Exactly what the policy wrote.
         turns, last_observations: Only if `needs` has "turns".
         turn_scores: By a reward function's name, the list that it gave for the rollout's turns, if it did.
+        notes: By a judge's name, its note.
         scores: [all ranks' rollouts, reward functions], with NaN where a function gave None.
         turn_rewards: The weighted reward of each turn. Only if `needs` has "turns".
         wanted: [groups]: true for the groups that are embedded and have their answers compared.
@@ -81,6 +89,7 @@ class Rollouts:
 
     # The reward functions, in rewards/calling.py
     turn_scores: Sequence[dict[str, list[float]]] = ()
+    notes: Sequence[dict[str, Note]] = ()
     scores: Tensor | None = None
 
     # Gathering, in gather.py
@@ -119,6 +128,7 @@ class Rollouts:
         ]
         self.turn_counts = list(map(len, episodes))
         self.turn_scores = [{} for _ in episodes]
+        self.notes = [{} for _ in episodes]
         if "turns" in self.needs:
             decode = exact_decoder(tokenizer)
             turns = map(Turn, map(decode, observations), map(str, turn_texts), map(len, written))

@@ -18,6 +18,7 @@ CLIPPED_SHARE = "clip_ratio/region_mean"
 SAMPLER_GAP = "sampling/sampling_logp_difference/mean"
 IMPORTANCE_RATIO = "sampling/importance_sampling_ratio/mean"
 MASKED_SHARE = "sampling/masked_mean"
+COMPOSED_REWARD = "composed_reward"  # the name of what `compose` makes
 
 # Only these and the rewards are kept, so that a long log takes little memory.
 _METRICS = {
@@ -107,9 +108,15 @@ class History:
 
     @property
     def reward_names(self) -> list[str]:
-        """In the order in which they were first logged."""
+        """In the order in which they were first logged. A composed reward gives way to its parts."""
         means = [name for name in self._curves if name.startswith("rewards/") and name.endswith("/mean")]
-        return [name.removeprefix("rewards/").removesuffix("/mean") for name in means]
+        names = [name.removeprefix("rewards/").removesuffix("/mean") for name in means]
+        return [name for name in names if name != COMPOSED_REWARD]
+
+    def weight_at(self, name: str, step: int) -> float | None:
+        """The reward's weight at a step, if the run logged its weights."""
+        steps, weights = self[reward_metric(name, "weight")]
+        return float(np.interp(step, steps, weights)) if len(steps) else None
 
 
 def reward_metric(name: str, statistic: str = "mean") -> str:

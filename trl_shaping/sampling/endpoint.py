@@ -1,36 +1,75 @@
-"""An OpenAI-compatible chat endpoint. The `openai` client backs off on 429, 5xx and time-outs."""
+"""An OpenAI-compatible chat endpoint, which is asked again after a failure until a deadline."""
 
+import asyncio
 import json
+import logging
 import os
+import random
 import re
+import threading
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
+from itertools import count
 from typing import Any
 
 import openai
 
+from .._utils.background import in_background
 from .._utils.errors import InputError, printable, require_positive
 from .._utils.secrets import SHORTEST_SECRET, blot_out
-from .client import openai_client
+from .client import async_openai_client
 from .local_model import Request
 from .replies import Reply
 
+logger = logging.getLogger(__name__)
+
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _FAULTS_OF_ONE_REQUEST = (400, 413, 422)
+_PASSING_FAULTS = (408, 409, 429)  # beside those of the server, from 500 on
+_OVER_QUOTA = 429
 _BAD_GATEWAY = 502
+_RETRIES = 8
+_FIRST_WAIT = 0.5  # seconds. It doubles with each try
+_LONGEST_WAIT = 60.0
+_NOTICEABLE_WAIT = 10.0
 
 
 class NoReplyError(Exception):
-    """Its message holds no key."""
+    """A request got no usable reply. The message holds no API key.
 
-    def __init__(self, message: str, blames_server: bool = True) -> None:
+    Attributes:
+        status: The HTTP status, or None if there was no response.
+        retry_after: The seconds that the server asked us to wait, if it did.
+    """
+
+    def __init__(self, message: str, status: int | None = None, retry_after: float | None = None) -> None:
         super().__init__(message)
-        self.blames_server = blames_server
+        self.status = status
+        self.retry_after = retry_after
+
+    @property
+    def blames_server(self) -> bool:
+        return self.status not in _FAULTS_OF_ONE_REQUEST
+
+    @property
+    def may_pass(self) -> bool:
+        return self.status is None or self.status in _PASSING_FAULTS or self.status >= 500
 
 
 @dataclass(kw_only=True)
 class Endpoint:
-    """`request` holds further fields of the request's body. After `max_failures` in a row, it is not asked again."""
+    """A server with its model, and the limits on asking it.
+
+    Attributes:
+        request: Further fields of the request's body.
+        timeout: The seconds for one try, until its last byte.
+        deadline: The seconds for all tries of one request.
+        max_retries: By default 8 after a failure, and any number after a reply that a quota is used up.
+        max_failures: How many requests may fail before its user gives up.
+    """
 
     base_url: str = field(repr=False)
     model: str
@@ -38,7 +77,8 @@ class Endpoint:
     request: dict[str, Any] = field(default_factory=dict)
     max_concurrency: int = 4
     timeout: float = 600
-    max_retries: int = 8
+    deadline: float = 3600
+    max_retries: int | None = None
     max_failures: int = 8
 
     def __post_init__(self) -> None:
@@ -47,9 +87,10 @@ class Endpoint:
         if not isinstance(self.request, dict) or {"model", "messages", "stream", "n"} & set(self.request):
             raise InputError("request must be a mapping, without model, messages, stream or n.")
         require_positive(int, max_concurrency=self.max_concurrency, max_failures=self.max_failures)
-        require_positive(int, or_zero=True, max_retries=self.max_retries)
-        require_positive(float, timeout=self.timeout)
-        self._client: openai.OpenAI | None = None
+        require_positive(int, or_zero=True, max_retries=self.max_retries or 0)
+        require_positive(float, timeout=self.timeout, deadline=self.deadline)
+        self._client: openai.AsyncOpenAI | None = None
+        self._is_closing = threading.Event()
 
     @property
     def default_name(self) -> str:
@@ -61,29 +102,75 @@ class Endpoint:
         return {"model": self.model} | {key: value for key, value in self.request.items() if key not in _LENGTH_LIMITS}
 
     def prepare(self) -> None:
-        self._client = openai_client(self.base_url, self._key(), self.timeout, self.max_retries, [_unmask_error])
+        self._client = async_openai_client(self.base_url, self._key(), self.timeout)
+
+    def stop_retrying(self) -> None:
+        """A try that is under way may still finish, but no request waits for another."""
+        self._is_closing.set()
 
     def ask(self, request: Request) -> Reply:
+        messages = [{"role": "user", "content": request.prompt}] if isinstance(request.prompt, str) else request.prompt
+        future = in_background(self.chat(messages, time.monotonic() + self.deadline))
+        try:
+            return future.result()[0]
+        finally:
+            future.cancel()  # after Ctrl-C
+
+    async def chat(self, messages: Sequence[Mapping[str, Any]], end: float) -> tuple[Reply, int]:
+        """The reply, and the tokens that the server counted. `end` is the deadline, by `time.monotonic`."""
+        retries_left = _RETRIES if self.max_retries is None else self.max_retries
+        for tries in count():
+            try:
+                return await self._try(messages, min(self.timeout, end - time.monotonic()))
+            except NoReplyError as error:
+                if error.status != _OVER_QUOTA or self.max_retries is not None:
+                    retries_left -= 1
+                if retries_left < 0 or not error.may_pass:
+                    raise
+                # The jitter keeps the ranks' requests from coming back all at once.
+                backoff = min(_FIRST_WAIT * 2 ** min(tries, 10), _LONGEST_WAIT) * random.SystemRandom().uniform(0.75, 1)
+                await self._wait(error.retry_after or backoff, end, error)
+        raise AssertionError
+
+    async def _wait(self, seconds: float, end: float, error: NoReplyError) -> None:
+        until = time.monotonic() + seconds
+        if until >= end:
+            raise NoReplyError(f"{error} No further try fits in the deadline of {self.deadline:g} s.", error.status)
+        if seconds > _NOTICEABLE_WAIT:
+            logger.warning("Waiting %.0f s to ask %s again. %s", seconds, printable(str(self.model)), error)
+        while time.monotonic() < until:
+            if self._is_closing.is_set():
+                raise error
+            await asyncio.sleep(min(until - time.monotonic(), 0.5))
+
+    async def _try(self, messages: Any, seconds: float) -> tuple[Reply, int]:
         assert self._client is not None
-        messages: Any = (
-            [{"role": "user", "content": request.prompt}] if isinstance(request.prompt, str) else request.prompt
-        )
         try:
-            body = self._client.chat.completions.with_raw_response.create(
-                model=self.model, messages=messages, extra_body=self.request
-            ).text
+            # The client's own time-out starts again at each byte, and a gateway may send spaces without end.
+            async with asyncio.timeout(seconds):
+                response = await self._client.chat.completions.with_raw_response.create(
+                    model=self.model, messages=messages, extra_body=self.request
+                )
+        except TimeoutError:
+            raise NoReplyError("The request timed out.") from None
+        except openai.APIStatusError as error:
+            raise self._refusal(
+                error.status_code, _error_in(error.body) or error.body, error.response.headers
+            ) from None
         except openai.APIError as error:
-            status = getattr(error, "status_code", None)
-            cause = (
-                f"HTTP {status}: {_error_in(error.body) or error.body}"
-                if status
-                else f"{error} {error.__cause__ or ''}"
-            )
-            raise NoReplyError(self._brief(cause), status not in _FAULTS_OF_ONE_REQUEST) from None
+            raise NoReplyError(self._brief(f"{error} {error.__cause__ or ''}")) from None
         try:
-            return self._reply(json.loads(body))
+            body = json.loads(response.text)
+            if fault := _error_in(body):  # an error inside an HTTP 200 counts as its own status
+                code = str(fault.get("code")) if isinstance(fault, dict) else ""
+                status = int(code) if re.fullmatch(r"[45]\d\d", code) else _BAD_GATEWAY
+                raise self._refusal(status, fault, response.headers)
+            return self._reply(body), _tokens_in(body)
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise NoReplyError(self._brief(f"The reply is malformed: {body}")) from None
+            raise NoReplyError(self._brief(f"The reply is malformed: {response.text}"), status=200) from None
+
+    def _refusal(self, status: int, cause: object, headers: Mapping[str, str]) -> NoReplyError:
+        return NoReplyError(self._brief(f"HTTP {status}: {cause}"), status, _retry_after(headers))
 
     def _reply(self, body: dict[str, Any]) -> Reply:
         choice = body["choices"][0]
@@ -118,14 +205,24 @@ class Endpoint:
         return printable(" ".join(blot_out(self._safe(text), self.base_url).split())[:300])
 
 
-def _unmask_error(response: Any) -> None:
-    """Gives an error inside an HTTP 200 its own status, so that the client retries or reports it like any other."""
-    if response.status_code != 200:
-        return
-    with suppress(ValueError):  # not JSON, which is reported as malformed
-        if error := _error_in(json.loads(response.read())):
-            code = str(error.get("code")) if isinstance(error, dict) else ""
-            response.status_code = int(code) if re.fullmatch(r"[45]\d\d", code) else _BAD_GATEWAY
+def _retry_after(headers: Mapping[str, str]) -> float | None:
+    """In seconds. The standard header holds seconds or a date, and OpenAI adds one in milliseconds."""
+    with suppress(KeyError, ValueError):
+        return max(float(headers["retry-after-ms"]) / 1000, 0)
+    with suppress(KeyError, ValueError):
+        return max(float(headers["retry-after"]), 0)
+    with suppress(KeyError, ValueError):
+        return max(parsedate_to_datetime(headers["retry-after"]).timestamp() - time.time(), 0)
+    return None
+
+
+def _tokens_in(body: dict[str, Any]) -> int:
+    match body:
+        case {"usage": {"total_tokens": int(total)}}:
+            return total
+        case {"usage": {"prompt_tokens": int(read), "completion_tokens": int(written)}}:
+            return read + written
+    return 0
 
 
 def _error_in(body: Any) -> Any:

@@ -56,16 +56,26 @@ class Observed:
 
     @property
     def trained_rewards(self) -> list[str]:
-        return [name for name, weight in self.weights.items() if weight != 0 and name != NO_REWARD]
+        """Those that have had a weight at any step."""
+        names = [name for name in self.weights if name != NO_REWARD]
+        return [
+            name for name in names if self.weights[name] or self.history[reward_metric(name, "weight")].values.any()
+        ]
+
+    def mean_weight(self, name: str) -> float:
+        logged = self.history[reward_metric(name, "weight")].values
+        return float(logged.mean()) if self.has_schedule and len(logged) else self.weights[name]
 
     @cached_property
     def reward(self) -> Curve:
-        """The total reward. Weights that change would give it a trend of their own, so then the last ones count."""
+        """The total reward. Weights that change would give it a trend of their own, so then their means count."""
         if list(self.weights) == [NO_REWARD]:
             return self.history[NO_REWARD]
-        return self._weighted_sum(self.weights) if self.has_schedule else self.history["reward"]
+        if self.has_schedule:
+            return self._weighted_sum({name: self.mean_weight(name) for name in self.weights})
+        return self.history["reward"]
 
-    @property
+    @cached_property
     def has_schedule(self) -> bool:
         schedules = [self.history[reward_metric(name, "weight")].values for name in self.weights]
         return any(len(weights) and np.ptp(weights) > 1e-6 for weights in schedules)
@@ -153,8 +163,8 @@ def from_metrics(
     found = known_weights or weights_from_metrics(history) or {}
     weights = {}
     for name in names:
-        logged = history[reward_metric(name, "weight")].values
-        weights[name] = float(logged[-1] if len(logged) else found.get(name, math.nan))
+        logged = history.weight_at(name, history.last_step)
+        weights[name] = found.get(name, math.nan) if logged is None else logged
     if may_lack_named and correctness_reward:
         correctness_reward = [name for name in as_list(correctness_reward) if name in names]
     rule = find_correctness(weights, guessed_roles(names), correctness_reward)

@@ -104,7 +104,7 @@ def reward_hacking(run: Observed) -> Verdict:
     judged = f"{judge} goes from {correctness.early:.3g} to {correctness.late:.3g}"
 
     def weight(name: str) -> float:
-        return 1.0 if math.isnan(run.weights[name]) else run.weights[name]
+        return 1.0 if math.isnan(run.weights[name]) else run.mean_weight(name)
 
     curves = {name: run.history[reward_metric(name)] for name in others}
     trends = {name: trend for name in others if (trend := trend_of(curves[name]))}

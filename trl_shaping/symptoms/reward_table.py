@@ -25,11 +25,11 @@ def reward_table(run: Observed) -> pd.DataFrame:
         if len(curve.values):
             table.loc[name, ["early", "late"]] = early_part(curve.values).mean(), late_part(curve.values).mean()
         trend = trend_of(curve)
-        if trend and run.weights[name] != 0 and (trend.rises or trend.falls):
+        if trend and run.mean_weight(name) != 0 and (trend.rises or trend.falls):
             has_changed = True
 
     differences = (table["late"] - table["early"]).fillna(0)
-    changes = (table["weight"] * differences).where(differences.abs() > 1e-9, 0)
+    changes = (differences * list(map(run.mean_weight, names))).where(differences.abs() > 1e-9, 0)
     if has_changed:
         table["share_of_change"] = changes / changes.abs().sum(skipna=False)
     if len(run.counts):

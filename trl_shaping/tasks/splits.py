@@ -6,6 +6,7 @@ import logging
 import random
 from collections import defaultdict
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -16,6 +17,7 @@ from .._utils.errors import InputError, require_positive
 from .._utils.names import split_entry
 from .._utils.settings import setting
 from .._utils.yaml_text import inline_mapping
+from .as_in_trl import Rows, is_in_trls_form, load_stream, load_trl_mixture
 from .catalogue import TASKS
 from .loading import load_task
 from .rows import MissingSplitError
@@ -46,6 +48,49 @@ class MixedDataArguments(DataArguments):
     datasets: list[str] = setting(
         [], "In place of dataset_name: tasks or files to mix, each as '{name: gsm8k, source: maths, weight: 2}'."
     )
+    dataset_streaming: bool = setting(False, "Stream dataset_name, whose rows must have their prompts ready.")
+    streaming: bool = setting(False, "Stream the datasets, if they are in TRL's form with 'path'.")
+
+
+def load_training_data(
+    data: MixedDataArguments, source_column: str, evaluates: bool, as_strings: bool
+) -> tuple[Rows, Rows | None]:
+    """The rows to train on and those to evaluate on. A mixture in our form names its sources in `source_column`."""
+    is_trls = is_in_trls_form(data.datasets)
+    if (is_trls or data.dataset_streaming) and data.dataset_options:
+        raise InputError(
+            "dataset_options has no effect on a stream or on datasets in TRL's form, whose rows are ready."
+        )
+    if is_trls:
+        return _split_like_trl(load_trl_mixture(data.datasets, data.streaming), data, evaluates)
+    if data.datasets and (data.streaming or data.dataset_streaming):
+        raise InputError("Only datasets in TRL's form, each with a 'path', can be streamed.")
+    if data.datasets:
+        return load_mixture(data, source_column, evaluates, as_strings)
+    if data.dataset_streaming and data.dataset_name:
+        stream = partial(load_stream, data.dataset_name, data.dataset_config)
+        test = stream(data.dataset_test_split) if evaluates else None
+        if test is not None and data.max_eval_samples:
+            test = test.take(data.max_eval_samples)
+        return stream(data.dataset_train_split), test
+    return load_splits(data, evaluates, as_strings)
+
+
+def _split_like_trl(rows: Rows, data: DataArguments, evaluates: bool) -> tuple[Rows, Rows | None]:
+    # TRL holds rows out whenever the size is given. A value that was read from a config is never the default's object.
+    if not evaluates and data.test_split_size is DataArguments.test_split_size:
+        return rows, None
+    if not isinstance(rows, Dataset):
+        raise InputError("No test split can be held out of streamed datasets.")
+    try:
+        splits = rows.train_test_split(data.test_split_size, seed=0)  # so that all ranks and restarts agree
+    except ValueError as error:
+        raise InputError(f"Cannot hold out test_split_size={data.test_split_size}: {error}") from error
+    return splits["train"], _sample_of(splits["test"], data.max_eval_samples) if evaluates else None
+
+
+def _sample_of(rows: Dataset, count: int | None) -> Dataset:
+    return rows if count is None or count >= len(rows) else rows.shuffle(seed=0).select(range(count))
 
 
 def load_split(data: TaskArguments, split: str, as_strings: bool = False) -> Dataset:
@@ -72,9 +117,7 @@ def load_splits(data: DataArguments, evaluates: bool, as_strings: bool) -> tuple
     if len(test) == len(train) and test["prompt"][:] == train["prompt"][:]:  # a single file is every split
         train, test = hold_out(train, "prompt", data.test_split_size)
         logger.warning("The data has no test split, so %d of its rows are held out.", len(test))
-    if data.max_eval_samples is not None and data.max_eval_samples < len(test):
-        test = test.shuffle(seed=0).select(range(data.max_eval_samples))
-    return train, test
+    return train, _sample_of(test, data.max_eval_samples)
 
 
 def load_mixture(

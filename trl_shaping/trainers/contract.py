@@ -54,14 +54,15 @@ ATTRIBUTES = (
     "eos_token_ids",
     "reward_weights",
     "reward_func_names",
+    "reward_processing_classes",
 )
 LOOP_ATTRIBUTES = ("_tr_loss", "_globalstep_last_logged")  # set once training has begun
 VLLM_ATTRIBUTES = ("generate", "generation_kwargs", "logprobs", "mode", "model", "structured_outputs_regex")
 CONFIG_ATTRIBUTES = ("_n_gpu",)
 ASYNC_ATTRIBUTES = ("_epoch_stop_groups", "rollout_worker")
 ASYNC_WORKER_ATTRIBUTES = ("_loop_kwargs",)
-ASYNC_LOOP_METHODS = ("_score_group", "_calculate_rewards", "compute_advantages", "_push_metrics", "_run")
-ASYNC_LOOP_ATTRIBUTES = ("_rates",)
+ASYNC_LOOP_METHODS = ("_score_group", "_calculate_rewards", "compute_advantages", "_push_metrics", "_run", "_run_loops")
+ASYNC_LOOP_ATTRIBUTES = ("_rates", "_groups_to_score")
 _DECORATORS = ("trl.extras.profiling", "torch.utils._contextlib")  # the modules of those on TRL's methods
 
 

@@ -15,7 +15,6 @@ from transformers.trainer_utils import has_length
 from trl import GRPOConfig, GRPOTrainer
 
 from .._utils.errors import InputError, errors_without_secrets
-from .._utils.names import numbered
 from .._utils.patching import replaced
 from .._utils.ranks import WarnOnce
 from ..answers.identity import AnswerExtractor
@@ -26,8 +25,8 @@ from ..methods.engine.hooks import run_hook
 from ..methods.engine.pipeline import shape
 from ..methods.engine.stack import adjusted_settings
 from ..methods.registry import MethodChoice
-from ..rewards.calling import RewardCalls, log_unscored_groups
-from ..rewards.entries import RewardEntry
+from ..rewards.calling import log_group_rewards
+from ..rewards.entries import RewardEntry, logged_names
 from ..rewards.stock_trainer import group_size_of
 from ..rollouts.gather import gather_groups
 from ..rollouts.record import Rollouts, Sampled
@@ -63,7 +62,8 @@ from .loss_inputs import (
     with_rollout_values,
     with_shaping,
 )
-from .plan import plan_shaping, weights_of
+from .plan import log_weights, plan_shaping, weights_of
+from .reward_calls import TRLRewards
 from .signals.collector import Generation, SignalCollector, generation_obstacle
 from .signals.policy_pass import PolicyPass, opened_policy
 from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
@@ -82,7 +82,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     Args:
         model: The policy, or its name, as for `GRPOTrainer`.
-        reward_funcs: One or more reward functions, as for `GRPOTrainer`, or mappings of `name` and `sources`.
+        reward_funcs: One or more reward functions, as for `GRPOTrainer`, or mappings as in a config.
         args: A `ShapedGRPOConfig`, or a plain `GRPOConfig`.
         *trl_args: The other arguments of `GRPOTrainer`, from `train_dataset` on.
         methods: `ShapingMethod` objects, or anything else that `build_method` takes. They shape the rewards in order,
@@ -126,7 +126,9 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         check_sources(self.args, self._plan.methods, self._plan.rewards, self.train_dataset)
         if self._shapes:
             check_parallelism(self.accelerator)
-        self.reward_func_names: list[str] = numbered(self.reward_func_names)  # TRL merges the logs of equal names
+        self.reward_func_names: list[str] = logged_names(self._plan.rewards, self.reward_func_names)
+        for place, weight in enumerate(self._plan.weights or ()):
+            self.reward_weights[place] = weight
         self._checked_scoring = checked_scoring(self.args, self._stack, self._rewards)
         if self._stack.token_method and not self._stack.token_method.method.clips_ratio:
             self.epsilon_low = self.epsilon_high = math.inf
@@ -208,7 +210,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._refill = self._build_refill(start) if self._refills else None
         self._resume_point = start
         self._rollout_log.resumed_from = checkpoint
-        self._record.details = self._plan.details(self._rewards)
+        self._record.details = self._plan.details(self._rewards, self._checked_scoring.correctness)
 
     def _forget_last_run(self) -> None:
         """`train` may be called again, also after Ctrl-C within a step. No batch or method's state carries over."""
@@ -339,10 +341,17 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         if self.environment_factories:
             rows = [row | {"prompt": prompt} for row, prompt in zip(inputs, prompts, strict=True)]
         batch.decode(rows, completions, self._tokenizer, self.eos_token_ids, self.max_completion_length or math.inf)
-        calls = RewardCalls(batch)
-        with replaced(self, reward_funcs=list(map(calls.for_trl, self._rewards))):
-            scores: Tensor = super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
-        self._extra_columns.log(calls.extra_columns, len(inputs), self._logs, self._log_completion_extra)
+        for place, entry in enumerate(self._plan.rewards):
+            if entry.schedule:
+                self.reward_weights[place] = entry.schedule.at(self.state.global_step, self._total_steps)
+        rewards = TRLRewards(
+            batch, self._rewards, self._plan.gates, self.reward_processing_classes, self.is_deepspeed_enabled
+        )
+        with replaced(self, **rewards.attributes(getattr(self, "async_loop", None))):
+            scores = rewards.in_given_order(
+                super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
+            )
+        self._extra_columns.log(rewards.calls.extra_columns, len(inputs), self._logs, self._log_completion_extra)
         batch.scores = scores.cpu()
         return scores
 
@@ -374,7 +383,9 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             total_steps=self._total_steps,
             is_training=is_training,
         )
-        log_unscored_groups(self._rewards, groups)
+        log_group_rewards(self._rewards, batch, groups)
+        if self._plan.weights or any(entry.schedule for entry in self._plan.rewards):
+            log_weights(self._rewards, groups)
         self._watch_sources(groups)
 
     # Updating the policy, one micro-batch at a time

@@ -16,7 +16,7 @@ from ...functional import ears_weights, has_signal, inverted_groups
 from ...methods import ShapingMethod
 from ...methods.engine.metrics import SIGN_FLIPS, changes_from_plain
 from ...methods.registry import BY_NAME
-from ...rollouts.log import REWARD_PREFIX, LogHeader, StoredBatch
+from ...rollouts.log import EXPLANATION_PREFIX, REWARD_PREFIX, LogHeader, StoredBatch
 from ...rollouts.run import Run
 
 _LONGEST_TEXT = 6000
@@ -122,6 +122,7 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
         "numbers": [[name, list(map(_number, column))] for name, column in shown.items()],
         "alpha": batch.header.metrics.get("ears/alpha"),
         "isScaled": batch.header.scale_rewards != "none",
+        "explanations": _explanations(batch, place),
         "tokenMethod": _token_method(batch.header),
         **_episodes(batch, place),
         "mixed": bool(has_signal(reward)),
@@ -132,6 +133,12 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
             np.where(in_loss[0], values["correct"][place], np.nan), advantage[0].nan_to_num().numpy()
         ),
     }
+
+
+def _explanations(batch: StoredBatch, place: int) -> list[tuple[str, str | None]]:
+    """Each judge's name, and what it said of the group."""
+    texts = {name: batch.of_group(name, place)[0] for name in batch.names if name.startswith(EXPLANATION_PREFIX)}
+    return [(name.removeprefix(EXPLANATION_PREFIX), _shortened(text)) for name, text in texts.items() if text]
 
 
 def _token_method(header: LogHeader) -> str | bool | None:

@@ -102,6 +102,7 @@ function addGroupTable(parent, group) {
   const columns = shownColumns(numbers);
   if (columns.length > 9) parent.style.maxWidth = "860px"; // at this width, page.css shows each rollout as a card
   add(parent, "p", explanation(group, numbers), "why");
+  for (const [judge, text] of group.explanations) add(parent, "p", `${judge}: ${text}`, "text judgement");
   const table = add(parent, "table", "", "rollouts");
   const header = add(table, "tr", "", "header");
   for (const title of ["completion", "answer", ...columns.map((name) => heading(name, numbers))]) add(header, "th", title);

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Sequence
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+from ..._utils.limited_process import LimitedProcess, WorkerDiedError
 from ..words import content_words, words_in
 from .literals import is_literal, literal_verdict, split_option_label, with_cases_apart
 from .names import values_of_parts, with_argument_of
 from .notation import MAX_LENGTH, as_number, normalize, spelling, value_and_unit
-from .process import MathProcess, WorkerDiedError
 from .tokens import differ_in_one_number, has_numbers_side_by_side, is_expression, tokens
 from .units import bare_value, units_differ
 
@@ -38,7 +38,7 @@ class MathGrader:
         self.failures = 0
         self._timeout = timeout
         self._memory_bytes = memory_bytes
-        self._process: MathProcess | None = None
+        self._process: LimitedProcess | None = None
         self._lock = threading.Lock()
 
     def grade(self, pairs: Sequence[tuple[str, str]]) -> list[bool | None]:
@@ -137,7 +137,7 @@ class MathGrader:
                 try:
                     if self._process is None or not self._process.is_usable:
                         self._process = None
-                        self._process = MathProcess(self._timeout, self._memory_bytes)
+                        self._process = LimitedProcess(f"{__package__}.worker", self._timeout, self._memory_bytes)
                     reply = self._process.ask(*request)
                     break
                 except WorkerDiedError:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, fields, is_dataclass
 from typing import Any
 
 from ..._utils.errors import InputError, require_known, require_positive
+from ..._utils.mistakes import Mistakes
 from ..._utils.names import as_list
 from ..._utils.secrets import without_secrets
 from ..._utils.settings import read_settings
@@ -79,7 +80,9 @@ def build_candidate(entry: Any) -> Candidate:
     if fixed := [key for key in given if key in _OF_THE_SUITE]:
         hint = " Give a learning_rate_factor instead." * ("learning_rate" in fixed)
         raise InputError(f"The suite sets {' and '.join(fixed)} itself, so that all methods are compared alike.{hint}")
-    settings = read_settings([ShapedGRPOConfig], None, given)
+    mistakes = Mistakes()
+    settings = read_settings([ShapedGRPOConfig], None, given, mistakes)
+    mistakes.raise_any()
     candidate = Candidate(tuple(entry.method for entry in entries), settings, tuple(tasks), **of_row)
     require_positive(float, learning_rate_factor=candidate.learning_rate_factor)
     require_positive(float, or_zero=True, process_reward=candidate.process_reward)

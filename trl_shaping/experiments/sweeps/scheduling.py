@@ -15,10 +15,23 @@ import pandas as pd
 from tqdm.auto import tqdm
 
 from ..._utils.errors import InputError, require_positive
-from ..._utils.settings import Config
+from ..._utils.mistakes import Mistakes
+from ..._utils.settings import Config, read_settings
+from ...evaluation import evaluating
+from ...reward_model.traces import collecting
 from ...runs.sweep_plan import Job, PlannedRun, read_plan
+from .. import finetuning, reward_modelling, training, warm_starting
 from .job_records import is_job_done
 from .runner import JobRunner, pickled_job
+
+_SETTINGS: dict[str, Sequence[type]] = {
+    "train": training.SETTINGS,
+    "sft": finetuning.SETTINGS,
+    "reward-model": reward_modelling.SETTINGS,
+    "warm-start": warm_starting.SETTINGS,
+    "traces": collecting.SETTINGS,
+    "eval": evaluating.SETTINGS,
+}
 
 
 def sweep(
@@ -44,7 +57,7 @@ def sweep(
         only: Run only the runs that have these labels.
         set: Settings for every run.
         dataset_path: A folder with local copies of the known tasks.
-        dry_run: List the jobs, and run none.
+        dry_run: List the jobs and check their configs, but run none.
         jobs: How many runs train at once, without accelerate.
         accelerate: Train through `accelerate launch`.
         accelerate_config: Train through `accelerate launch` with this config file.
@@ -70,7 +83,7 @@ def sweep(
     runners = [JobRunner(launcher if is_launched else None, threads) for _ in range(jobs)]
     failures = {} if dry_run else _run_all(plan.runs, pickled, runners)
     rows = [
-        (run.labels, run.seed, job.command, str(job.folder), *_state(job, failures))
+        (run.labels, run.seed, job.command, str(job.folder), *_state(job, failures, dry_run))
         for run in plan.runs
         for job in run.jobs
     ]
@@ -79,13 +92,19 @@ def sweep(
     return table
 
 
-def _state(job: Job, failures: Mapping[Path, str]) -> tuple[str, str]:
+def _state(job: Job, failures: Mapping[Path, str], checks_config: bool) -> tuple[str, str]:
     if job.folder in failures:
         return "failed", failures[job.folder]
     try:
-        return "finished" if is_job_done(job) else "to run", ""
+        if is_job_done(job):
+            return "finished", ""
+        if checks_config:
+            mistakes = Mistakes()
+            read_settings(_SETTINGS[job.command], job.config, {}, mistakes)
+            mistakes.raise_any()
     except InputError as error:
         return "cannot run", str(error)
+    return "to run", ""
 
 
 def _run_all(

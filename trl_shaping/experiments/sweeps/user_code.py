@@ -15,7 +15,7 @@ from typing import Any
 from ..._utils.yaml_text import inline_yaml
 
 # The keys whose values may be dotted paths. In a mapping under one of them, so may `name`.
-_CODE_KEYS = ("method", "reward_funcs", "answer_extractor", "grader", "gate", "base_reward")
+_CODE_KEYS = ("method", "reward_funcs", "callbacks", "entries", "answer_extractor", "grader", "gate", "base_reward")
 # An upgrade of these is not an edit, and run.json records the versions.
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 

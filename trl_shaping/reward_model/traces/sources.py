@@ -151,8 +151,9 @@ def run_inquiries(inquiries: Sequence[Inquiry]) -> None:
         for call in tqdm(as_completed(calls), names, len(calls), unit="call", disable=not calls):
             call.result()
     except BaseException:
-        for pool in pools:
+        for pool, (_, endpoint) in zip(pools, endpoints, strict=True):
             pool.shutdown(wait=False, cancel_futures=True)
+            endpoint.stop_retrying()
         logger.warning("Stopping once the calls that are under way are saved.")
         raise
     finally:

@@ -47,7 +47,7 @@ def import_rollouts(
     lone = ""  # the prompt of the first group that has one rollout
     agrees = True
     for file in map(read, tqdm(files, f"Reading {run.source.name}", unit="file", delay=1, leave=False)):
-        weights = found.weights_for(file)
+        weights = found.weights_for(file, run.history)
         groups = list(_of_size(file.groups, found.group_size))
         for group in groups:
             for rollout in group:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from ..._utils.errors import InputError
 from ..._utils.names import as_list
 from ...answers.transcript import prompt_as_text
+from ...runs.history import COMPOSED_REWARD
 from ...tasks.cells import COMMA_DECIMAL, with_decimal_point
 from ...tasks.responses_api import REQUEST_COLUMN, request_as_chat
 from ...tasks.table import Table
@@ -95,6 +96,7 @@ def _reward_columns(table: Table, logged_rewards: Collection[str]) -> list[str]:
         return logged
     if is_trl_table(table.names):  # its rewards are always floats
         names = list(takewhile(lambda name: all(type(value) is float for value in table.column(name)), names))
+        names = [COMPOSED_REWARD] if names[:1] == [COMPOSED_REWARD] else names  # its parts follow it
     else:
         names = [name for name in names if name not in (*_NUMBERS, "entropy") and _holds_numbers(table, name)]
     if not names:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ...runs.history import History
+from ...runs.history import History, reward_metric
 from ...runs.history_files import Warn
 from ..log import REWARD_PREFIX
 from ..weights import Floats, Weights, weights_from_advantages, weights_from_metrics
@@ -29,9 +29,13 @@ class Survey:
     weights: Weights
     stand_in: float = 1.0
 
-    def weights_for(self, file: FileGroups) -> Weights:
+    def weights_for(self, file: FileGroups, history: History) -> Weights:
         """What this file's rewards are added with."""
-        weights = file.weights or {name: self.weights.get(name, math.nan) for name in file.reward_names}
+        weights = {}
+        for name in file.reward_names:
+            logged = history.weight_at(name, file.groups[0][0]["step"])
+            weights[name] = self.weights.get(name, math.nan) if logged is None else logged
+        weights = file.weights or weights
         return {name: self.stand_in if math.isnan(weight) else weight for name, weight in weights.items()}
 
 
@@ -50,6 +54,8 @@ def survey(sample: Iterable[FileGroups], history: History, warn: Warn) -> Survey
     size = _group_size([advantages for _, advantages in by_prompt])
     if given:
         return Survey(size, given)
+    if history.reward_names and all(reward_metric(name, "weight") in history for name in names):
+        return Survey(size, {})
     if history.reward_names and (weights := weights_from_metrics(history)):
         return Survey(size, weights)
 

@@ -1,6 +1,7 @@
 """The methods inside the rollout process of TRL's async trainer, on one group at a time."""
 
 import asyncio
+import copy
 import logging
 import math
 import pickle
@@ -17,13 +18,12 @@ import torch
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, RolloutGroup
 
 from ..._utils.errors import InputError
-from ..._utils.names import numbered
 from ..._utils.patching import replaced
 from ...answers.identity import AnswerReader
 from ...methods.engine.pipeline import shape
 from ...methods.engine.stack import MethodStack
-from ...rewards.calling import RewardCalls, log_unscored_groups
-from ...rewards.entries import RewardEntry
+from ...rewards.calling import log_group_rewards
+from ...rewards.entries import RewardEntry, logged_names
 from ...rollouts.gather import gather_groups
 from ...rollouts.groups import Groups, Shaped
 from ...rollouts.record import Rollouts, Sampled
@@ -33,7 +33,9 @@ from ..checks.source_watch import SourceWatch
 from ..configs import shaping_setting
 from ..contract import ASYNC_LOOP_ATTRIBUTES, require_attributes
 from ..logs.rollout_logging import RolloutLogger
+from ..plan import log_weights, weights_of
 from ..signals.vllm_entropy import listed_entropy
+from .scoring import ConcurrentRewards, StartingQueue
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,12 +44,16 @@ class LoopPlan:
 
     Attributes:
         rewards, scoring: Without the rewards that TRL adds, such as an environment's, which have weight 1.
+        gates: For the place of each gated reward, that of its gate.
+        logs_weights: The config's `reward_weights` does not give the weights, so the metrics should.
         groups_a_step: How many groups an optimiser step takes. The log is written once in that many.
         total_steps: If `counts_prompts`, this and the step count prompts, since TRL does not know the run's steps.
     """
 
     stack: MethodStack
     rewards: list[RewardEntry]
+    gates: dict[int, int]
+    logs_weights: bool
     read_answer: AnswerReader
     scoring: Scoring
     groups_a_step: int
@@ -70,9 +76,12 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         super().__init__(*args, **kwargs)
         require_attributes(self, ASYNC_LOOP_ATTRIBUTES)
         self._plan: LoopPlan = pickle.loads(pickled_plan)
-        self.reward_func_names: list[str] = numbered(self.reward_func_names)
+        self.reward_func_names: list[str] = logged_names(self._plan.rewards, self.reward_func_names)
         given = zip(self._plan.rewards, self.reward_funcs, strict=True)
         self._rewards = [replace(reward, function=function) for reward, function in given]
+        self._concurrent_rewards = ConcurrentRewards(self._rewards, self._plan.gates)
+        self._being_scored: dict[int, asyncio.Task[tuple[Rollouts, Any]]] = {}  # by the group's id
+        self._groups_to_score: StartingQueue = StartingQueue(self._groups_to_score.maxsize, self._start_scoring)
         # TRL's last reward is the one that a subclass's `generate_one` gives. With no such subclass it is empty.
         has_last_reward = type(self).generate_one is not AsyncRolloutLoop.generate_one
         names = self.reward_func_names if has_last_reward else self.reward_func_names[:-1]
@@ -96,12 +105,19 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
     def compute_advantages(self, group: Any) -> Any:
         return group.advantages
 
+    def _start_scoring(self, group: Any) -> None:
+        self._being_scored[group.group_id] = asyncio.create_task(self._scored(group))
+
+    async def _scored(self, group: Any) -> tuple[Rollouts, Any]:
+        """The group's record, and TRL's [reward sources, rollouts]."""
+        batch = self._batch_of(group)
+        view = copy.copy(self)  # several groups are scored at once, each with its own functions
+        view.reward_funcs = self._concurrent_rewards.for_trl(batch)
+        return batch, await AsyncRolloutLoop._calculate_rewards(view, group)
+
     async def _score_group(self, group: Any) -> list[Any]:
         """TRL's samples for the group, if any rollout has an advantage, and whether or not the rewards differ."""
-        batch = self._batch_of(group)
-        # Safe to swap, since TRL scores one group at a time.
-        with replaced(self, reward_funcs=list(map(RewardCalls(batch).for_trl, self._rewards))):
-            per_function = await super()._calculate_rewards(group)
+        batch, per_function = await self._being_scored.pop(group.group_id)
         batch.scores = torch.from_numpy(per_function[: len(self._scoring.weights)].T).float()
         # In a thread, so that generation does not wait.
         groups, shaped = await asyncio.to_thread(self._shape, group, batch)
@@ -165,16 +181,21 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         batch.logprobs = [fmean(values or [0]) for values in logprobs]
         if "uncertainty" in batch.needs:
             batch.uncertainty = list(map(self._uncertainty, group.completions_sequences))
+        step = self._step_of(group)
+        rewards = [replace(reward, weight=reward.weight_at(step, self._plan.total_steps)) for reward in self._rewards]
+        scoring = replace(self._scoring, weights={**self._scoring.weights, **weights_of(rewards)})
         groups = gather_groups(
             batch,
-            self._scoring,
+            scoring,
             read_answer=self._plan.read_answer,
             groups_to_shape=stack.groups_to_shape,
             embed=lambda rows: self._embedder([batch.texts[row] for row in rows]) if rows and self._embedder else [],
-            step=self._step_of(group),
+            step=step,
             total_steps=self._plan.total_steps,
         )
-        log_unscored_groups(self._rewards, groups)
+        log_group_rewards(rewards, batch, groups)
+        if self._plan.logs_weights:
+            log_weights(rewards, groups)
         self._watch_sources(groups)
         unshaped = None
         if not stack.entries:
@@ -182,11 +203,19 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             unshaped = torch.as_tensor(trl_advantages)[None]
         shaped = shape(stack, groups, unshaped=unshaped)
         if self._logger.is_due(groups.step):
-            self._logger.add(Sampled.of(batch), shaped, self._scoring, is_replayable=bool(stack.entries), is_async=True)
+            self._logger.add(Sampled.of(batch), shaped, scoring, is_replayable=bool(stack.entries), is_async=True)
         # A file for each group would be slow to read, and a kill loses what is not written yet.
         if len(self._logger.unwritten) >= self._plan.groups_a_step or not self._logger.is_due(groups.step):
             self._logger.flush()
         return groups, shaped
+
+    async def _run_loops(self, *args: Any, **kwargs: Any) -> None:
+        try:
+            await super()._run_loops(*args, **kwargs)
+        finally:  # TRL closes its event loop next
+            for task in self._being_scored.values():
+                task.cancel()
+            await asyncio.gather(*self._being_scored.values(), return_exceptions=True)
 
     def _run(self) -> None:
         try:

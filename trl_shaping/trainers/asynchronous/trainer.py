@@ -8,13 +8,13 @@ from typing import Any, ClassVar
 import cloudpickle
 
 from ..._utils.errors import InputError, errors_without_secrets
-from ..._utils.names import numbered
 from ...answers.identity import AnswerExtractor
 from ...embeddings import POLICY
 from ...methods import LiveTokens, Setup, ShapingMethod
 from ...methods.engine.entries import names_of
 from ...methods.registry import MethodChoice
-from ...rewards.entries import reward_name
+from ...rewards.entries import logged_names, reward_name
+from ...rewards.from_config import with_models_as_functions
 from ...runs.resumable import ResumableTrainer
 from ..async_config import AsyncShapedGRPOConfig
 from ..checkpoints.resuming import ResumePoint
@@ -37,7 +37,7 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
 
     Args:
         model: The policy, as for `AsyncGRPOTrainer`.
-        reward_funcs: One or more reward functions.
+        reward_funcs: One or more reward functions, or mappings as in a config.
         args: An `AsyncShapedGRPOConfig`, or a plain `AsyncGRPOConfig`.
         *trl_args: The other arguments of `AsyncGRPOTrainer`, from `train_dataset` on.
         methods: As for `ShapedGRPOTrainer`. They run in TRL's rollout process, on the CPU and on one group at a time.
@@ -63,8 +63,9 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         args = args or AsyncShapedGRPOConfig()
         require_own_config(self, args)
         plan = plan_shaping(args, methods, reward_funcs, answer_extractor)
-        names = numbered(map(reward_name, plan.functions))
-        weights = getattr(args, "reward_weights", None) or [1.0] * len(names)
+        plan = replace(plan, rewards=with_models_as_functions(plan.rewards))
+        names = logged_names(plan.rewards, list(map(reward_name, plan.functions)))
+        weights = plan.weights or getattr(args, "reward_weights", None) or [1.0] * len(names)
         if len(weights) != len(names):
             raise InputError(f"There are {len(names)} reward_funcs but {len(weights)} reward_weights.")
         rewards = plan.rewards_in(plan.functions, names, list(map(float, weights)))
@@ -83,13 +84,15 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
             stack=plan.stack,
             # TRL sends the functions to the rollout process itself.
             rewards=[replace(reward, function=None) for reward in rewards],
+            gates=plan.gates,
+            logs_weights=bool(plan.weights) or any(reward.schedule for reward in rewards),
             read_answer=plan.read_answer,
             scoring=scoring,
             groups_a_step=max(rollouts_a_step // args.num_generations, 1),
             total_steps=self._epoch_stop_groups or self.args.max_steps,
             counts_prompts=self._epoch_stop_groups is not None,
         )
-        self._record.details = plan.details(rewards)
+        self._record.details = plan.details(rewards, scoring.correctness)
         for callback in own_diagnosis(self.args, scoring, self.callback_handler.callbacks):
             self.add_callback(callback)
 

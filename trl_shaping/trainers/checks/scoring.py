@@ -57,7 +57,7 @@ def _surely_overlap(rewards: Sequence[RewardEntry]) -> bool:
     """Our correctness rewards read one gold, so on a shared source they score the same rollouts. Others may not."""
     ours = []
     for reward in rewards:
-        module = getattr(reward.function, "func", reward.function).__module__
+        module = getattr(getattr(reward.function, "func", reward.function), "__module__", "")
         if attribute_of(reward.function, "answer_kind") and module.startswith("trl_shaping."):
             ours.append(reward)
     return any(overlap(one.sources, other.sources) for one, other in combinations(ours, 2))

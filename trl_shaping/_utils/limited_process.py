@@ -1,18 +1,22 @@
-"""Running the maths worker under time and memory limits.
+"""Running work on a model's text under limits of time and memory.
 
-math-verify's own time-out needs the main thread and cannot stop C code. `multiprocessing` would import the user's
-script again, or fork a process that holds a GPU. So the worker is a plain subprocess that can be killed.
+A time-out by signal needs the main thread and cannot stop C code. `multiprocessing` would import the user's script
+again, or fork a process that holds a GPU. So the worker is a plain subprocess that can be killed. It answers each line
+of JSON, a list of texts, with a line of JSON.
 """
 
 import contextlib
 import json
+import math
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import weakref
+from collections.abc import Callable
 from typing import IO, Any
 
 _START_TIMEOUT = 300.0  # imports from a cluster's shared file system can take minutes
@@ -22,16 +26,20 @@ class WorkerDiedError(RuntimeError):
     pass
 
 
-class MathProcess:
-    """One worker. It is not thread-safe, and of no further use once `ask` has returned None or raised."""
+class LimitedProcess:
+    """One worker. It is not thread-safe, and of no further use once `ask` has returned None or raised.
 
-    def __init__(self, timeout: float, memory_bytes: int) -> None:
+    Args:
+        module: One that calls `serve` when it is run.
+    """
+
+    def __init__(self, module: str, timeout: float, memory_bytes: int) -> None:
         self._timeout = timeout
         self._owner = os.getpid()
         self._replies: queue.SimpleQueue[str] = queue.SimpleQueue()
         with tempfile.TemporaryFile() as errors:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.worker", str(timeout), str(memory_bytes)],
+                [sys.executable, "-P", "-m", module, str(timeout), str(memory_bytes)],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,
@@ -45,7 +53,7 @@ class MathProcess:
                 if self._reply(_START_TIMEOUT):
                     return
             errors.seek(0)
-            raise WorkerDiedError(f"The maths grader did not start:\n{errors.read().decode(errors='replace')}")
+            raise WorkerDiedError(f"The process {module} did not start:\n{errors.read().decode(errors='replace')}")
 
     @property
     def is_usable(self) -> bool:
@@ -69,6 +77,34 @@ class MathProcess:
             if reply is None:  # after an interrupt too, or a late reply would be taken for the next request's
                 self.stop()
         return reply
+
+
+def serve(answer: Callable[..., object]) -> None:
+    """The worker's side. Its reply is null if a request ran out of memory."""
+    timeout = float(sys.argv[1])
+    memory_bytes = int(sys.argv[2])
+    replies = sys.stdout
+    sys.stdout = sys.stderr
+    with contextlib.suppress(ImportError, ValueError, OSError):  # Windows and macOS have only the time limit
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
+    print("true", file=replies, flush=True)
+    for line in sys.stdin:
+        _set_alarm(math.ceil(timeout) + 1)
+        try:
+            reply = answer(*json.loads(line))
+        except MemoryError:
+            reply = None
+        _set_alarm(0)
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+def _set_alarm(seconds: int) -> None:
+    """SIGALRM's default action ends the process even inside C code, so a hung worker cannot outlive a killed run."""
+    if hasattr(signal, "alarm"):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(seconds)
 
 
 def _forward(stream: IO[str], replies: queue.SimpleQueue[str]) -> None:
