@@ -94,12 +94,13 @@ def distill_tokens(teacher, weight):
     @torch.no_grad()
     def tokens(trainer, prompt, number, batch, row):
         prompt, completion = (batch[f"{p}_ids"][row][batch[f"{p}_mask"][row].bool()] for p in ("prompt", "completion"))
-        logps = [
-            (model(torch.cat([prompt, completion])[None]).logits[0, len(prompt) - 1 : -1] / trainer.temperature)
-            .log_softmax(-1)
-            .gather(1, completion[:, None])[:, 0]
-            for model in (teacher, trainer.model)
-        ]
+        logps = []
+        for model in (teacher, trainer.model):
+            logits = model(torch.cat([prompt, completion])[None]).logits[0, len(prompt) - 1 : -1]
+            whole = (logits / trainer.temperature).log_softmax(-1)
+            is_end = torch.isin(completion, torch.tensor(trainer.eos_token_ids))
+            any_end = whole[:, trainer.eos_token_ids].logsumexp(1)
+            logps.append(any_end.where(is_end, whole.gather(1, completion[:, None])[:, 0]))
         return batch["advantages"][row] + weight * (logps[0] - logps[1])
 
     return tokens

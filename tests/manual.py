@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 from trl_shaping.cli import main
 
-_BLOCK = re.compile(r'^(<!-- not run: [^\n]+ -->\n)?```(\w+)(?: title="([^"]+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+_MARKS = r"(<!-- not run: [^\n]+ -->\n)?(?:<!-- file: (\S+) -->\n)?"
+_BLOCK = re.compile(rf'^{_MARKS}```(\w+)(?: title="([^"]+)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
 class Example(NamedTuple):
@@ -28,5 +29,6 @@ class Example(NamedTuple):
 
 
 def examples_of(page):
-    blocks = [Example(*block) for excuse, *block in _BLOCK.findall(page.read_text(encoding="utf-8")) if not excuse]
+    found = _BLOCK.findall(page.read_text(encoding="utf-8"))
+    blocks = [Example(language, file or title, text) for excuse, file, language, title, text in found if not excuse]
     return [block for block in blocks if block.file or block.language in ("python", "bash")]

@@ -99,11 +99,17 @@ def install(monkeypatch, served):
 
 
 @contextmanager
-def serving(llm, window=2048):
-    """The URL of a server on loopback with the routes of `vllm serve`."""
+def serving(llm, window=2048, others=(), key=None):
+    """The URL of a server on loopback with the routes of `vllm serve`. It lists the `others` before its own model."""
     one_at_a_time = threading.Lock()
 
+    def tokenize(body):
+        tokenizer = AutoTokenizer.from_pretrained(llm.name)
+        return {"tokens": tokenizer.apply_chat_template(body["messages"], return_dict=False)}
+
     def completions(body):
+        if body["model"] in others:
+            raise ValueError("This is another model")
         prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
         if max(map(len, prompts)) + body["max_tokens"] > window:
             raise ValueError("This model's maximum context length is exceeded")
@@ -114,12 +120,14 @@ def serving(llm, window=2048):
         return {"choices": [_choice(result, output) for result in results for output in result.outputs]}
 
     config = {"logprobs_mode": llm.logprobs_mode, "max_logprobs": llm.max_logprobs, "return_sampling_mask": False}
+    card = {"id": "served", "root": llm.name, "max_model_len": window}
     routes = {
         "/health": lambda body: {},
         "/reset_prefix_cache": lambda body: {"success": True},
         "/server_info": lambda body: {"vllm_config": {"model_config": config}},
-        "/v1/models": lambda body: {"data": [{"id": "served", "root": llm.name, "max_model_len": window}]},
+        "/v1/models": lambda body: {"data": [*({"id": name} for name in others), card]},
         "/v1/completions": completions,
+        "/tokenize": tokenize,
         "/detokenize": lambda body: {"prompt": AutoTokenizer.from_pretrained(llm.name).decode(body["tokens"])},
     }
 
@@ -132,6 +140,8 @@ def serving(llm, window=2048):
                 status, reply = 404, {}
             except ValueError as error:
                 status, reply = 400, {"error": {"message": str(error)}}
+            if key and self.headers["Authorization"] != f"Bearer {key}":
+                status, reply = 401, {"error": "Unauthorized"}
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.end_headers()

@@ -11,8 +11,8 @@ from trl_shaping import EARSConfig, EARSTrainer
 
 from .processes import ROOT
 
-LAYERS = "_utils functional answers tasks embeddings sampling runs rollouts methods symptoms reward_model rewards"
-LAYERS = [*LAYERS.split(), "trainers", "evaluation", "analysis", "experiments", "cli"]
+LAYERS = "_utils functional answers tasks embeddings agents sampling runs rollouts methods symptoms reward_model"
+LAYERS = [*LAYERS.split(), "rewards", "trainers", "evaluation", "analysis", "experiments", "cli"]
 SOURCES = {
     path.relative_to(ROOT).with_suffix("").parts: ast.parse(path.read_text(encoding="utf-8"))
     for path in ROOT.glob("trl_shaping/**/*.py")

@@ -133,7 +133,11 @@ def test_a_finished_run_is_resumed_or_overwritten_only_when_asked(config, tmp_pa
         ({"reward_funcs": [{"name": "VANEReward", "base_reward": "accuracy_reward", "wieght": 2}]}, [], "'weight'?"),
         ({"reward_funcs": [{"name": "set_correctness_reward", "weight": "half"}]}, [], "must be a finite number"),
         ({"reward_funcs": [{"nmae": "set_correctness_reward"}]}, [], "the key 'name'"),
-        ({"reward_funcs": ["get_soft_overlong_punishment"]}, [], "missing a required argument"),
+        (
+            {"reward_funcs": [{"name": "get_soft_overlong_punishment", "soft_punish_cache": 4}]},
+            [],
+            "missing a required argument",
+        ),
         ({"reward_funcs": None}, [], "reward_funcs is not set"),
         ({"reward_weights": [1.0]}, [], "2 reward_funcs but 1 reward_weights"),
         ({"reward_funcs": [{"name": "set_correctness_reward", "weight": 2}], "reward_weights": [1.0]}, [], "both"),

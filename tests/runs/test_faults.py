@@ -138,7 +138,7 @@ class TestFullDisk:
     @pytest.mark.parametrize(
         "command",
         [
-            "train --model_name_or_path missing --output_dir {}",
+            "train --model_name_or_path missing --dataset_name sums --output_dir {}",
             "sft --model_name_or_path missing --output_dir {}",
             "warm-start --output_dir {}",
             "quickstart --output_dir {}",

@@ -69,8 +69,7 @@ def test_no_file_of_a_run_holds_it(server, config_file, tmp_path, url):
 
 @pytest.mark.parametrize("url", URLS)
 @pytest.mark.parametrize("client", ["judge", "sampler", "teacher"])
-def test_no_error_holds_it(server, build, caplog, monkeypatch, url, client):
-    monkeypatch.setattr("trl.generation.vllm_client.is_vllm_available", lambda *args, **kwargs: True)
+def test_no_error_holds_it(server, build, caplog, url, client):
     server.status, url = 404, url.replace("HOST", server.host)
     calls = {
         "judge": lambda: judge(url, max_failures=1),

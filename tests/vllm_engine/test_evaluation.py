@@ -1,11 +1,15 @@
 """Evaluation on the real engine, in this process and through `vllm serve`, against transformers."""
 
 import json
+from functools import partial
 
 import pytest
 
+from tests import agent
 from tests.files import read_jsonl, write_jsonl
 from trl_shaping.evaluation import evaluate
+from trl_shaping.experiments import warm_start
+from trl_shaping.experiments.suite import starts
 
 from . import cpu_build
 
@@ -45,3 +49,12 @@ def test_samples_differ_from_each_other_and_come_again_with_the_seed(evaluated, 
     samples, _ = evaluated("first", num_samples=4, temperature=1, **engine)
     assert len({sample["completion"] for sample in samples}) > 24
     assert samples == evaluated("again", num_samples=4, temperature=1, **engine)[0]
+
+
+def test_an_agents_greedy_episodes_are_the_trainers(real_vllm, tmp_path, monkeypatch):
+    monkeypatch.setattr(starts, "tiny_llama", partial(starts.tiny_llama, head_dim=64))  # as vLLM's attention needs
+    start = str(warm_start(dataset_name="corridor", output_dir=tmp_path))
+    expected = agent.trainers_greedy_episodes(start, tmp_path)
+    _, saved = agent.evaluated_episodes(start, tmp_path, use_vllm=True, vllm_kwargs=cpu_build.OPTIONS)
+    assert {one["prompt"][0]["content"]: (one["messages"], one["reward"]) for one in saved} == expected
+    assert max(one["turns"] for one in saved) > 2

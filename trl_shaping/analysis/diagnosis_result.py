@@ -76,6 +76,12 @@ class Diagnosis:
         return f"Troubles found: {len(self.found)}, of {measured} that this log can show. {rule}"
 
     @property
+    def next_step(self) -> str:
+        """What to do now: the first advice for the likeliest cause, or else the headline."""
+        found = [finding for part in (self, *self.sources.values()) for finding in part.found]
+        return next((advice for finding in found for advice in finding.advice), self.headline)
+
+    @property
     def reward_texts(self) -> pd.DataFrame:
         """`rewards`, rounded for people to read."""
         return table_texts(self.rewards)

@@ -26,6 +26,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     from ..analysis.measures import training_means
     from ..analysis.plots import plot_differences
     from ..evaluation import compare
+    from ..evaluation.results import MEANS
 
     sources, shows_training, plot = (options.pop(name) for name in ("sources", "training", "plot"))
     if plot:
@@ -35,7 +36,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     table = compare(sources if len(sources) > 1 else sources[0], **{k: v for k, v in options.items() if v})
     for (task, metric), rows in table.groupby(["task", "metric"], sort=False):
         header = ["Setting", "Seeds", "Score", "Difference", "Over questions", "Over seeds"]
-        scale = ", times 100" if metric == "reward" else ""
+        scale = ", times 100" if metric in MEANS else ""
         print(f"{task}: {metric}{scale}\n\n{_markdown([header, *map(_cells, rows.itertuples())])}\n")
     print(_LEGEND)
     if shows_training:

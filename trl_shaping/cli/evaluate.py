@@ -4,6 +4,8 @@ from typing import Any
 
 
 def show(table: Any) -> None:
+    from ..evaluation.results import MEANS
+
     print("In per cent, with 95% intervals")
     for task, rows in table.groupby("task", sort=False):
         summary = table.attrs["tasks"].get(task)  # None for an average over tasks
@@ -13,8 +15,8 @@ def show(table: Any) -> None:
             print(", ".join([f"{task}: {summary['questions']} questions", f"{summary['samples']} samples", *notes]))
         for row in rows.itertuples():
             name = f"  {row.metric}" if summary else task
-            if row.metric == "reward":
-                print(f"{name:<14}{row.value:6.3g}  [{row.low:.3g}, {row.high:.3g}], not in per cent")
+            if row.metric in MEANS:
+                print(f"{name:<15}{row.value:6.3g}  [{row.low:.3g}, {row.high:.3g}], not in per cent")
             else:
-                print(f"{name:<14}{100 * row.value:6.1f}  [{100 * row.low:.1f}, {100 * row.high:.1f}]")
+                print(f"{name:<15}{100 * row.value:6.1f}  [{100 * row.low:.1f}, {100 * row.high:.1f}]")
     print(f"Saved to {table.attrs['output_dir']}")

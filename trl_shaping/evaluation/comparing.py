@@ -13,7 +13,7 @@ from .._utils.errors import InputError, require_known
 from .._utils.names import as_list
 from ..runs.sweep_plan import read_plan
 from .differences import Summary, Values, columns_of, require_same_questions, summarise
-from .results import RESULTS_FILE, read_results
+from .results import MEANS, RESULTS_FILE, read_results
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +44,8 @@ def compare(
             or a mapping by name of their folders or of the tables that `evaluate` returned.
         baseline: The label, name or folder to compare with. By default it is the sweep's own, or else "grpo". Where
             none of several evaluations is so named, it is the first.
-        metrics: By default each task's first metric, F1, the mean reward, and the highest Pass@k.
+        metrics: By default each task's first metric, F1, the mean reward, an episode's turns and failed calls, and the
+            highest Pass@k.
         only: For a sweep's config, compare only the runs that have these labels.
         set: For a sweep's config, the value that `sweep` was given.
         dataset_path: For a sweep's config, the value that `sweep` was given.
@@ -154,7 +155,7 @@ def _shown(columns: Sequence[Column], metrics: Sequence[str]) -> list[Column]:
         highest = [metric for metric in of_task if metric.startswith("pass@")][-1:]
         shown += [
             (task, metric)
-            for metric in dict.fromkeys([of_task[0], *(m for m in of_task if m in ("f1", "reward")), *highest])
+            for metric in dict.fromkeys([of_task[0], *(m for m in of_task if m in ("f1", *MEANS)), *highest])
         ]
     return shown
 

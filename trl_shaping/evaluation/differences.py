@@ -13,7 +13,7 @@ from .._utils.intervals import Interval, bootstrap_interval, t_interval
 from ..answers.choices import gold_choices
 from .metrics.pass_at_k import pass_chances
 from .metrics.set_match import set_f1
-from .results import VANE_AVERAGES
+from .results import MEANS, VANE_AVERAGES
 
 Values = list[NDArray[np.float64]]  # for each task that a column averages, a value for each question
 
@@ -39,8 +39,8 @@ def columns_of(results: Mapping[str, Any]) -> dict[tuple[str, str], Values]:
         for metric in results["tasks"][task]["metrics"]:
             if metric == "f1":
                 values = np.array([fmean(_f1(answer, q["gold"]) for answer in q["answers"]) for q in questions])
-            elif metric == "reward":
-                values = np.array([fmean(reward or 0 for reward in q["rewards"]) for q in questions])
+            elif metric in MEANS:
+                values = np.array([fmean(value or 0 for value in q[MEANS[metric]]) for q in questions])
             elif metric.startswith("pass@"):
                 k = int(metric.removeprefix("pass@"))
                 values = np.array(pass_chances(counts, k))

@@ -13,6 +13,7 @@ from .._utils.yaml_text import inline_mapping
 from ..runs.locks import sole_writer
 from ..sampling import LocalModel
 from ..sampling.checkpoints import lacks_chat_template
+from .episodes import EpisodeArguments, play, require_no_tools_in_training
 from .results import (
     OTHER_MULTI_ANSWER_TASK,
     averages,
@@ -20,6 +21,7 @@ from .results import (
     save_results,
     score_task,
 )
+from .reward_grading import ENVIRONMENT
 from .samples import sample, sampling_settings, token_limits
 from .task_entries import EvalTask, load_entry
 
@@ -36,7 +38,7 @@ class EvalArguments:
     dataset_options: str | None = setting(None, "A mapping of options for every task.")
     num_samples: int | None = setting(None, "Samples a question. By default 32 for AIME and AMC, and 1 for the rest.")
     max_questions: int | None = setting(None, "Use a fixed sample of each task's questions.")
-    grader: str | None = setting(None, "set, choice, math, or any reward function, named as in `train`.")
+    grader: str | None = setting(None, "set, choice, math, environment, or any reward function, named as in `train`.")
     correct_threshold: float | None = setting(None, "The least reward that counts as correct. By default 1.")
     strict: bool | None = setting(None, "With the math grader, accept only units and the gold's or question's words.")
     trained_on: str | None = setting(None, "mctaco or mmlu_multi. Exact match on the other is reported as EM-OOD.")
@@ -51,11 +53,13 @@ class EvalModel(LocalModel):
     top_p: float = setting(0.95, "The share of the probability to sample from.")
 
 
-SETTINGS = (EvalArguments, EvalModel)
+SETTINGS = (EvalArguments, EpisodeArguments, EvalModel)
 
 
 def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
     """Sample a model or an adapter on tasks, or score existing completions, and save the results in `output_dir`.
+
+    With `tools` or `environment_factory`, a sample is a whole episode.
 
     Args:
         config: A YAML file, or a mapping of keys.
@@ -69,26 +73,34 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
     Examples:
         >>> evaluate(model_name_or_path="runs/ears", tasks=["mctaco"], output_dir="runs/ears/eval")
     """
-    args, model = load_settings(SETTINGS, config, keys)
+    args, agent, model = load_settings(SETTINGS, config, keys)
     if not args.output_dir:
         raise InputError("output_dir is not set.")
     model.vllm_kwargs = inline_mapping("vllm_kwargs", model.vllm_kwargs)
-    tasks = _load_tasks(args, model)
+    tasks = _load_tasks(args, agent, model)
     sampled = [task for task in tasks if task.samples is None]
     if len(sampled) != (len(tasks) if model.model_name_or_path else 0):
         raise InputError("Set either model_name_or_path, or completions for every task.")
+    if agent.settings and not sampled:
+        raise InputError("Episodes are played by a model, so set model_name_or_path in place of completions.")
     if sampled:
         model.prepare()
+        if agent.tools is None and agent.environment_factory is None:
+            require_no_tools_in_training(model.model_name_or_path)
 
     folder = Path(args.output_dir)
-    settings = sampling_settings(model) if sampled else {"completions": [task.file for task in tasks]}
+    settings = sampling_settings(model) | agent.settings if sampled else {"completions": [task.file for task in tasks]}
     results = {}
     with sole_writer(folder):
         guard_results(folder, settings)
         for task in tasks:
             file = folder / "samples" / f"{file_name(task.label)}.jsonl"
+            if agent.settings:
+                episodes = play(model, agent, task, file)
+                results[task.label] = score_task(task, episodes.texts, episodes)
+                continue
             samples = task.samples or sample(model, task.questions, task.num_samples, file)
-            results[task.label] = score_task(task.label, task.grader, task.questions, samples, task.strict)
+            results[task.label] = score_task(task, samples)
             if sampled:
                 results[task.label].summary["new_token_limit"] = token_limits(model, task.questions)
         overall = averages(results, args.trained_on)
@@ -103,7 +115,7 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
     return table
 
 
-def _load_tasks(args: EvalArguments, model: LocalModel) -> list[EvalTask]:
+def _load_tasks(args: EvalArguments, agent: EpisodeArguments, model: LocalModel) -> list[EvalTask]:
     entries = args.tasks or ([args.completions] if args.completions else [])
     if not entries:
         raise InputError("Set tasks, or completions to a file that has its own golds.")
@@ -114,9 +126,18 @@ def _load_tasks(args: EvalArguments, model: LocalModel) -> list[EvalTask]:
         for name in ("completions", "column", "num_samples", "max_questions", "grader", "correct_threshold", "strict")
     }
     defaults = {name: value for name, value in (shared | {"path": args.dataset_path}).items() if value is not None}
-    if lacks_chat_template(model.model_name_or_path or None, model.trust_remote_code):
+    given = agent.trainer_arguments()
+    has_own_reward = agent.has_own_reward()
+    if has_own_reward:
+        defaults.setdefault("grader", ENVIRONMENT)
+    if given:
+        defaults["chat"] = True  # TRL finds tool calls only in the reply to a chat
+    elif lacks_chat_template(model.model_name_or_path or None, model.trust_remote_code):
         defaults["chat"] = False
-    tasks = [load_entry(entry, defaults | inline_mapping("dataset_options", args.dataset_options)) for entry in entries]
+    defaults |= inline_mapping("dataset_options", args.dataset_options)
+    tasks = [load_entry(entry, defaults, given) for entry in entries]
+    if not has_own_reward and any(getattr(task.grader, "name", None) == ENVIRONMENT for task in tasks):
+        raise InputError(f"The grader '{ENVIRONMENT}' needs an environment_factory whose environment has get_reward.")
     labels = [task.label for task in tasks]
     if len(set(map(file_name, labels))) < len(labels):
         raise InputError(f"Two tasks have one name: {', '.join(labels)}. Give one a 'label'.")

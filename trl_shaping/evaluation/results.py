@@ -18,11 +18,13 @@ from ..tasks.texts import Texts
 from .grading import Graded, grade
 from .intervals import Estimate, estimate, mean_estimate
 from .metrics import load_metric
-from .reward_grading import RewardGrader
-from .samples import Question
+from .samples import Episodes
+from .task_entries import EvalTask
 
 RESULTS_FILE = "results.json"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+# The metrics that are means and not shares, each with the key under which a question lists its samples' values.
+MEANS = {"reward": "rewards", "turns": "turns", "failed_calls": "failed_calls"}
 
 OTHER_MULTI_ANSWER_TASK = {"mctaco": "mmlu_multi", "mmlu_multi": "mctaco"}
 VANE_AVERAGES = {
@@ -38,15 +40,16 @@ class TaskResult:
     questions: list[dict[str, Any]]
 
 
-def score_task(
-    name: str, grader: str | RewardGrader, questions: Sequence[Question], samples: Sequence[Texts], strict: bool = False
-) -> TaskResult:
-    golds, texts = [question.gold for question in questions], [[text for text, _ in row] for row in samples]
-    graded = (
-        grade(grader, questions, texts, name, strict)
-        if isinstance(grader, str)
-        else grader.grade(questions, texts, name)
-    )
+def score_task(task: EvalTask, samples: Sequence[Texts], episodes: Episodes | None = None) -> TaskResult:
+    grader = task.grader
+    questions = task.questions
+    golds = [question.gold for question in questions]
+    texts = [[text for text, _ in row] for row in samples]
+    if isinstance(grader, str):
+        graded = grade(grader, questions, texts, task.label, task.strict)
+    else:
+        rewards = episodes.rewards if episodes else grader.rewards(questions, texts, task.label)
+        graded = grader.verdicts(rewards, task.label)
     verdicts = [[bool(one.is_correct) for one in row] for row in graded]
     fewest, most = min(map(len, verdicts)), max(map(len, verdicts))
     sizes = sorted({2**power for power in range(fewest.bit_length())} | {fewest})
@@ -60,7 +63,7 @@ def score_task(
     flat, endings = [one for row in graded for one in row], [ending for row in samples for _, ending in row]
     summary: dict[str, Any] = {
         "grader": grader if isinstance(grader, str) else grader.name,
-        **({"strict": True} if strict and grader == "math" else {}),
+        **({"strict": True} if task.strict and grader == "math" else {}),
         "questions": len(questions),
         "samples": len(flat),
         "unreadable": fmean(one.answer is None for one in flat) if isinstance(grader, str) else None,
@@ -77,10 +80,12 @@ def score_task(
         }
         for q, row, correct in zip(questions, graded, verdicts, strict=True)
     ]
-    if not isinstance(grader, str):  # None counts as 0, as in TRL's sum of rewards
-        summary["metrics"]["reward"] = mean_estimate([fmean(one.reward or 0 for one in row) for row in graded])
-        for detail, row in zip(details, graded, strict=True):
-            detail["rewards"] = [one.reward for one in row]
+    means: dict[str, Any] = {} if isinstance(grader, str) else {"reward": rewards}
+    for metric, rows in (means | (episodes.counts if episodes else {})).items():
+        # None counts as 0, as in TRL's sum of rewards.
+        summary["metrics"][metric] = mean_estimate([fmean(value or 0 for value in row) for row in rows])
+        for detail, row in zip(details, rows, strict=True):
+            detail[MEANS[metric]] = row
     return TaskResult(summary, values | {"avg": average}, details)
 
 

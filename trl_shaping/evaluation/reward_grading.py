@@ -1,7 +1,8 @@
 """Any reward function as an evaluation's grader."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from itertools import cycle, islice
 from typing import Any
 
 from datasets import Dataset
@@ -10,64 +11,84 @@ from tqdm.auto import tqdm
 from .._utils.background import in_background
 from .._utils.errors import InputError, require_known
 from .._utils.names import named_parameters, split_entry
+from .._utils.plain import as_plain
+from .._utils.yaml_text import inline_yaml
+from ..answers.transcript import Text
 from ..rewards.attributes import attribute_of
+from ..rewards.entries import no_reward
 from ..rewards.from_config import built_in_rewards, check_data, plain_entry
 from ..rewards.inputs import GROUP_SIZE
 from ..rewards.results import checked_scores, totals
 from .grading import GRADERS, Graded
 from .samples import Question
 
+ENVIRONMENT = "environment"  # the grader that is an environment's own `get_reward`
 _QUESTIONS_A_CALL = 32
+
+Rewards = list[list[float | None]]  # for each question, those of its samples
 
 
 class RewardGrader:
     """Calls the function as TRL does, with the data's columns. A reward of at least `threshold` is correct."""
 
     def __init__(self, entry: object, threshold: float) -> None:
-        if isinstance(name := split_entry("grader", entry)[0], str) and "." not in name:
-            require_known("grader", name, [*GRADERS, *built_in_rewards()])
+        if entry == ENVIRONMENT:  # TRL calls `get_reward` itself
+            entry = {"name": no_reward, "label": ENVIRONMENT}
+        elif isinstance(name := split_entry("grader", entry)[0], str) and "." not in name:
+            require_known("grader", name, [*GRADERS, ENVIRONMENT, *built_in_rewards()])
         reward = plain_entry(entry, "A grader")
         self.name = reward.label or reward.name
+        self.settings = as_plain(inline_yaml(entry))
         self._entry = reward
         self._function = reward.function
         self._threshold = threshold
 
-    def check(self, rows: Dataset) -> None:
-        needed = named_parameters(self._function).get("completion_ids")
-        if needed is not None and needed.default is needed.empty:
-            raise InputError(f"The grader '{self.name}' needs completion_ids, but an evaluation has only the texts.")
+    def check(self, rows: Dataset, unavailable: Collection[str]) -> None:
+        """`unavailable` names the arguments of a reward function that this evaluation cannot give."""
+        for name, parameter in named_parameters(self._function).items():
+            if name in unavailable and parameter.default is parameter.empty:
+                raise InputError(f"The grader '{self.name}' needs {name}, which this evaluation does not have.")
         check_data(self._entry, rows)
 
-    def grade(self, questions: Sequence[Question], texts: Sequence[Sequence[str]], task: str) -> list[list[Graded]]:
-        graded: list[list[Graded]] = []
+    def rewards(self, questions: Sequence[Question], texts: Sequence[Sequence[str]], task: str) -> Rewards:
+        rewards: Rewards = []
         for start in tqdm(range(0, len(questions), _QUESTIONS_A_CALL), f"Grading {task}", unit="batch", delay=2):
             part = slice(start, start + _QUESTIONS_A_CALL)
-            pairs = zip(questions[part], texts[part], strict=True)
-            rows, flat = zip(
-                *((q.rows[i % len(q.rows)], t) for q, samples in pairs for i, t in enumerate(samples)), strict=True
-            )
-            verdicts = (Graded(None, None if r is None else r >= self._threshold, r) for r in self._rewards(rows, flat))
-            graded += [[next(verdicts) for _ in samples] for samples in texts[part]]
-        if all(one.reward is None for row in graded for one in row):
-            raise InputError(f"The grader '{self.name}' returned None for every completion of {task}.")
-        return graded
+            scores = iter(self.score(_as_trl_gives(questions[part], texts[part])))
+            rewards += [list(islice(scores, len(samples))) for samples in texts[part]]
+        return rewards
 
-    def _rewards(self, rows: Sequence[Any], texts: Sequence[str]) -> list[float | None]:
-        arguments: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0] if name != "completion"}
-        arguments["prompts"] = prompts = arguments.pop("prompt")
-        arguments["completions"] = [
-            text if isinstance(prompt, str) else [{"role": "assistant", "content": text}]
-            for prompt, text in zip(prompts, texts, strict=True)
-        ]
-        arguments |= {"trainer_state": None, "log_metric": _ignore, "log_extra": _ignore}
+    def verdicts(self, rewards: Rewards, task: str) -> list[list[Graded]]:
+        if all(reward is None for of_question in rewards for reward in of_question):
+            raise InputError(f"The grader '{self.name}' returned None for every completion of {task}.")
+        return [list(map(self._verdict, of_question)) for of_question in rewards]
+
+    def score(self, arguments: dict[str, Any]) -> list[float | None]:
+        """From the arguments that TRL gives a reward function."""
+        count = len(arguments["prompts"])
         if attribute_of(self._function, "reference_column"):  # a score must not depend on the other samples
-            arguments[GROUP_SIZE] = 1
+            arguments = arguments | {GROUP_SIZE: 1}
         if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self._function).parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in named_parameters(self._function)}
         result = self._function(**arguments)
         if inspect.iscoroutine(result):
             result = in_background(result).result()
-        return totals(checked_scores(self.name, result, len(texts)))
+        return totals(checked_scores(self.name, result, count))
+
+    def _verdict(self, reward: float | None) -> Graded:
+        return Graded(None, None if reward is None else reward >= self._threshold, reward)
+
+
+def _as_trl_gives(questions: Sequence[Question], texts: Sequence[Sequence[str]]) -> dict[str, Any]:
+    rows = []
+    completions: list[Text] = []
+    for question, samples in zip(questions, texts, strict=True):
+        for row, text in zip(cycle(question.rows), samples):
+            rows.append(row)
+            completions.append(text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}])
+    arguments: dict[str, Any] = {name: [row[name] for row in rows] for name in rows[0] if name != "completion"}
+    arguments["prompts"] = arguments.pop("prompt")
+    return arguments | {"completions": completions, "trainer_state": None, "log_metric": _ignore, "log_extra": _ignore}
 
 
 def _ignore(name: str, value: object) -> None:

@@ -32,6 +32,15 @@ class Question:
     rows: list[Mapping[str, Any]] = field(default_factory=list)  # for a reward function: one row, or one a sample
 
 
+@dataclass(frozen=True)
+class Episodes:
+    """An agent's samples. Each field has a list for each question, with a value for each of its episodes."""
+
+    texts: list[Texts]
+    rewards: list[list[float | None]]
+    counts: dict[str, list[list[int]]]  # of turns and of failed calls
+
+
 def questions_of(rows: Dataset, keeps_rows: bool) -> list[Question]:
     golds, letters = (rows[name] if name in rows.column_names else [None] * len(rows) for name in ("answer", "letters"))
     return list(

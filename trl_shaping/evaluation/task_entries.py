@@ -1,6 +1,7 @@
 """The entries of an evaluation's `tasks`, loaded and checked before anything is sampled."""
 
 import random
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from pathlib import Path
 from typing import Any
@@ -56,8 +57,11 @@ class EvalTask:
     strict: bool
 
 
-def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
-    """`defaults` holds keys and options for entries that do not set them. Its `path` is for known tasks only."""
+def load_entry(entry: object, defaults: dict[str, Any], agent: Collection[str]) -> EvalTask:
+    """`defaults` holds keys and options for entries that do not set them. Its `path` is for known tasks only.
+
+    `agent` has "tools" and "environment_factory" if they are set.
+    """
     name, given = split_entry("task", entry)
     takes_path = name in TASKS and name not in GENERATED
     options = {key: value for key, value in defaults.items() if key != "path" or takes_path} | given
@@ -70,9 +74,11 @@ def load_entry(entry: object, defaults: dict[str, Any]) -> EvalTask:
         rows, texts = read_user_task(name, parsed.column, call_with(f"'{name}'", Layout, options))
     else:
         rows = load_task(name, parsed.split, parsed.path, **options)
-    questions, samples = questions_of(rows, keeps_rows=reward is not None), None
+    questions = questions_of(rows, keeps_rows=bool(reward or agent))
+    samples = None
     if reward is not None:
-        reward.check(rows)
+        unavailable = [] if "environment_factory" in agent else ["environments"]
+        reward.check(rows, unavailable if agent else [*unavailable, "completion_ids"])
     grader = reward or _built_in_grader(name, parsed.grader, rows)
     if parsed.strict and grader != "math" and "strict" in given:
         raise InputError(f"strict is a setting of the math grader, which '{name}' does not use.")

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from datasets import Dataset
 from tqdm.auto import tqdm
 from trl import ModelConfig
 
@@ -89,9 +90,11 @@ def _sampler(values: dict[str, Any], folder: str) -> tuple[RolloutSampler, int, 
     own, shaping, data, *_, model, args = build_settings(SETTINGS, values)
     require_positive(int, num_prompts=own.num_prompts)
     inputs = shaping_inputs(shaping, data, model, args)
-    if not inputs["reward_funcs"]:
+    if not (inputs["reward_funcs"] or shaping.environment_factory):
         raise InputError("reward_funcs is not set, so there is nothing to preview.")
     inputs |= {"methods": [], "callbacks": []}
+    if inputs["train_dataset"] is None:  # the environment's `reset` gives the prompts
+        inputs["train_dataset"] = Dataset.from_dict({"prompt": [[{"role": "user", "content": ""}]] * own.num_prompts})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Not used, because")  # the methods' settings, since no method runs
         sampler = RolloutSampler(**inputs, **trainer_arguments(model, args))

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -12,12 +12,14 @@ from .._utils.errors import InputError
 from .._utils.mistakes import Mistakes
 from .._utils.names import check_arguments, resolve, split_entry
 from .._utils.settings import Config, setting
+from .._utils.yaml_text import inline_mapping
+from ..agents import ToolArguments, function_at
 from ..methods.engine.stack import MethodStack
 from ..methods.registry import method_entry
 from ..rewards.entries import RewardEntry, reward_name
 from ..rewards.from_config import build_rewards, check_data, check_rewards, entry_weights
 from ..sampling.checkpoints import lacks_chat_template
-from ..tasks.as_in_trl import first_rows, is_in_trls_form
+from ..tasks.as_in_trl import Rows, first_rows, is_in_trls_form
 from ..tasks.splits import MixedDataArguments, load_training_data
 from ..trainers import ShapedGRPOTrainer
 from ..trainers.checks.settings import check_sources
@@ -34,7 +36,7 @@ from .running import (
 
 
 @dataclass
-class ShapingArguments:
+class ShapingArguments(ToolArguments):
     method: list[str] = setting(
         ["grpo"],
         "One or more methods, each a name such as grpo, ears or vane, a dotted path, or '{name: ears, alpha: 1}'.",
@@ -43,11 +45,16 @@ class ShapingArguments:
         [], "Names or dotted paths, each alone or as a mapping with name, label, weight, clip, only_if and arguments."
     )
     reward_model_name_or_path: str | None = setting(None, "A reward model, which comes before reward_funcs.")
+    rollout_func: str | None = setting(None, "The dotted path of a function that generates in place of TRL.")
     callbacks: list[str] = setting([], "Dotted paths of callbacks, each alone or as a mapping with name and arguments.")
     ignore_bias_buffers: bool = setting(False, "It has no effect, here or in `trl grpo`, whose configs may have it.")
 
     @staticmethod
     def check_values(values: Mapping[str, Any], mistakes: Mistakes) -> None:
+        ToolArguments.check_values(values, mistakes)
+        if values.get("rollout_func"):
+            with mistakes.noted():
+                function_at("rollout_func", values["rollout_func"])
         for entry in values.get("method", ()):
             with mistakes.noted():
                 method_entry(entry)
@@ -57,7 +64,7 @@ class ShapingArguments:
                 _callback_maker(entry)
         if not values.get("model_name_or_path"):
             mistakes.messages.append("model_name_or_path is not set.")
-        if not (values.get("dataset_name") or values.get("datasets")):
+        if not (values.get("dataset_name") or values.get("datasets") or values.get("environment_factory")):
             mistakes.messages.append("dataset_name is not set.")
 
 
@@ -70,8 +77,8 @@ def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
     Args:
         config: A YAML file, or a mapping of keys.
         **keys: `method`, `reward_funcs`, `dataset_name` and the other keys that `trl-shaping train --help` lists, and
-            those of TRL's `GRPOConfig` and `ModelConfig`. They win over the config. Methods and reward functions may be
-            objects.
+            those of TRL's `GRPOConfig` and `ModelConfig`. They win over the config. Methods, rewards, tools and
+            environments may be objects.
 
     Examples:
         >>> train("base.yaml", method={"name": "ears", "alpha": 1}, output_dir="runs/ears")
@@ -97,7 +104,8 @@ def shaping_inputs(
     """A trainer's methods, rewards and data, checked against each other. The rewards' weights go into `args`."""
     methods = [method_entry(entry, args) for entry in shaping.method]
     rewards = build_rewards(_reward_entries(vars(shaping)))
-    if not rewards and not MethodStack(methods).needs_no_reward:
+    agent = shaping.trainer_arguments()
+    if not (rewards or MethodStack(methods).needs_no_reward or shaping.environment_factory):
         raise InputError("reward_funcs is not set.")
     weights = entry_weights(rewards)
     if weights and args.reward_weights:
@@ -106,11 +114,9 @@ def shaping_inputs(
     if args.reward_weights and len(args.reward_weights) != len(rewards):
         raise InputError(f"There are {len(rewards)} reward_funcs but {len(args.reward_weights)} reward_weights.")
 
-    as_strings = lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
-    evaluates = args.eval_strategy != "no" or args.eval_on_start
-    if data.datasets and not is_in_trls_form(data.datasets):
-        args.source_column = args.source_column or "source"
-    rows, test = load_training_data(data, args.source_column, evaluates, as_strings)
+    rows, test = _load_data(data, model, args, has_tools=bool(agent))
+    if shaping.rollout_func:
+        agent["rollout_func"] = function_at("rollout_func", shaping.rollout_func)
     mistakes = Mistakes()  # all before the model loads
     with mistakes.noted():
         check_sources(args, methods, rewards, rows)
@@ -125,7 +131,24 @@ def shaping_inputs(
         "train_dataset": rows,
         "eval_dataset": test,
         "callbacks": list(map(_build_callback, shaping.callbacks)),
+        **agent,
     }
+
+
+def _load_data(
+    data: MixedDataArguments, model: ModelConfig, args: Any, has_tools: bool
+) -> tuple[Rows | None, Rows | None]:
+    if not (data.dataset_name or data.datasets):  # the environment's `reset` gives the prompts
+        return None, None
+    is_trls = is_in_trls_form(data.datasets)
+    if has_tools and not (is_trls or data.dataset_streaming):  # TRL finds tool calls only in the reply to a chat
+        options = {"chat": True} | inline_mapping("dataset_options", data.dataset_options)
+        data = replace(data, dataset_options=cast(str, options))
+    if data.datasets and not is_trls:
+        args.source_column = args.source_column or "source"
+    as_strings = lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
+    evaluates = args.eval_strategy != "no" or args.eval_on_start
+    return load_training_data(data, args.source_column, evaluates, as_strings)
 
 
 def _reward_entries(values: Mapping[str, Any]) -> list[object]:

@@ -17,14 +17,17 @@ class Distill(ShapingMethod):
     A + weight · (log p_teacher - log p_sampler) of the sampled token, both at the sampling temperature.
 
     With no reward function A is 0, and this is plain on-policy distillation. A teacher that equals the policy adds 0.
+    For an end token, each model's log-prob is that of ending with any end token.
 
     Args:
-        teacher: A model with the policy's vocabulary, its name, or the URL of a vLLM server.
+        teacher: A model or a LoRA adapter with the policy's vocabulary, its name, or the URL of a vLLM server.
         weight: The size of the term, beside the rollout's advantage.
+        teacher_model: The teacher's name on its server, if that serves several models.
     """
 
     teacher: Any = None
     weight: float = 1.0
+    teacher_model: str | None = None
     needs = ("teacher",)
     acts_on_level_groups = True
 

@@ -21,6 +21,10 @@ class GiGPO(ShapingMethod):
     There is no division if `scale_rewards` is "none". A set of one turn, or of equal returns, adds 0. It also acts on
     groups of equal rewards, where it favours the quicker way.
 
+    It departs from the authors' code in two ways. A is the run's own advantage, in which each rollout counts once,
+    whereas they take the mean and the std over turns, so that a long episode counts more. And by default they divide
+    neither term by its std, which here is `scale_rewards="none"`.
+
     Args:
         gamma: The discount for each further turn.
         weight: The size of the turn's term, beside the rollout's advantage.

@@ -6,12 +6,14 @@ from .grouped import group_reward
 from .inputs import completion_texts
 from .judge import JudgeReward
 from .process import GatedProcessReward
+from .turn_rewards import TurnRewards
 from .vane import VANEReward, vane_math_reward, vane_set_reward
 from .verifiable import exact_set_reward, math_correctness_reward, set_correctness_reward, think_answer_format_reward
 
 __all__ = [
     "GatedProcessReward",
     "JudgeReward",
+    "TurnRewards",
     "VANEReward",
     "completion_texts",
     "compose",

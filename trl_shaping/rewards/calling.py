@@ -136,7 +136,7 @@ class RewardCalls:
                 if len(score) > rollouts.turn_counts[row]:
                     raise InputError(
                         f"The reward function '{entry.name}' returned {len(score)} rewards for a rollout of "
-                        f"{rollouts.turn_counts[row]} turn(s)."
+                        f"{rollouts.turn_counts[row]} turn(s). To pay tool calls, use TurnRewards."
                     )
                 rollouts.turn_scores[row][entry.name] = score
         self.totals[place] = totals(scores)

@@ -20,6 +20,7 @@ _MAPPINGS = (*_BASES, "variables", "steps", "options")
 _KEYS = ("extends", "output_dir", "seeds", "baseline", "grid", *_MAPPINGS)
 _STEP_COMMANDS = ("train", "sft", "traces", "reward-model", "warm-start")
 _SET_BY_THE_SWEEP = ("output_dir", "resume_from_checkpoint", "overwrite_output_dir")
+_EPISODE_KEYS = ("tools", "environment_factory", "max_tool_calling_iterations", "chat_template_kwargs")
 _DEFAULT_SEED = 42
 _PLACEHOLDER = re.compile(r"\$\{(\w+)\}")
 
@@ -217,8 +218,20 @@ def _run(
     if evaluation:
         model = training.get("model_name_or_path") if command == "none" else str(folder)
         place = {"model_name_or_path": model, "output_dir": str(folder / evaluation.get("output_dir", "eval"))}
-        jobs.append(Job("eval", {"seed": seed} | _filled(evaluation, names) | local | place))
+        jobs.append(
+            Job("eval", {"seed": seed} | _episode_settings(training) | _filled(evaluation, names) | local | place)
+        )
     return PlannedRun(tuple(labels.values()), seed, folder, jobs)
+
+
+def _episode_settings(training: Mapping[str, Any]) -> dict[str, Any]:
+    """An agent is evaluated as it was trained, unless the sweep's `eval` says otherwise."""
+    if not (training.get("tools") or training.get("environment_factory")):
+        return {}
+    settings = {key: training[key] for key in _EPISODE_KEYS if key in training}
+    if training.get("max_completion_length"):
+        settings["max_new_tokens"] = training["max_completion_length"]
+    return settings
 
 
 def _filled(value: Any, names: Mapping[str, Any], filling: tuple[str, ...] = ()) -> Any:

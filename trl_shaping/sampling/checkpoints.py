@@ -15,6 +15,7 @@ from .._utils.names import as_list
 
 _BLOCKS, _BLOCK_BYTES = 64, 65_536
 _LAST_WORDS = "Last words"
+ENDED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _LAST_WORDS}]
 
 
 @contextmanager
@@ -60,13 +61,19 @@ def end_token_ids(checkpoint: str, tokenizer: Any, is_chat: bool) -> list[int]:
         ends = GenerationConfig.from_pretrained(base_model(checkpoint)).eos_token_id
     except OSError:
         ends = None
-    end_of_turn = _end_of_turn(tokenizer) if is_chat and tokenizer.chat_template else None
-    return sorted({token for token in (tokenizer.eos_token_id, end_of_turn, *as_list(ends)) if token is not None})
+    closing = end_of_turn(tokenizer) if is_chat else None
+    return sorted({token for token in (tokenizer.eos_token_id, closing, *as_list(ends)) if token is not None})
 
 
-def _end_of_turn(tokenizer: Any) -> int | None:
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _LAST_WORDS}]
-    ending = tokenizer.apply_chat_template(chat, tokenize=False).rpartition(_LAST_WORDS)[2].rstrip()
+def end_of_turn(tokenizer: Any) -> int | None:
+    if not tokenizer.chat_template:
+        return None
+    return closing_token(tokenizer.apply_chat_template(ENDED_CHAT, tokenize=False), tokenizer)
+
+
+def closing_token(chat: str, tokenizer: Any) -> int | None:
+    """The special token with which a template has ended `ENDED_CHAT`, if it has one."""
+    ending = chat.rpartition(_LAST_WORDS)[2].rstrip()
     last = tokenizer(ending, add_special_tokens=False)["input_ids"][-1:]
     return next((token for token in last if token in tokenizer.added_tokens_decoder), None)
 

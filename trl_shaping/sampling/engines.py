@@ -28,7 +28,7 @@ class Sampling(NamedTuple):
 
 
 class Generated(NamedTuple):
-    ids: list[int]
+    ids: list[int]  # with the end token, if there is one
     has_ended: bool
 
 
@@ -65,7 +65,7 @@ class TransformersEngine:
             pad_token_id=pad,
         )
         rows = output[:, width:].tolist()
-        ends = [next((t for t, token in enumerate(row) if token in sampling.end_ids), None) for row in rows]
+        ends = [next((t for t, token in enumerate(row, 1) if token in sampling.end_ids), None) for row in rows]
         return [Generated(row[:end], end is not None) for row, end in zip(rows, ends, strict=True)]
 
 

@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 
 from .._utils.errors import InputError, require_positive
 from .._utils.settings import setting
+from .._utils.yaml_text import inline_mapping
 from ..answers.transcript import Text, decode_completions
 from .checkpoints import end_token_ids, load_tokenizer, loading_model, model_window, weights_fingerprint
-from .engines import Sampling, TransformersEngine, VLLMEngine
+from .engines import Generated, Sampling, TransformersEngine, VLLMEngine
 from .vllm_server import VLLMServerEngine
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,7 @@ class LocalModel:
     device: str | None = setting(None, "For transformers. By default, the model is spread over the accelerators.")
     dtype: str = setting("auto", "By default as saved.")
     trust_remote_code: bool = setting(False, "Allow a model that brings its own code.")
+    chat_template_kwargs: str | None = setting(None, "A mapping of arguments for the chat template, as in TRL.")
     use_vllm: bool = setting(False, "Sample with vLLM.")
     vllm_kwargs: str | None = setting(None, "A mapping of arguments for vllm.LLM, such as tensor_parallel_size.")
     vllm_server_base_url: str | None = setting(None, "Sample from a running `vllm serve` of this model.")
@@ -63,6 +65,7 @@ class LocalModel:
                 raise InputError("vllm_server_base_url must start with http:// or https://.")
             if self.vllm_kwargs:
                 raise InputError("vllm_kwargs does not reach a server. Give those settings to `vllm serve`.")
+        self._template_options = inline_mapping("chat_template_kwargs", self.chat_template_kwargs)
         self._tokenizer: Any = None
         self._engine: Engine | None = None
 
@@ -74,7 +77,18 @@ class LocalModel:
     def settings(self) -> dict[str, Any]:
         """What a finished completion depends on."""
         plain = {name: getattr(self, name) for name in ("model_name_or_path", "temperature", "top_p", "seed")}
+        if self._template_options:
+            plain["chat_template_kwargs"] = self._template_options
         return plain | {"weights_fingerprint": weights_fingerprint(self.model_name_or_path)}
+
+    @property
+    def tokenizer(self) -> Any:
+        self.prepare()
+        return self._tokenizer
+
+    @property
+    def rows_a_batch(self) -> int:
+        return self.batch_size or (1024 if self.use_vllm or self.vllm_server_base_url else 16)
 
     def prepare(self) -> None:
         """Finds a wrong name early. The weights wait until they are needed."""
@@ -94,12 +108,12 @@ class LocalModel:
                 *(self.max_new_tokens, limits["window"], limits["least"], limits["most"]),
             )
         requests = sorted(requests, key=lambda request: -len(request.question))  # little padding
-        size = self.batch_size or (1024 if self.use_vllm or self.vllm_server_base_url else 16)
+        size = self.rows_a_batch
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]
             prompts = [self._encode(request.prompt) for request in batch]
             seeds = [self.seed + int(request.key[:12], 16) for request in batch]
-            rows = self._loaded().generate(prompts, sampling, seeds)
+            rows = self.generate(prompts, sampling, seeds)
             texts = decode_completions(self._tokenizer, prompts, [row.ids for row in rows], sampling.end_ids)
             endings = ["stop" if row.has_ended else "length" for row in rows]
             yield list(zip(batch, map(Completion, texts, endings), strict=True))
@@ -110,11 +124,15 @@ class LocalModel:
         limits = [sampling.token_limit(self._encode(prompt)) for prompt in prompts.values()]
         return {"window": sampling.window, "least": min(limits), "most": max(limits)}
 
-    def _sampling(self, requests: Sequence[Request]) -> Sampling:
-        self.prepare()
-        is_chat = not all(isinstance(request.prompt, str) for request in requests)
-        end_ids = end_token_ids(self.model_name_or_path, self._tokenizer, is_chat)
+    def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:
+        return self._loaded().generate(prompts, sampling, seeds)
+
+    def sampling(self, is_chat: bool) -> Sampling:
+        end_ids = end_token_ids(self.model_name_or_path, self.tokenizer, is_chat)
         return Sampling(self.max_new_tokens, self.temperature, self.top_p, end_ids, self._window())
+
+    def _sampling(self, requests: Sequence[Request]) -> Sampling:
+        return self.sampling(is_chat=not all(isinstance(request.prompt, str) for request in requests))
 
     def _window(self) -> int | None:
         if isinstance(self._engine, VLLMServerEngine) and self._engine.window:
@@ -141,7 +159,8 @@ class LocalModel:
             return list(self._tokenizer(prompt)["input_ids"])
         if self._tokenizer.chat_template is None:
             raise InputError(f"'{self.model_name_or_path}' has no chat template, so it cannot be given chat prompts.")
-        return list(self._tokenizer.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False))
+        options = {"add_generation_prompt": True, "return_dict": False} | self._template_options
+        return list(self._tokenizer.apply_chat_template(prompt, **options))
 
     def _loaded(self) -> Engine:
         options: dict[str, Any] = {"dtype": self.dtype, "trust_remote_code": self.trust_remote_code}

@@ -11,10 +11,11 @@ from typing import Any, ClassVar, cast
 
 from accelerate.utils import is_peft_model
 from torch import Tensor
+from torch.nn import Module
 from transformers.trainer_utils import has_length
 from trl import GRPOConfig, GRPOTrainer
 
-from .._utils.errors import InputError, errors_without_secrets
+from .._utils.errors import errors_without_secrets
 from .._utils.patching import replaced
 from .._utils.ranks import WarnOnce
 from ..answers.identity import AnswerExtractor
@@ -28,6 +29,7 @@ from ..methods.registry import MethodChoice
 from ..rewards.calling import log_group_rewards
 from ..rewards.entries import RewardEntry, logged_names
 from ..rewards.stock_trainer import group_size_of
+from ..rewards.turn_rewards import counting_turns
 from ..rollouts.gather import gather_groups
 from ..rollouts.record import Rollouts, Sampled
 from ..rollouts.scoring import Scoring
@@ -68,9 +70,10 @@ from .signals.collector import Generation, SignalCollector, generation_obstacle
 from .signals.policy_pass import PolicyPass, opened_policy
 from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
 from .speedups.conditions import LossSetup
+from .speedups.flat_row import PaddedBatch
 from .speedups.speedups import Speedups
 from .streams import one_stream
-from .teachers import load_teacher
+from .teachers.scoring import Teacher, load_teacher, teacher_logps
 
 logger = logging.getLogger(__name__)
 
@@ -148,8 +151,17 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         # A PeftModel generates through its base model, so a hook on the PeftModel would never fire.
         self._causal_lm = model.get_base_model() if is_peft_model(model) else model
-        place = {"policy": self._causal_lm, "tokenizer": self._tokenizer, "args": self.args}
-        self._teacher = None if teacher is None else load_teacher(teacher, accelerator=self.accelerator, **place)
+        self._teacher: Teacher | None = None
+        if teacher is not None:
+            self._teacher = load_teacher(
+                teacher,
+                self._stack.teacher_model,
+                policy=self._causal_lm,
+                tokenizer=self._tokenizer,
+                end_ids=self.eos_token_ids,
+                args=self.args,
+                accelerator=self.accelerator,
+            )
         is_logged = shaping_setting(self.args, "log_rollouts") and shaping_setting(self.args, "log_uncertainty")
         top_k = self._stack.top_k or (shaping_setting(self.args, "ears_top_k") if is_logged else None)
         kwargs = self.args.generation_kwargs or {}
@@ -211,6 +223,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._resume_point = start
         self._rollout_log.resumed_from = checkpoint
         self._record.details = self._plan.details(self._rewards, self._checked_scoring.correctness)
+        if self.tools:
+            self._record.details["tools"] = [tool.__name__ for tool in self.tools]
 
     def _forget_last_run(self) -> None:
         """`train` may be called again, also after Ctrl-C within a step. No batch or method's state carries over."""
@@ -294,12 +308,13 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     def _for_token_method(self, output: dict[str, Any], groups: Groups) -> dict[str, Any]:
         if self._teacher:
-            if "num_images" in output:
-                raise InputError("A teacher reads text only, but the batch has images.")
-            size = self.args.per_device_train_batch_size
-            output[TEACHER_LOGPS] = self._teacher.logps(output, self._get_per_token_logps_and_entropies, size)
+            output[TEACHER_LOGPS] = teacher_logps(self._teacher, output, self._score, self.model, self.eos_token_ids)
         assert self._stack.token_method is not None
         return with_rollout_values(output, groups, self._stack.token_method)
+
+    def _score(self, model: Module, rows: PaddedBatch) -> Tensor:
+        logps: Tensor = self._speedups.forward(model, rows, self.args.per_device_train_batch_size)[0]
+        return logps
 
     def _sample_round(self, inputs: Rows, is_logged: bool) -> Rollouts:
         logs_signals = is_logged and shaping_setting(self.args, "log_uncertainty")
@@ -329,6 +344,10 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         is_plain = not (self.use_vllm or self.use_transformers_continuous_batching or self.rollout_func)
         recorded = partial(self._signals.during, generate, batch, self._generation)
         return self._speedups.around_generation(recorded, batch, is_plain)
+
+    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+        with counting_turns(self._generate_single_turn) as counted, replaced(self, _generate_single_turn=counted):
+            return super()._tool_call_loop(*args, **kwargs)
 
     def _calculate_rewards(
         self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
@@ -421,7 +440,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         compute_entropy: bool = False,
         **extras: Any,
     ) -> Any:
-        rows, loss = (input_ids, attention_mask, logits_to_keep), self._loss
+        rows = PaddedBatch(input_ids, attention_mask, logits_to_keep, extras.pop("sampling_mask", None))
+        loss = self._loss
         result = self._speedups.forward(model, rows, batch_size, compute_entropy, extras, loss)
         if loss is None or not compute_entropy:
             return result

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ..._utils.errors import InputError
 from ...evaluation.differences import columns_of
 from ...evaluation.intervals import estimate
-from ...evaluation.results import RESULTS_FILE, read_results
+from ...evaluation.results import MEANS, RESULTS_FILE, read_results
 from ...rollouts.run import Run
 from ...runs.folder import is_replaced
 from ...sampling.checkpoints import weights_fingerprint
@@ -74,6 +74,6 @@ def _summary(place: Path) -> dict[str, Any] | None:
         for task, summary in results["tasks"].items():
             metric, questions = next(iter(summary["metrics"])), results["questions"][task]
             asked = hash((results["settings"].get("temperature"), *((q["question"], q["gold"]) for q in questions)))
-            tasks[task] = summary | {"metric": metric, "values": columns[task, metric], "asked": asked}
+            tasks[task] = summary | {"metric": metric, "values": columns[task, metric], "asked": asked, "means": MEANS}
         return {"settings": results["settings"], "tasks": tasks}
     return None

@@ -15,7 +15,10 @@ from typing import Any
 from ..._utils.yaml_text import inline_yaml
 
 # The keys whose values may be dotted paths. In a mapping under one of them, so may `name`.
-_CODE_KEYS = ("method", "reward_funcs", "callbacks", "entries", "answer_extractor", "grader", "gate", "base_reward")
+_CODE_KEYS = (
+    *("method", "reward_funcs", "callbacks", "entries", "answer_extractor", "grader", "gate", "base_reward"),
+    *("tools", "environment_factory", "rollout_func"),
+)
 # An upgrade of these is not an edit, and run.json records the versions.
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
@@ -37,7 +40,8 @@ def _dotted_paths(value: Any, is_code: bool = False) -> Iterator[str]:
     value = inline_yaml(value) if is_code else value
     if isinstance(value, Mapping):
         for key, part in value.items():
-            yield from _dotted_paths(part, key in _CODE_KEYS or (is_code and key == "name"))
+            # A mapping with no name lists several environments.
+            yield from _dotted_paths(part, key in _CODE_KEYS or (is_code and (key == "name" or "name" not in value)))
     elif isinstance(value, list):
         for part in value:
             yield from _dotted_paths(part, is_code)

@@ -45,6 +45,7 @@ class MethodStack:
             raise InputError(f"{names_of(token_methods)} each compute per-token advantages. Keep one.")
         self.token_method = token_methods[0] if token_methods else None
         self.teacher = self._shared_setting(TEACHER, "teacher")
+        self.teacher_model: str | None = self._shared_setting(TEACHER, "teacher_model")
         self.top_k: int | None = self._shared_setting("uncertainty", "top_k")
         self.embedding_model = self._shared_setting("embeddings", "embedding_model")
         self._embedding_device = self._shared_setting("embeddings", "embedding_device")
@@ -164,7 +165,7 @@ class MethodStack:
             self.load_state_dict(before)
 
     def _shared_setting(self, signal: str, attribute: str) -> Any:
-        values = [getattr(entry.method, attribute) for entry in self.entries if signal in entry.needs]
+        values = [getattr(entry.method, attribute, None) for entry in self.entries if signal in entry.needs]
         if any(value != values[0] for value in values):
             raise InputError(f"Methods share one '{signal}' signal, but differ in {attribute}: {values}.")
         return values[0] if values else None

@@ -52,7 +52,7 @@ class PolicyPass:
         generated = self._padded([[0] * len(r.prompt) + [*r.generated] for r in rollouts], 0).bool()
         width = generated.size(1) - min(len(rollout.prompt) for rollout in rollouts)
         ids, mask = self._padded(sequences, self.pad_token_id), self._padded([[1] * len(s) for s in sequences], 0)
-        with _without_dropout(self.model), torch.no_grad(), without_cudnn_attention():
+        with without_dropout(self.model), torch.no_grad(), without_cudnn_attention():
             logps: Tensor = self.token_logps(ids, mask, width, self.batch_size)[0].float()
         generated = generated[:, -width:]
         return (logps.where(generated, 0).sum(1) / generated.sum(1).clamp(min=1)).tolist()
@@ -75,7 +75,7 @@ class PolicyPass:
         filler = TokenRollout((self.pad_token_id,), (self.pad_token_id,), (True,))
         batches += [[filler]] * (passes - len(batches))
         means = {}
-        with self.open_model() as model, _without_dropout(model), torch.no_grad(), without_cudnn_attention():
+        with self.open_model() as model, without_dropout(model), torch.no_grad(), without_cudnn_attention():
             for batch in batches:
                 values = per_token(*self._forward(model, batch, top_k)).float()
                 for rollout, part in zip(batch, values.split([sum(r.generated) for r in batch]), strict=True):
@@ -138,11 +138,13 @@ def opened_policy(model: Any, accelerator: Any, backend: Any, args: Any) -> Iter
 
 
 @contextmanager
-def _without_dropout(model: nn.Module) -> Iterator[None]:
+def without_dropout(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     model.eval()
     try:
         yield
     finally:
+        # Through `train`, since transformers switches a model's kernels there. A parent comes before its children.
         for module, training in modes:
-            module.training = training
+            if module.training != training:
+                module.train(training)

@@ -32,8 +32,12 @@ class PaddedBatch(NamedTuple):
 
     def through(self, trl_forward: Callable[..., Any], compute_entropy: bool = False) -> tuple[Any, Any]:
         """TRL's log-probs and entropies, from one pass."""
-        support = {} if self.sampling_mask is None else {"sampling_mask": self.sampling_mask}  # new in TRL 1.20
-        return tuple(trl_forward(*self[:3], None, compute_entropy, **support)[:2])
+        return tuple(trl_forward(*self[:3], None, compute_entropy, **self.support)[:2])
+
+    @property
+    def support(self) -> dict[str, Tensor]:
+        """The sampling mask as a keyword. TRL takes it only from 1.20 on."""
+        return {} if self.sampling_mask is None else {"sampling_mask": self.sampling_mask}
 
     @property
     def position_shifts(self) -> np.ndarray:

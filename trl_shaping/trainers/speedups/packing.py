@@ -42,6 +42,8 @@ class Packing:
     ) -> None:
         """Finds a route on which parts of three rollouts get their plain log-probs. Every rank must call this."""
         batch = _checked_batch(rollouts, self.accelerator.device)
+        configs = [self.accelerator.unwrap_model(model).config.get_text_config() for model in models]
+        batch.input_ids.clamp_(max=min(config.vocab_size for config in configs) - 1)  # a teacher may have fewer tokens
         with torch.no_grad(), without_cudnn_attention():
             plain = [batch.through(partial(trl_forward, model))[0] for model in models]
 

@@ -8,7 +8,6 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._utils.ranks import gather
 from ...rollouts.record import Rollouts
@@ -112,29 +111,32 @@ class Speedups:
     def forward(
         self,
         model: Any,
-        rows: tuple[Tensor, Tensor, int],
+        batch: PaddedBatch,
         batch_size: int | None,
-        compute_entropy: bool,
-        extras: dict[str, Any],
-        loss: LossInputs | None,
+        compute_entropy: bool = False,
+        extras: dict[str, Any] | None = None,
+        loss: LossInputs | None = None,
     ) -> Any:
         """TRL's result, in as many passes as TRL makes, so that sharded ranks stay in step."""
-        trl_forward, setup = partial(self._trl_forward, model), self._setup()
-        skips, packs = loss is not None and self._skips(setup), self._packs(setup)
-        if any(value is not None and value is not False for name, value in extras.items() if name != "sampling_mask"):
+        extras = extras or {}
+        trl_forward = partial(self._trl_forward, model)
+        setup = self._setup()
+        skips = loss is not None and self._skips(setup)
+        packs = self._packs(setup)
+        if any(value is not None and value is not False for value in extras.values()):
             if skips or packs:
                 self._warn("skip_zero_advantage and share_prompts are not used for batches with images.")
             skips = packs = False
         if not (skips or packs):
-            return trl_forward(*rows, batch_size, compute_entropy, **extras)
+            return trl_forward(*batch[:3], batch_size, compute_entropy, **extras, **batch.support)
 
         def one_pass(batch: PaddedBatch, compute_entropy: bool = False) -> tuple[Any, Any]:
             if packs:
                 return self._packing.forward(trl_forward, model, setup.pad_to_multiple_of, batch, compute_entropy)
             return batch.through(trl_forward, compute_entropy)
 
-        widths = loss.inputs.get(PROMPT_WIDTH) if loss and setup.has_trl_loss else None
-        batch = PaddedBatch(*rows, extras.get("sampling_mask"), widths)
+        if loss and setup.has_trl_loss:
+            batch = batch._replace(prompt_widths=loss.inputs.get(PROMPT_WIDTH))
         if loss and skips:
             bounds_shapes = setup.pad_to_multiple_of > 1 and not packs
             return (*self._skipping.forward(one_pass, model, loss, batch, bounds_shapes), None)
