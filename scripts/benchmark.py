@@ -3,6 +3,7 @@
 import argparse
 import json
 import logging
+import operator
 import os
 import platform
 import re
@@ -16,9 +17,18 @@ from typing import Any, NamedTuple
 
 import torch
 import transformers
+from datasets import Dataset
 from timing import PHASES, Measure, timing_phases
+from tokenizers import Tokenizer, models, pre_tokenizers
 from tqdm.auto import tqdm
-from transformers import AutoTokenizer, MistralConfig, MistralForCausalLM, PrinterCallback, Qwen2Config
+from transformers import (
+    AutoTokenizer,
+    GenerationConfig,
+    MistralConfig,
+    MistralForCausalLM,
+    PrinterCallback,
+    Qwen2Config,
+)
 from trl import GRPOConfig, GRPOTrainer
 
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOTrainer, VANEConfig, VANETrainer
@@ -27,6 +37,7 @@ from trl_shaping.experiments import warm_start
 from trl_shaping.experiments.self_check.fixed_rollouts import GROUP_SIZE, FixedRollouts, Group, fixed_reward, log_normal
 from trl_shaping.experiments.self_check.specimen import save_specimen
 from trl_shaping.experiments.self_check.speed import random_model
+from trl_shaping.experiments.tiny_model import vocabulary_of, wrapped_tokenizer
 from trl_shaping.rewards import math_correctness_reward, set_correctness_reward, think_answer_format_reward
 from trl_shaping.tasks import load_task
 
@@ -52,6 +63,7 @@ OFF = {"skip_zero_advantage": False, "share_prompts": False}
 ARMS = {
     "stock": Arm("stock", GRPOTrainer, GRPOConfig, {}),
     "stock again": Arm("stock", GRPOTrainer, GRPOConfig, {}),
+    "stock, continuous": Arm("stock", GRPOTrainer, GRPOConfig, {"use_transformers_continuous_batching": True}),
     "default": Arm("stock", ShapedGRPOTrainer, GRPOConfig, {}),
     "stock, KL": Arm("stock, KL", GRPOTrainer, GRPOConfig, KL),
     "default, KL": Arm("stock, KL", ShapedGRPOTrainer, GRPOConfig, KL),
@@ -86,6 +98,14 @@ class Fixed(NamedTuple):
     qwen: str | None = None
 
 
+class Generated(NamedTuple):
+    """Whole steps of two random layers, in which `end_tokens` of the 1,024 tokens end a rollout."""
+
+    end_tokens: int
+    cap: int
+    arms: Sequence[str] = (*PLAIN, "stock, continuous")
+
+
 QWEN_SIZES = {  # those of Qwen2.5
     "1.5b": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
     | {"vocab_size": 151936, "tie_word_embeddings": True},
@@ -98,7 +118,9 @@ QWEN_LENGTHS = {
     "long-prompts": {"groups": 4, "prompt": 4096, "median": 100, "cap": 256},
 }
 TAIL = {"groups": 16, "prompt": 128, "median": 300, "cap": 1024}
-SHAPES: dict[str, Sampled | Fixed] = {
+SHAPES: dict[str, Sampled | Generated | Fixed] = {
+    "generated": Generated(end_tokens=8, cap=448),
+    "generated-full": Generated(end_tokens=0, cap=96),
     "tail": Fixed(TAIL, arms=(*PLAIN, "stock, KL", "default, KL")),
     "tail-window": Fixed(TAIL, window=256),
     "long": Fixed({"groups": 2, "prompt": 128, "median": 1500, "cap": 4096}),
@@ -143,6 +165,33 @@ def sampled_rounds(shape: Sampled, options: Any, folder: Path) -> Callable[[Arm,
     measure(ARMS["VANE, MiniLM"], sizes | {"max_steps": 1, "max_completion_length": 4}, **inputs)  # imports
     math_correctness_reward(["q"], ["Answer: x+x"], answer=["2x"])  # the maths grader's start
     return lambda arm, seed: measure(arm, sizes | {"max_steps": shape.steps, "seed": seed}, **inputs)
+
+
+def generated_rounds(shape: Generated, options: Any, folder: Path) -> Callable[[Arm, int], Steps]:
+    """64 rollouts a step. Every group has a signal, so nothing is skipped."""
+    words = Tokenizer(models.WordLevel(vocabulary_of(map(str, range(1022))), "<pad>"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    wrapped_tokenizer(words).save_pretrained(folder)
+    model = save_two_layers(folder, options.width, None)
+    ends = list(range(1, 1 + shape.end_tokens))
+    GenerationConfig(eos_token_id=ends or 1).save_pretrained(folder)
+    random = Random(0)
+    prompts = [" ".join(str(random.randrange(100, 1000)) for _ in range(random.randrange(32, 96))) for _ in range(64)]
+    sampled: dict[int, Any] = {}
+
+    def one_round(arm: Arm, seed: int, cap: int = shape.cap) -> Steps:
+        def reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
+            if not arm.settings:  # continuous batching draws other random numbers
+                same = sum(map(operator.eq, sampled.setdefault(seed, completion_ids), completion_ids))
+                tqdm.write(f"Seed {seed}: {same} of 64 rollouts are those of the round's first arm.")
+            return arbitrary_reward(completion_ids)
+
+        settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 16, "max_steps": 1, "seed": seed}
+        settings |= {"max_completion_length": cap, "generation_kwargs": {} if ends else {"suppress_tokens": [1]}}
+        return measure(arm, settings, model, reward_funcs=reward, train_dataset=Dataset.from_dict({"prompt": prompts}))
+
+    one_round(ARMS["default"], seed=options.rounds, cap=2)  # imports
+    return one_round
 
 
 def real_groups(responses: Path, tokenizer: str) -> list[Group]:
@@ -245,8 +294,8 @@ def main() -> None:
         arms = [arm for arm in ARMS if arm in wanted | {ARMS[chosen].against for chosen in wanted}]
         results[name] = steps = {arm: Steps() for arm in arms}
         with tempfile.TemporaryDirectory() as folder:
-            place = options, Path(folder)
-            one_round = fixed_rounds(shape, *place) if isinstance(shape, Fixed) else sampled_rounds(shape, *place)
+            prepare: Any = {Fixed: fixed_rounds, Sampled: sampled_rounds, Generated: generated_rounds}[type(shape)]
+            one_round = prepare(shape, options, Path(folder))
             turns = [(seed, arm) for seed in range(options.rounds) for arm in Random(seed).sample(arms, len(arms))]
             for seed, arm in tqdm(turns, name, unit="run", disable=rank() != 0):
                 steps[arm] += one_round(ARMS[arm], seed)

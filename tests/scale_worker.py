@@ -82,6 +82,9 @@ def main(model, embedder, reward_model, folder, device):
             return batch
 
         trainer._generate_and_score_completions = recording  # no speed-up depends on who defines this method
+        passes = []
+        backbone = trainer._causal_lm.base_model
+        backbone.register_forward_pre_hook(lambda *_: passes.append(1) if torch.is_grad_enabled() else None)
         with (
             spy(SentenceEmbedder, "__call__") as embed,
             spy(FlatRow, "model_inputs") as pack,
@@ -93,7 +96,9 @@ def main(model, embedder, reward_model, folder, device):
         gathered = [len(getattr(call.args[0], "params", ())) for call in gather.call_args_list] if gather else []
         skipped = sum(log.get("shaping/skipped_rollouts", 0) for log in trainer.state.log_history)
         work = {"packed": pack.call_count, "regrouped": regroup.call_count, "skipped": skipped}
-        finish(name, trainer, rows=rows, embedded=embedded, work=work, gathered=gathered)
+        teacher = trainer._teacher.model.modules() if trainer._teacher else ()
+        counts = {"passes": len(passes), "teacher_units": sum(isinstance(part, FSDPModule) for part in teacher)}
+        finish(name, trainer, rows=rows, embedded=embedded, work=work, gathered=gathered, **counts)
 
     for name, peft_config in (("full", None), ("lora", lora())):
         rewards = [set_correctness_reward, GatedProcessReward(reward_model)]
@@ -125,6 +130,9 @@ def main(model, embedder, reward_model, folder, device):
         finish(f"reward_model_{name}", trainer, metrics=trainer.evaluate())
 
     grpo("distill", rewards, "policy", more_methods=[Distill(teacher=model)], rollout_func=tiny.scripted(TEXTS))
+
+    one_row = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 12 // RANKS, "max_steps": 2}
+    grpo("one_row", rewards, "policy", speedups | one_row | {"num_iterations": 1}, rollout_func=tiny.scripted(TEXTS))
 
     attend = attention.Rectangles.attend
     faults = {"crash": lambda *_: 1 / 0, "wrong_on_one_rank": lambda *args: attend(*args) * (1 + (rank() == 1))}

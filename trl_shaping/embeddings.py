@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from ._utils.devices import without_cudnn_attention
 from ._utils.errors import InputError
 from ._utils.loading import apart_from_training, as_device, as_dtype
 
@@ -52,7 +53,10 @@ class SentenceEmbedder:
             return torch.empty(0, 0)
         windows = {text: self._windows(text) for text in dict.fromkeys(texts)}
         flat = [window for parts in windows.values() for window, _ in parts]
-        vectors = self.model.encode(flat, batch_size=self.batch_size, convert_to_tensor=True, show_progress_bar=False)
+        with without_cudnn_attention():
+            vectors = self.model.encode(
+                flat, batch_size=self.batch_size, convert_to_tensor=True, show_progress_bar=False
+            )
         per_text = vectors.float().cpu().split([len(parts) for parts in windows.values()])
         pooled = {
             text: _average(rows, [tokens for _, tokens in parts])

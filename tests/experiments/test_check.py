@@ -1,3 +1,4 @@
+import os
 import re
 import shutil
 import sys
@@ -9,6 +10,7 @@ from tests.processes import ROOT, error_of, launch, launch_two_ranks
 from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.cli import main
 from trl_shaping.experiments import check
+from trl_shaping.experiments.self_check import checking
 from trl_shaping.methods import EARS
 
 RAN = ["advantages, with transformers", "update, with sdpa", "update, with eager"]
@@ -86,3 +88,24 @@ if __name__ == "__main__":
 
     cpu_sharding.allow()
     sys.exit(main(["check", "--use_cpu", "false", "--model", sys.argv[1], "--max_completion_length", "32"]))
+
+
+@pytest.mark.slow
+def test_a_crash_on_one_rank_ends_it_with_the_cause(tmp_path):
+    (tmp_path / "crash.py").write_text(
+        "import os\n"
+        "from trl_shaping.experiments.self_check import checking, specimen\n"
+        "checking._SECONDS_FOR_OTHER_RANKS = 3\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    specimen.token_sum_reward = lambda **kwargs: 1 / 0\n"
+        "checking.check()\n"
+    )
+    with pytest.raises(AssertionError, match=r"with transformers' failed on rank 1, .*: ZeroDivisionError"):
+        launch_two_ranks(tmp_path / "crash.py")
+
+
+def test_no_kernel_is_downloaded(monkeypatch):
+    monkeypatch.delenv("USE_HUB_KERNELS", raising=False)
+    monkeypatch.setattr(checking, "_verdicts", lambda planned: [("", "pass", os.environ["USE_HUB_KERNELS"])])
+    assert checking.check()["detail"][0] == "NO"
+    assert "USE_HUB_KERNELS" not in os.environ

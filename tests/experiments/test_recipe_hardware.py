@@ -30,6 +30,9 @@ def faults(settings, gpus, size, launcher):
     weights, shards = BILLIONS[settings["model_name_or_path"]], gpus if launcher in ("fsdp2", "zero3") else 1
     # Float32 weights, gradients and Adam's two moments. ZeRO keeps a copy in half precision too.
     needed = ACTIVATIONS + weights * (4 if settings["use_peft"] else 18) / shards
+    accumulation = settings.get("accelerator_config", {}).get("gradient_accumulation_kwargs", {})
+    if launcher == "fsdp2" and not settings["use_peft"] and not accumulation.get("sync_each_batch"):
+        needed += weights * 4  # the whole gradient, from the first micro-batch of a step to the last
     if settings.get("beta"):
         needed += weights * 4 / shards
     if settings.get("use_vllm"):
@@ -43,7 +46,7 @@ def faults(settings, gpus, size, launcher):
     if "vane" in settings.get("method", ()):
         needed += BILLIONS[settings["vane_embedding_model"]] * 4
     for reward in (entry for entry in settings.get("reward_funcs", ()) if "model_name_or_path" in entry):
-        needed += weights * (2 if reward.get("dtype") == "bfloat16" else 4)
+        needed += weights * (4 if reward.get("dtype") == "float32" else 2)
     if needed > size:
         yield "a GPU is too small"
 
@@ -74,6 +77,9 @@ def test_the_arithmetic_finds_layouts_that_cannot_work():
     assert list(faults(vane | {"model_name_or_path": "Qwen/Qwen2.5-14B"}, 8, 80, "fsdp2")) == [
         "vLLM's share is too small"
     ]
+    large = vane | {"model_name_or_path": "Qwen/Qwen2.5-14B", "vllm_tensor_parallel_size": 2}
+    assert list(faults(large, 8, 80, "fsdp2")) == []
+    assert list(faults(large | {"accelerator_config": {}}, 8, 80, "fsdp2")) == ["a GPU is too small"]
 
 
 def test_the_docs_launch_each_recipe_as_it_says():

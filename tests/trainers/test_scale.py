@@ -103,7 +103,16 @@ def test_generation_gathers_a_whole_zero3_model_but_the_pass_for_signals_does_no
     assert [count > 10 for count in most] == [layout[0] == "zero3", False]
 
 
-def test_a_sharded_teacher_gives_the_weights_of_one_process(many, one):
+def test_a_micro_batch_with_no_live_row_on_any_rank_takes_no_pass(many, one, layout):
+    """Of a step's 12 rollouts, 8 are live. DeepSpeed needs a backward pass in every micro-batch."""
+    config, ranks, _ = layout
+    expected = 2 * (12 if config.startswith("zero") else 8) // ranks
+    assert [rank["passes"] for rank in many("one_row").ranks] == [expected] * ranks
+    torch.testing.assert_close(weights(many("one_row")), weights(one("one_row")), atol=2e-5, rtol=0)
+
+
+def test_a_sharded_teacher_gives_the_weights_of_one_process(many, one, layout):
+    assert many("distill").ranks[0]["teacher_units"] == (3 if layout[0] == "fsdp2" else 0)  # two layers, and the rest
     torch.testing.assert_close(weights(many("distill")), weights(one("distill")), atol=2e-5, rtol=0)
 
 

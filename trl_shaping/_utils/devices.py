@@ -1,9 +1,12 @@
 """What a pass needs to know of the accelerator."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
+import numpy as np
 import torch
+from torch import Tensor
 
 
 @contextmanager
@@ -15,3 +18,35 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_enabled)
+
+
+def sent_to(device: torch.device | str, values: np.ndarray) -> Tensor:
+    """The host does not wait for the device's queue to run empty."""
+    return torch.from_numpy(values).to(device, non_blocking=True)
+
+
+def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors of whole numbers as int64 on the host, for one wait."""
+    flat = torch.cat([tensor.long().flatten() for tensor in tensors]).cpu()
+    parts = flat.split([tensor.numel() for tensor in tensors])
+    return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
+
+
+def on_host(values: Any) -> Any:
+    """With every tensor inside on the CPU. Another rank would unpickle a tensor onto the sender's device."""
+    from accelerate.utils import recursively_apply
+
+    return recursively_apply(lambda tensor: tensor.cpu(), values)
+
+
+@contextmanager
+def seeded(device: torch.device, seed: int) -> Iterator[None]:
+    """Seeds this device's random numbers alone, and afterwards puts its generator back."""
+    if device.type == "cpu":
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            yield
+        return
+    with torch.random.fork_rng([device], device_type=device.type):
+        torch.get_device_module(device).set_rng_state(torch.Generator(device).manual_seed(seed).get_state(), device)
+        yield

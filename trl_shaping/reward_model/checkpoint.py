@@ -5,7 +5,8 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer
+import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
 from transformers.utils import cached_file, find_adapter_config_file
 
 from .._utils.errors import InputError
@@ -60,11 +61,11 @@ def read_description(checkpoint: str, trust_remote_code: bool = False) -> Descri
     return Description.from_dict(checkpoint, stored)
 
 
-def load_reward_model(checkpoint: str, dtype: Any, trust_remote_code: bool = False) -> tuple[Any, Any]:
+def load_reward_model(checkpoint: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
     """The whole model on the CPU, frozen and in eval mode, and its tokenizer."""
     description = read_description(checkpoint, trust_remote_code)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust_remote_code)
-    options = {"dtype": dtype, "trust_remote_code": trust_remote_code}
+    options = {"dtype": "auto", "trust_remote_code": trust_remote_code}
     with apart_from_training():
         if find_adapter_config_file(checkpoint):
             model = _merged(checkpoint, len(description.teachers), options)
@@ -78,6 +79,15 @@ def load_reward_model(checkpoint: str, dtype: Any, trust_remote_code: bool = Fal
     return model.eval().requires_grad_(False), tokenizer
 
 
+def cast_backbone(model: PreTrainedModel, dtype: torch.dtype) -> None:
+    """The heads stay in float32. Their scores are cosines near 0.9, where bfloat16 has steps of 0.004."""
+    for weight in model.base_model.parameters():  # not the buffers, since rotary positions need float32
+        weight.data = weight.data.to(dtype)
+    for part in model.children():
+        if part is not model.base_model:
+            part.float().register_forward_pre_hook(lambda module, args: (args[0].float(), *args[1:]))
+
+
 def _merged(adapter: str, heads: int, options: dict[str, Any]) -> Any:
     from peft import PeftConfig, PeftModel
 
@@ -88,5 +98,4 @@ def _merged(adapter: str, heads: int, options: dict[str, Any]) -> Any:
         num_labels=heads,
         **options | {"dtype": "float32"},  # a small update would be lost if it were added in half precision
     )
-    merged = PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()
-    return merged if options["dtype"] == "auto" else merged.to(options["dtype"])
+    return PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()

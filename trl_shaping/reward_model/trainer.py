@@ -217,7 +217,7 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         if not self.model.config.name_or_path:
             logger.warning("The base model has no name to load it by, so only the adapter is saved, in '%s'.", adapter)
             return
-        for part in load_reward_model(str(adapter), "auto", self.args.trust_remote_code):
+        for part in load_reward_model(str(adapter), self.args.trust_remote_code):
             part.save_pretrained(folder)
 
     def _tokenized(self, data: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
+from .._utils.devices import on_host
 from .._utils.errors import InputError
 from .._utils.ranks import gather
 from ..rollouts.correctness import SHAPED
@@ -101,7 +102,7 @@ class RewardCalls:
         arguments = {name: value for name, value in kwargs.items() if name != "environments"}  # they cannot be sent
         if self._everyones_columns is None:
             rollouts.share("texts")
-            by_rank = gather([self._columns_in(arguments)])
+            by_rank = gather([on_host(self._columns_in(arguments))])
             columns = {name: [value for part in by_rank for value in part[name]] for name in by_rank[0]}
             columns[EXACT_TEXT] = list(map(ExactText, rollouts.everyones("texts"), columns["completions"]))
             self._everyones_columns = columns

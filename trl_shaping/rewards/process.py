@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._utils.devices import without_cudnn_attention
 from .._utils.errors import InputError, require_positive
 from .._utils.loading import as_device, as_dtype
 from ..answers.tags import reasoning_of
 from ..answers.transcript import Text
 from ..functional import aggregate_heads
-from ..reward_model.checkpoint import load_reward_model, read_description
+from ..reward_model.checkpoint import cast_backbone, load_reward_model, read_description
 from ..reward_model.inputs import InputEncoder, padded_batch
 from .attributes import is_plain_function
 from .inputs import completion_texts
@@ -35,7 +36,8 @@ class GatedProcessReward:
         gate_threshold: The least value of `gate` that counts as correct.
         require_reasoning: Pay 0 for an empty trace, which the model was not trained on.
         device: By default the calling trainer's, or else the current accelerator.
-        dtype: By default as saved.
+        dtype: That of the backbone. By default it is as saved, except that float32 becomes bfloat16 on an accelerator.
+            The heads are always in float32.
         batch_size: How many traces go through the model at once.
         trust_remote_code: Allow a model that brings its own code.
     """
@@ -103,6 +105,7 @@ class GatedProcessReward:
         return [None if verdict is None else rewards.get(i, 0.0) for i, verdict in enumerate(verdicts)]
 
     @torch.no_grad()
+    @without_cudnn_attention()
     def head_scores(self, questions: Sequence[Text], traces: Sequence[str]) -> Tensor:
         """[rows, heads], with no gate. It takes prompts or bare questions, and completions or bare traces."""
         model, encode = self._load(None)
@@ -124,9 +127,14 @@ class GatedProcessReward:
 
     def _load(self, trainer_device: torch.device | None) -> tuple[Any, InputEncoder]:
         if self._loaded is None:
-            model, tokenizer = load_reward_model(self._checkpoint, self._dtype, self._trust_remote_code)
+            model, tokenizer = load_reward_model(self._checkpoint, self._trust_remote_code)
             model.config.get_text_config().use_cache = False
-            accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else "cpu"
+            accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
             encode = InputEncoder(tokenizer, self._description.input_template, self._description.max_length)
-            self._loaded = model.to(self._device or trainer_device or accelerator), encode
+            device = torch.device(self._device or trainer_device or accelerator or "cpu")
+            dtype = self._dtype
+            if dtype == "auto":
+                dtype = torch.bfloat16 if device.type != "cpu" and model.dtype == torch.float32 else model.dtype
+            cast_backbone(model, dtype)
+            self._loaded = model.to(device), encode
         return self._loaded

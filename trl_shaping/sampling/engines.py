@@ -7,8 +7,10 @@ import torch
 from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM
 
+from .._utils.devices import seeded
 from .._utils.errors import InputError
 from .checkpoints import adapter_config
+from .finished_rows import dropping_finished_rows
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM accepts as a maximum
 
@@ -40,8 +42,7 @@ class TransformersEngine:
     def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:
         """A batch stops when its longest prompt fills the window, and the rows that still have room then go on."""
         results, token_limits = [Generated([], False) for _ in prompts], list(map(sampling.token_limit, prompts))
-        with torch.random.fork_rng(devices=[]):
-            torch.manual_seed(seeds[0])
+        with seeded(self._model.device, seeds[0]), dropping_finished_rows(self._model):
             while going := [i for i, row in enumerate(results) if not row.has_ended and len(row.ids) < token_limits[i]]:
                 count = min(token_limits[i] - len(results[i].ids) for i in going)
                 more = self._continued([prompts[i] + results[i].ids for i in going], sampling, count)

@@ -15,6 +15,7 @@ from torch.nn import Module
 from transformers.trainer_utils import has_length
 from trl import GRPOConfig, GRPOTrainer
 
+from .._utils.devices import on_host
 from .._utils.errors import errors_without_secrets
 from .._utils.patching import replaced
 from .._utils.ranks import WarnOnce
@@ -324,7 +325,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         batch = Rollouts(
             group_size=group_size_of(self),
             needs=needs,
-            rows=list(map(dict, inputs)),
+            rows=[on_host(dict(row)) for row in inputs],  # they may be sent to other ranks
             source_column=column,
             logs_signals=logs_signals,
         )
@@ -343,7 +344,9 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             return generate()
         is_plain = not (self.use_vllm or self.use_transformers_continuous_batching or self.rollout_func)
         recorded = partial(self._signals.during, generate, batch, self._generation)
-        return self._speedups.around_generation(recorded, batch, is_plain)
+        # A rollout_func may call vLLM itself, and expect TRL's whole result.
+        vllm = self.vllm_generation if self.use_vllm and not self.rollout_func else None
+        return self._speedups.around_generation(recorded, batch, is_plain, vllm)
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
         with counting_turns(self._generate_single_turn) as counted, replaced(self, _generate_single_turn=counted):

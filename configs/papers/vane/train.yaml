@@ -18,6 +18,8 @@ epsilon: 0.28
 beta: 0.0
 loss_type: grpo
 use_bias_correction_kl: false
+# Without this, FSDP keeps the whole gradient on every GPU between the micro-batches of a step.
+accelerator_config: {gradient_accumulation_kwargs: {sync_each_batch: true}}
 
 use_vllm: true
 vllm_mode: colocate

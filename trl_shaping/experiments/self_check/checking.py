@@ -7,9 +7,11 @@ import tempfile
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import pandas as pd
 import torch
@@ -29,6 +31,7 @@ from .trials import Error, Trials
 logger = logging.getLogger(__name__)
 
 PASS, FAIL, NOT_AVAILABLE = "pass", "fail", "not available"
+_SECONDS_FOR_OTHER_RANKS = 60
 _SMALL_ENGINE = {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.1, "vllm_max_model_length": 128}
 
 
@@ -52,7 +55,8 @@ SETTINGS = (CheckArguments,)
 def check(config: Config = None, **keys: Any) -> pd.DataFrame:
     """Train a tiny model on this machine, and compare the result with a plain recomputation and with stock TRL.
 
-    Under `accelerate launch` it uses the launcher's ranks, precision and sharding. It downloads no weights.
+    Under `accelerate launch` it uses the launcher's ranks, precision and sharding. It downloads no weights
+    and no kernels.
 
     Args:
         config: A YAML file, or a mapping of keys.
@@ -71,7 +75,8 @@ def check(config: Config = None, **keys: Any) -> pd.DataFrame:
     precision = precision or ("bf16" if has_cuda and torch.cuda.is_bf16_supported() else "no")
     settings = {"use_cpu": use_cpu, "bf16": precision == "bf16", "fp16": precision == "fp16"}
     transformers.logging.disable_progress_bar()  # loading and saving a tiny model take no time
-    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings():
+    no_downloads = patch.dict(os.environ, USE_HUB_KERNELS="NO")  # on CUDA, transformers would fetch kernels
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), no_downloads:
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
         trials = Trials(save_specimen(Path(folder)), Path(folder), settings, precision != "no")
         started = trials.config()  # which joins the other ranks
@@ -121,10 +126,26 @@ def _planned(
 
 def _verdicts(planned: dict[str, Callable[[], list[Error]] | str]) -> list[tuple[str, str, str]]:
     rows = []
+    # The ranks meet in a group of their own, since after a crash the others may still be in a collective of training.
+    meeting = torch.distributed.new_group(backend="gloo") if world_size() > 1 else None
     for name, trial in tqdm(planned.items(), "Checking", unit="check", disable=rank() != 0, leave=False):
-        verdicts = gather([_verdict(trial)])
+        own = _verdict(trial)
+        if meeting is not None:
+            _wait_for_all_ranks(meeting, name, own)
+        verdicts = gather([own])
         rows.append((name, *next((verdict for verdict in verdicts if verdict[0] == FAIL), verdicts[0])))
     return rows
+
+
+def _wait_for_all_ranks(meeting: Any, name: str, verdict: tuple[str, str]) -> None:
+    arrival = torch.distributed.barrier(meeting, async_op=True)
+    if verdict[0] != FAIL:
+        arrival.wait()
+        return
+    try:
+        arrival.wait(timedelta(seconds=_SECONDS_FOR_OTHER_RANKS))
+    except RuntimeError:  # the launcher stops the other ranks when this one ends
+        raise RuntimeError(f"The check '{name}' failed on rank {rank()}, while others went on: {verdict[1]}") from None
 
 
 def _verdict(trial: Callable[[], list[Error]] | str) -> tuple[str, str]:

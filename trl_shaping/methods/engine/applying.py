@@ -33,12 +33,15 @@ def apply_methods(methods: MethodChoice | Sequence[MethodChoice], groups: Groups
     """
     stack = MethodStack([method_entry(choice) for choice in as_list(methods)])
     groups = replace(groups, rewards=narrow(checked_rewards(groups.rewards), groups.rewards))
+    device = groups.rewards.device
+    # Methods run on the CPU, as they do in training.
+    groups = replace(groups, **{name: value.cpu() for name, value in vars(groups).items() if torch.is_tensor(value)})
     for name, values in vars(groups).items():
         if torch.is_tensor(values) and values.shape[:2] != groups.rewards.shape:
             raise InputError(f"groups.{name} is shaped {list(values.shape)}, but rewards {list(groups.rewards.shape)}.")
     try:
         shaped = stack.run(groups)
-        return shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages
+        return (shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages).to(device)
     except (TypeError, AttributeError, InputError) as error:
         # Not checked beforehand, because a method may do without a signal that it asks for.
         for entry in stack.entries:

@@ -117,7 +117,9 @@ class StateRecorder(_Recorder):
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        with super().attached(), self._causal_lm.get_output_embeddings().register_forward_pre_hook(self._before_head):
+        head = self._causal_lm.get_output_embeddings()
+        # First among the hooks, since a later one takes the finished rows out.
+        with super().attached(), head.register_forward_pre_hook(self._before_head, prepend=True):
             yield
 
     def embeddings(self, rollouts: Sequence[TokenRollout]) -> Tensor | None:

@@ -9,13 +9,13 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
-from trl.generation import vllm_generation
 
 from ..._utils.patching import replaced
 from ..._utils.ranks import gather, rank
 from ...functional import top_k_entropy
 from ...rollouts.tokens import TokenRollout
 from ..contract import VLLM_ATTRIBUTES, require_attributes
+from ..speedups.vllm_outputs import reading_cheaply
 
 _COLOCATED = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20}  # TRL's mode and vLLM's default
 _LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this, or samples greedily
@@ -59,11 +59,8 @@ class VLLMEntropy:
         with ExitStack() as stand_ins:
             stand_ins.enter_context(replaced(generation, generate=partial(self._keep_means, generation.generate)))
             if generation.mode == "colocate":
-                # vLLM would decode every listed token, and make an object of each. Only stop strings need the text.
-                given = generation.generation_kwargs
-                lean = {**given, "detokenize": bool(given.get("stop")), "flat_logprobs": True}
-                stand_ins.enter_context(replaced(generation, logprobs=self._top_k, generation_kwargs=lean))
-                stand_ins.enter_context(replaced(vllm_generation, extract_logprobs=self._read_outputs))
+                entropy = partial(_mean_entropy, top_k=self._top_k, temperature=self._temperature)
+                stand_ins.enter_context(reading_cheaply(generation, self._top_k, entropy))
             elif rank() == 0:
                 client = generation.vllm_client
                 stand_ins.enter_context(replaced(client, generate=partial(self._ask_server, client.generate)))
@@ -78,15 +75,6 @@ class VLLMEntropy:
         result = generate(**arguments)
         self._means = result[3]
         return result
-
-    def _read_outputs(self, requests: Sequence[Any]) -> tuple[list[Any], list[float]]:
-        """vLLM's flat logprobs have, for each position, the sampled token and then the k likeliest."""
-        sampled, means = [], []
-        for output in (output for request in requests for output in request.outputs):
-            table = np.array(output.logprobs.logprobs).reshape(len(output.token_ids), self._top_k + 1)
-            sampled.append([[None if math.isnan(value) else value] for value in table[:, 0].tolist()])
-            means.append(_mean_entropy(table[:, 1:], self._top_k, self._temperature))
-        return sampled, means
 
     def _ask_server(self, generate: Callable[..., Any], **arguments: Any) -> Any:
         if arguments.get("features") is not None:  # the route for images drops the k-th likeliest token

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from ..._utils.devices import without_cudnn_attention
+from ..._utils.devices import sent_to, without_cudnn_attention
 
 _SHORTEST_BLOCK = 256  # of queries under a sliding window
 _WORTH_A_CALL = 2**15  # pairs of a query and a key
@@ -62,8 +62,8 @@ class _Ragged(Route):
                 pieces.append(_Piece(np.array(path.prompt), 0))
             pieces.append(_Piece(_places(path), len(path.prompt)))
         lengths = [piece.queries for piece in pieces], [len(piece.places) for piece in pieces]
-        self._keys = torch.as_tensor(np.concatenate([piece.places for piece in pieces]), device=device)
-        self._ends = torch.tensor([[0, *accumulate(side)] for side in lengths], dtype=torch.int32, device=device)
+        self._keys = sent_to(device, np.concatenate([piece.places for piece in pieces]))
+        self._ends = sent_to(device, np.array([[0, *accumulate(side)] for side in lengths], dtype=np.int32))
         self._longest = list(map(max, lengths))
         self._window = mask_arguments.get("local_size")
 
@@ -126,11 +126,11 @@ class Rectangles(Route):
             keys.append(places)
             # Only keys on the left are masked, so every query sees itself. No real query sees the padding after it.
             left = np.array([[context - piece.context] for piece in batch])
-            is_token = torch.as_tensor(np.arange(context + count) >= left, device=device) if left.any() else None
+            is_token = sent_to(device, np.arange(context + count) >= left) if left.any() else None
             sizes = {"batch_size": len(batch) if left.any() else 1, "q_length": count, "kv_length": context + count}
             self._masks.append(make_mask(**arguments | sizes | {"q_offset": context, "attention_mask": is_token}))
         self._queries, self._keys = _Blocks(queries, device), _Blocks(keys, device)
-        self._outputs = torch.as_tensor(outputs, device=device)
+        self._outputs = sent_to(device, outputs)
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         masks = (mask if mask is None else mask.to(query.device) for mask in self._masks)
@@ -144,7 +144,7 @@ class Rectangles(Route):
 class _Blocks:
     def __init__(self, places: Sequence[np.ndarray], device: torch.device) -> None:
         self._shapes = [block.shape for block in places]
-        self._places = torch.as_tensor(np.concatenate(places, axis=None), device=device)
+        self._places = sent_to(device, np.concatenate(places, axis=None))
 
     def of(self, states: Tensor) -> list[Tensor]:
         """[rows, heads, tokens, size] for each rectangle, from one gather."""

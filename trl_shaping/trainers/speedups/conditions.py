@@ -6,6 +6,7 @@ from typing import Any, Self
 from accelerate.utils import is_peft_model
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, flash_attention_mask
 
+from ...sampling.finished_rows import length_dependent_rope
 from ..contract import is_customised
 
 FORWARD = "_get_per_token_logps_and_entropies"
@@ -13,7 +14,6 @@ LOSS = ("_compute_loss", "get_high_entropy_mask", "get_off_policy_mask", "get_ga
 _AROUND_LOSS = ("training_step", "_prepare_inputs", "compute_loss")
 # In these, a rollout's term is proportional to its advantage, and its weight does not depend on its micro-batch.
 _SUMS_OVER_ROLLOUTS = ("grpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")
-_FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}  # other rope types change with the batch's length
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,8 +89,7 @@ def against_packing(model: Any, causal_lm: Any) -> str | None:
     """What a comparison on the first batch could miss, since it shows only at some lengths or in a few tokens."""
     config, kernel = causal_lm.config.get_text_config(), kernel_of(causal_lm)
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    rope = getattr(config, "rope_parameters", None) or {}
-    kinds = {part.get("rope_type", "default") for part in (rope, *rope.values()) if isinstance(part, dict)}
+    rope = length_dependent_rope(config)
     adapters = model.peft_config.values() if is_peft_model(model) else ()
     is_known = kernel in ("sdpa", "eager") or ALL_MASK_ATTENTION_FUNCTIONS.get(kernel) is flash_attention_mask
     return _first(
@@ -98,10 +97,7 @@ def against_packing(model: Any, causal_lm: Any) -> str | None:
         (not causal_lm.is_backend_compatible(), "the model does not use transformers' attention interface"),
         (kernel == "flex_attention", "flex_attention would be compiled again for each new shape"),
         (not is_known, f"the attention kernel '{kernel}' is not known to it"),
-        (
-            kinds - _FIXED_ROPE,
-            f"{' and '.join(sorted(kinds - _FIXED_ROPE))} rotary positions depend on the batch's length",
-        ),
+        (rope, f"{' and '.join(rope)} rotary positions depend on the batch's length"),
         (
             any(a.peft_type != "LORA" or getattr(a, "alora_invocation_tokens", None) for a in adapters),
             "the adapter is not plain LoRA",

@@ -2,12 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..._utils.devices import fetched, sent_to
 from .attention import TokenPath
 
 _IGNORED = -100
@@ -30,6 +32,14 @@ class PaddedBatch(NamedTuple):
         parts: list[Any] = [part[index] if isinstance(part, Tensor) else part for part in self]
         return PaddedBatch(*parts)
 
+    def on_host(self) -> "PaddedBatch":
+        """A copy that takes one wait for the device. The sampling mask stays where it is."""
+        parts = [self.input_ids, self.attention_mask]
+        if self.prompt_widths is not None:
+            parts.append(self.prompt_widths)
+        ids, mask, *widths = fetched(parts)
+        return PaddedBatch(ids, mask, self.completion_width, self.sampling_mask, *widths)
+
     def through(self, trl_forward: Callable[..., Any], compute_entropy: bool = False) -> tuple[Any, Any]:
         """TRL's log-probs and entropies, from one pass."""
         return tuple(trl_forward(*self[:3], None, compute_entropy, **self.support)[:2])
@@ -44,7 +54,7 @@ class PaddedBatch(NamedTuple):
         """For each rollout, what to add to a token's column to get its position."""
         if self.prompt_widths is None:
             return np.zeros(len(self.input_ids), dtype=np.int64)
-        return self.prompt_widths.cpu().numpy() - (self.input_ids.size(1) - self.completion_width)
+        return self.prompt_widths.numpy() - (self.input_ids.size(1) - self.completion_width)
 
 
 def has_trl_layout(prompt_mask: Tensor, completion_mask: Tensor) -> bool:
@@ -65,12 +75,13 @@ class FlatRow:
     """Each prompt without its last token, followed for each of its rollouts by that token and the completion.
 
     A completion's last token predicts nothing, and is left out. A token keeps the position that TRL gave it.
+    `batch` is on the host, and the row is made for `device`.
     """
 
-    def __init__(self, batch: PaddedBatch, multiple: int) -> None:
+    def __init__(self, batch: PaddedBatch, multiple: int, device: torch.device | str = "cpu") -> None:
         input_ids, attention_mask, completion_width, self._sampling_mask, _ = batch
         shifts = batch.position_shifts
-        ids, mask, width = input_ids.cpu().numpy(), attention_mask.cpu().numpy(), input_ids.size(1)
+        ids, mask, width = input_ids.numpy(), attention_mask.numpy(), input_ids.size(1)
         first = width - completion_width - 1  # the column that predicts the first completion token
         starts, lengths = first - mask[:, :first].sum(1), mask[:, first + 1 :].sum(1)
         by_prompt = defaultdict(list)
@@ -96,9 +107,7 @@ class FlatRow:
         labels = np.full_like(source, _IGNORED)
         labels[scored] = ids.flat[source[scored] + 1]
 
-        def on_device(values: Any) -> Tensor:
-            return torch.as_tensor(values, device=input_ids.device)
-
+        on_device = partial(sent_to, device)
         positions = source % width + shifts[source // width]
         positions[size:] = 0
         inputs = {"input_ids": ids.flat[source], "position_ids": positions, "shift_labels": labels}

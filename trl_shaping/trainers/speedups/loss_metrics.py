@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._utils.ranks import gather
 from ..logs.batch_metrics import Metrics
 from ..loss_inputs import LossInputs, loss_mask
 
@@ -32,7 +31,9 @@ class StepMetrics:
 
     def __init__(self, trl_micro_batches: Sequence[Mapping[str, Any]], accelerator: Any, is_rebalanced: bool) -> None:
         self._accelerator, self._is_rebalanced = accelerator, is_rebalanced
-        self._sampled_entropy = _sampled_entropy(trl_micro_batches, accelerator) if trl_micro_batches else math.nan
+        # It is read along with the first micro-batch's figures, to save a wait for the device.
+        self._unread_entropy = [_sampled_entropy(trl_micro_batches, accelerator)] if trl_micro_batches else []
+        self._sampled_entropy = math.nan
         self._has_skipped = False
         self._entries: dict[str, list[_Entry]] = defaultdict(list)
         self._written: Counter[str] = Counter()
@@ -43,9 +44,14 @@ class StepMetrics:
         mask = loss.mask & is_live[:, None]
         has_skipped = loss.is_live is not None
         sums = [(mask * (loss.entropies if loss.entropies is not None and has_skipped else 0.0)).sum(), mask.sum()]
-        sums += [loss.mask.sum(), is_live.float().mean(), mask.new_tensor(has_skipped)]
-        means = self._accelerator.reduce(torch.stack(sums).float(), "mean").tolist()
-        entropy, live_tokens, tokens, live_share, skipping_ranks = means
+        sums += [loss.mask.sum(), is_live.float().mean(), mask.new_full((), has_skipped)]
+        means = self._accelerator.reduce(torch.stack(sums).float(), "mean")
+        entropy, live_tokens, tokens, live_share, skipping_ranks, *unread = torch.cat(
+            [means, *self._unread_entropy]
+        ).tolist()
+        if unread:
+            self._sampled_entropy = unread[0]
+            self._unread_entropy = []
         if not (skipping_ranks or self._is_rebalanced):
             return
         self._has_skipped |= live_tokens < tokens
@@ -57,7 +63,7 @@ class StepMetrics:
             entries[_PHI] = _Entry(1 + _ratio(metrics[_PHI][-1] - 1, live_share), live_share)
         is_diluted = live_tokens < tokens and "old_per_token_logps" not in loss.inputs
         if _SAMPLING_GAP in logged and (is_diluted or self._is_rebalanced):
-            entries |= _sampling_entries(loss, is_live, args)
+            entries |= _sampling_entries(loss, is_live, args, self._accelerator)
         elif _SAMPLING_GAP in logged:
             entries |= {name: _Entry(metrics[name][-1], 1) for name in logged if name.startswith("sampling/")}
         if skipping_ranks:
@@ -89,41 +95,52 @@ def _ratio(amount: float, count: float) -> float:
     return amount / count if count else math.nan
 
 
-def _sampled_entropy(micro_batches: Sequence[Mapping[str, Any]], accelerator: Any) -> float:
-    """The `entropy` that TRL would log for these micro-batches, with the weights that sampled them."""
+def _sampled_entropy(micro_batches: Sequence[Mapping[str, Any]], accelerator: Any) -> Tensor:
+    """[1]: the `entropy` that TRL would log for these micro-batches, with the weights that sampled them."""
     sums = []
     for batch in micro_batches:
         tokens = loss_mask(batch).sum(1).float()
         entropy = (batch.get(ROLLOUT_ENTROPY, math.nan) * tokens).where(tokens > 0, 0).sum()
         sums.append(torch.stack([entropy, tokens.sum()]))
     entropy, tokens = accelerator.reduce(torch.stack(sums), "sum").T
-    return float((entropy / tokens.clamp(min=1)).mean())
+    mean: Tensor = (entropy / tokens.clamp(min=1)).mean(0, keepdim=True)
+    return mean
 
 
-def _sampling_entries(loss: LossInputs, is_live: Tensor, args: Any) -> dict[str, _Entry]:
+def _sampling_entries(loss: LossInputs, is_live: Tensor, args: Any, accelerator: Any) -> dict[str, _Entry]:
     """TRL's figures for the gap between vLLM and the policy, over the rollouts whose log-probs are known."""
     logps = loss.inputs.get("old_per_token_logps")
     logps, rows = (loss.logps, is_live) if logps is None else (logps, torch.ones_like(is_live))
     mask = loss.mask & rows[:, None]
     gaps = (logps - loss.inputs["sampling_per_token_logps"]).where(mask, math.nan)
     level, _, remedy = args.vllm_importance_sampling_mode.partition("_")
-    raw = (gaps.nansum(1)[rows] if level == "sequence" else gaps.nan_to_num()[mask]).exp()
-    low, high = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
-    bounded = raw.clamp(low or 0, high)
+    if level == "sequence":
+        raw = gaps.nansum(1).exp()
+        is_counted = rows
+    else:
+        raw = gaps.nan_to_num().exp()
+        is_counted = mask
+    bounded = raw.clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
     used = bounded if remedy == "truncate" else raw.where(raw == bounded, 0)
-    gap, used, raw, modified = _summaries([gaps[~gaps.isnan()].abs(), used, raw, (raw != bounded).float()])
+    samples = [(gaps.abs(), ~gaps.isnan()), *((values, is_counted) for values in (used, raw, raw != bounded))]
+    gap, used, raw, modified = _summaries(samples, accelerator)
     del gap["min"]
     named = {"sampling_logp_difference": gap, "importance_sampling_ratio": used, "raw_importance_sampling_ratio": raw}
     found = {f"sampling/{name}/{key}": entry for name, summary in named.items() for key, entry in summary.items()}
     return found | {"sampling/frac_modified_importance_sampling_ratio": modified["mean"]}
 
 
-def _summaries(samples: Sequence[Tensor]) -> list[Any]:
-    """The mean, least and most of each over all ranks, or NaN if it is empty on all."""
-    local = [[*torch.stack([v.sum(), v.min(), v.max()]).tolist(), len(v)] if len(v) else None for v in samples]
+def _summaries(samples: Sequence[tuple[Tensor, Tensor]], accelerator: Any) -> list[Any]:
+    """For each pair of values and their mask, the mean, least and most over all ranks, or NaN if no rank has any."""
+    local = []
+    for given, mask in samples:
+        values = given.float()
+        extremes = [values.where(mask, math.inf).min(), values.where(mask, -math.inf).max()]
+        local.append(torch.stack([mask.sum().float(), values.where(mask, 0).sum(), *extremes]))
     summaries = []
-    for ranks in zip(*gather([local]), strict=True):
-        sums, least, most, counts = zip(*list(filter(None, ranks)) or [[math.nan] * 3 + [0]], strict=True)
-        values = {"mean": _ratio(sum(sums), sum(counts)), "min": min(least), "max": max(most)}
-        summaries.append({key: _Entry(value, sum(counts)) for key, value in values.items()})
+    for by_rank in accelerator.gather(torch.stack(local)[None]).transpose(0, 1).tolist():
+        counts, sums, least, most = zip(*by_rank, strict=True)
+        count = sum(counts)
+        figures = {"mean": _ratio(sum(sums), count), "min": min(least), "max": max(most)}
+        summaries.append({key: _Entry(value if count else math.nan, count) for key, value in figures.items()})
     return summaries

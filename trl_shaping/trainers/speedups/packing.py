@@ -67,9 +67,10 @@ class Packing:
         compute_entropy: bool = False,
     ) -> tuple[Any, Any]:
         """TRL's log-probs and entropies from one pass, on a row whose length is a multiple of `multiple`."""
-        if not is_worth_packing(batch):
+        on_host = batch.on_host()
+        if not is_worth_packing(on_host):
             return batch.through(trl_forward, compute_entropy)
-        return self._packed(model, FlatRow(batch, multiple), compute_entropy)
+        return self._packed(model, FlatRow(on_host, multiple, batch.input_ids.device), compute_entropy)
 
     def _packed(self, model: Any, row: FlatRow, compute_entropy: bool) -> tuple[Any, Any]:
         config = self.accelerator.unwrap_model(model).config
@@ -81,7 +82,7 @@ class Packing:
     @torch.no_grad()
     def _fault(self, model: Any, batch: PaddedBatch, plain: Tensor) -> str | None:
         try:
-            packed = self._packed(model, FlatRow(batch, multiple=8), False)[0]
+            packed = self._packed(model, FlatRow(batch.on_host(), 8, batch.input_ids.device), False)[0]
         except Exception as error:  # a model or kernel that we have never seen can fail in any way
             return f"a packed pass fails with {type(error).__name__}: {error}"
         tokens = batch.attention_mask[:, -batch.completion_width :].sum().item()

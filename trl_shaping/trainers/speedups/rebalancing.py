@@ -5,6 +5,7 @@ The ranks plan from lengths and prompt hashes, and then send each rollout, witho
 
 import zlib
 from collections.abc import Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,8 @@ import torch
 from torch import Tensor
 from trl.trainer.utils import pad
 
-from ..._utils.ranks import all_to_all, gather, rank
+from ..._utils.devices import fetched
+from ..._utils.ranks import all_to_all, gather, rank, world_size
 from ..loss_inputs import LOSS_SCALE, PROMPT_WIDTH, filler, prompt_widths
 from .balancing import Costs, balanced
 from .flat_row import has_trl_layout
@@ -34,8 +36,8 @@ class _Summary(NamedTuple):
     """What a rank tells the others.
 
     Attributes:
-        layout: For each key, its dtype, and its value if it is a scalar or else how it is laid out.
-        rows: [rollouts, 4]: the prompt's hash and length, the completion's length, and 1 unless it will be skipped.
+        layout: For each key, its dtype, and its bits if it is a scalar or else how it is laid out.
+        rows: [rollouts, 5]: the prompt's hash, padded width and length, the completion's length, and 1 if it is live.
     """
 
     layout: dict[str, Any]
@@ -49,6 +51,8 @@ def rebalanced(
 
     A micro-batch keeps its number of rows, so its packed row is never longer than TRL's largest padded batch.
     """
+    if world_size() * len(micro_batches) == 1:
+        return None
     batches = [{key: value for key, value in batch.items() if key != ROLLOUT_ENTROPY} for batch in micro_batches]
     summaries: list[Any] = gather([_summary(batches, skips) if is_exact else None])
     if None in summaries:
@@ -61,7 +65,7 @@ def rebalanced(
     if len(summaries) * len(batches) == 1:
         return None
 
-    hashes, prompt_lengths, lengths, is_live = np.concatenate([summary.rows for summary in summaries]).T
+    hashes, widths, prompt_lengths, lengths, is_live = np.concatenate([summary.rows for summary in summaries]).T
     plan = balanced(Costs(hashes, prompt_lengths, lengths * is_live), len(summaries), len(batches[0]["advantages"]))
     result: list[MicroBatch] = [{} for _ in batches]
     for key in (PROMPT_WIDTH, *sorted(batches[0].keys() - {PROMPT_WIDTH})):  # one at a time, to hold few copies
@@ -79,7 +83,7 @@ def rebalanced(
         for batch, numbers in zip(result, plan[:, place].tolist(), strict=True):
             chosen = [received[number] for number in numbers]
             if is_prompt:
-                batch[key] = pad(chosen, filler(key, pad_token_id), "left", int(batch[PROMPT_WIDTH].max()))
+                batch[key] = pad(chosen, filler(key, pad_token_id), "left", int(widths[numbers].max()))
             elif is_per_token:  # the extra row gives a micro-batch of masked rollouts one column
                 spare = chosen[0].new_zeros(1, *chosen[0].shape[1:])
                 batch[key] = pad([*chosen, spare], filler(key, pad_token_id), "right", multiple)[:-1]
@@ -93,26 +97,30 @@ def _is_per_token(key: str, parts: Sequence[Tensor]) -> bool:
 
 
 def _summary(batches: Sequence[MicroBatch], skips: bool) -> _Summary | None:
-    rows = []
+    parts = []
     for batch in batches:
         is_known = batch.keys() == batches[0].keys() <= _KNOWN_KEYS
         if not is_known or len(batch["advantages"]) != len(batches[0]["advantages"]):
             return None
-        prompt_mask, mask = batch["prompt_mask"].long(), batch["completion_mask"].long()
+        is_live = live_rows(batch) if skips else batch["completion_mask"][:, 0]
+        parts += [batch["prompt_ids"], batch["prompt_mask"], batch["completion_mask"], prompt_widths(batch), is_live]
+    scalars = {key: value for key, value in batches[0].items() if value.dim() == 0}
+    # The bits of a float64 fit among the whole numbers, so all of this takes one wait for the device.
+    on_host = iter(fetched([*(value.double().view(torch.long) for value in scalars.values()), *parts]))
+    layout: dict[str, Any] = {key: (value.dtype, next(on_host).item()) for key, value in scalars.items()}
+    for key in batches[0].keys() - scalars.keys():
+        values = [batch[key] for batch in batches]
+        layout[key] = (values[0].dtype, values[0].dim(), _is_per_token(key, values))
+
+    rows = []
+    for _ in batches:
+        prompts, prompt_mask, mask, widths, is_live = islice(on_host, 5)
         if not has_trl_layout(prompt_mask, mask):
             return None
-        is_live = live_rows(batch) if skips else mask[:, 0]
-        numbers = torch.stack([prompt_widths(batch), prompt_mask.sum(1), mask.sum(1), is_live.long()], 1).tolist()
-        for ids, (width, length, *rest) in zip(batch["prompt_ids"].cpu().numpy(), numbers, strict=True):
+        numbers = torch.stack([widths, prompt_mask.sum(1), mask.sum(1), is_live], 1).tolist()
+        for ids, (width, length, *rest) in zip(prompts.numpy(), numbers, strict=True):
             # With the width, since a prompt is shared only at the same positions.
-            rows.append([zlib.crc32(ids[-length:].tobytes(), width), length, *rest])
-    layout = {
-        key: (
-            value.dtype,
-            (value.dim(), _is_per_token(key, [b[key] for b in batches])) if value.dim() else value.item(),
-        )
-        for key, value in batches[0].items()
-    }
+            rows.append([zlib.crc32(ids[-length:].tobytes(), width), width, length, *rest])
     return _Summary(layout, np.array(rows))
 
 

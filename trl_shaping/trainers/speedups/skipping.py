@@ -34,7 +34,9 @@ class Skipping:
             bounds_shapes: Each new shape is costly, so a pass takes all rows or half of them.
         """
         loss.is_live = is_live = live_rows(loss.inputs)
-        count, half = int(is_live.sum()), len(is_live) // 2
+        own = is_live.sum()
+        count, everyones = torch.stack([own, self.accelerator.reduce(own, "sum")]).tolist()
+        half = len(is_live) // 2
         if count and bounds_shapes:
             count = half if count <= half else len(is_live)
         if count == len(is_live):
@@ -46,21 +48,27 @@ class Skipping:
             rows = is_live.int().argsort(descending=True, stable=True)[:count]
             live = forward(batch.rows(rows), True)
             return logps.index_put((rows,), live[0].float()), entropies.index_put((rows,), live[1].float())
-        if not self._needs_dummy_pass(model):
+        if not (everyones or self._needs_dummy_pass(model)):
             return logps.requires_grad_(), entropies
         two_tokens = batch.input_ids[:1, -batch.completion_width - 1 :][:, :2]
         # The sum of no values is 0, and gives every weight a gradient of zeros.
         return logps + forward(PaddedBatch(two_tokens, torch.ones_like(two_tokens), 1))[0][:0].sum(), entropies
 
-    def _needs_dummy_pass(self, model: Any) -> bool:
-        """Whether a micro-batch with no live row must still run the model.
+    def announce_pass(self) -> None:
+        """A rank that skips nothing calls this in place of `forward`, so that the other ranks make a pass too."""
+        if self.accelerator.num_processes > 1:
+            self.accelerator.reduce(torch.ones((), dtype=torch.long, device=self.accelerator.device), "sum")
 
-        Other ranks wait for this one in each pass. And optimisers skip a parameter whose grad is None, so without a
-        pass in the step, momentum and weight decay would not apply.
-        """
-        if self.accelerator.num_processes > 1 or self.is_sharded:
+    def _needs_dummy_pass(self, model: Any) -> bool:
+        """Whether the model must run although no rank has a live row in this micro-batch."""
+        if self.accelerator.state.deepspeed_plugin:  # its engine reduces gradients in every backward pass
             return True
-        return bool(self.accelerator.sync_gradients) and all(weight.grad is None for weight in model.parameters())
+        if not self.accelerator.sync_gradients:
+            return False
+        # The ranks exchange gradients in a step's last pass. And an optimiser skips a weight whose gradient is None,
+        # so in a step with no pass, momentum and weight decay would not apply.
+        is_distributed = self.accelerator.num_processes > 1 or self.is_sharded
+        return is_distributed or all(weight.grad is None for weight in model.parameters())
 
 
 def _sampling_logps(inputs: dict[str, Any]) -> Tensor:

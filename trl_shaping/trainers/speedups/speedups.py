@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -11,6 +11,7 @@ import torch
 
 from ..._utils.ranks import gather
 from ...rollouts.record import Rollouts
+from ...sampling.finished_rows import dropping_finished_rows
 from ..configs import shaping_setting
 from ..logs.batch_metrics import Metrics
 from ..loss_inputs import PROMPT_WIDTH, LossInputs
@@ -22,6 +23,7 @@ from .prefill import shared_prefill
 from .randomness import RandomnessProbe
 from .rebalancing import MicroBatch, rebalanced
 from .skipping import Skipping
+from .vllm_outputs import can_read_cheaply, reading_cheaply
 
 
 @dataclass
@@ -75,14 +77,24 @@ class Speedups:
         """For a run that starts again after it was interrupted within a step."""
         self._step = None
 
-    def around_generation(self, generate: Callable[[], Any], batch: Rollouts, is_plain: bool) -> Any:
-        """The result of `generate`, which fills in `batch`. `is_plain` says that it is transformers' `generate`."""
+    def around_generation(self, generate: Callable[[], Any], batch: Rollouts, is_plain: bool, vllm: Any) -> Any:
+        """The result of `generate`, which fills in `batch`.
+
+        Args:
+            is_plain: It is transformers' `generate`.
+            vllm: TRL's `VLLMGeneration`, if that generates.
+        """
         if not self._is_asked_for:
             return generate()
         setup = self._current_setup()
         if self._models()[0].training and self._skips(setup):
             batch.entropy_temperature = setup.temperature
-        with shared_prefill(self._causal_lm) if is_plain and self._may_pack(setup) else nullcontext():
+        with ExitStack() as hooks:
+            if is_plain and self._may_pack(setup):
+                hooks.enter_context(shared_prefill(self._causal_lm))
+                hooks.enter_context(dropping_finished_rows(self._causal_lm))
+            if vllm is not None and can_read_cheaply(vllm):
+                hooks.enter_context(reading_cheaply(vllm))
             result = generate()
         kernel = kernel_of(self._causal_lm)
         if kernel != self._packing.checked_kernel and any(gather([self._may_pack(setup)])):
@@ -127,6 +139,8 @@ class Speedups:
             if skips or packs:
                 self._warn("skip_zero_advantage and share_prompts are not used for batches with images.")
             skips = packs = False
+        if loss and not skips and shaping_setting(self._args, "skip_zero_advantage"):
+            self._skipping.announce_pass()
         if not (skips or packs):
             return trl_forward(*batch[:3], batch_size, compute_entropy, **extras, **batch.support)
 
