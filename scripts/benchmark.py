@@ -186,7 +186,8 @@ def generated_rounds(shape: Generated, options: Any, folder: Path) -> Callable[[
                 tqdm.write(f"Seed {seed}: {same} of 64 rollouts are those of the round's first arm.")
             return arbitrary_reward(completion_ids)
 
-        settings = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 16, "max_steps": 1, "seed": seed}
+        settings: dict[str, Any] = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 16}
+        settings |= {"max_steps": 1, "seed": seed}
         settings |= {"max_completion_length": cap, "generation_kwargs": {} if ends else {"suppress_tokens": [1]}}
         return measure(arm, settings, model, reward_funcs=reward, train_dataset=Dataset.from_dict({"prompt": prompts}))
 

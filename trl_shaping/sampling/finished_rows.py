@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
-from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.generation import GenerationMode
 
 from .._utils.devices import without_cudnn_attention
@@ -19,6 +18,7 @@ from .._utils.patching import replaced
 
 _TOKENS_BETWEEN_LOOKS = 8  # a look at which rows have finished waits for the device
 _ROW_INPUTS = ("input_ids", "attention_mask", "position_ids")
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # by name, since the last is new
 _FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}
 
 
@@ -141,7 +141,7 @@ class _UnfinishedRows:
 
 def _can_drop_rows(cache: DynamicCache, inputs: dict[str, Any]) -> bool:
     """Whether the cache and the inputs that we know hold all that the model keeps for each row."""
-    if any(type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) for layer in cache.layers) or cache.offloading:
+    if any(type(layer).__name__ not in _PLAIN_LAYERS for layer in cache.layers) or cache.offloading:
         return False
     for name, value in inputs.items():
         is_per_row = isinstance(value, Tensor) and value.dim() > 1

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,8 @@ def apply_methods(methods: MethodChoice | Sequence[MethodChoice], groups: Groups
     groups = replace(groups, rewards=narrow(checked_rewards(groups.rewards), groups.rewards))
     device = groups.rewards.device
     # Methods run on the CPU, as they do in training.
-    groups = replace(groups, **{name: value.cpu() for name, value in vars(groups).items() if torch.is_tensor(value)})
+    tensors: dict[str, Any] = {name: value.cpu() for name, value in vars(groups).items() if torch.is_tensor(value)}
+    groups = replace(groups, **tensors)
     for name, values in vars(groups).items():
         if torch.is_tensor(values) and values.shape[:2] != groups.rewards.shape:
             raise InputError(f"groups.{name} is shaped {list(values.shape)}, but rewards {list(groups.rewards.shape)}.")
