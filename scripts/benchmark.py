@@ -34,8 +34,8 @@ from trl import GRPOConfig, GRPOTrainer
 from trl_shaping import EARSConfig, EARSTrainer, ShapedGRPOTrainer, VANEConfig, VANETrainer
 from trl_shaping._utils.ranks import rank
 from trl_shaping.experiments import warm_start
+from trl_shaping.experiments.self_check.check_model import save_check_model
 from trl_shaping.experiments.self_check.fixed_rollouts import GROUP_SIZE, FixedRollouts, Group, fixed_reward, log_normal
-from trl_shaping.experiments.self_check.specimen import save_specimen
 from trl_shaping.experiments.self_check.speed import random_model
 from trl_shaping.experiments.tiny_model import vocabulary_of, wrapped_tokenizer
 from trl_shaping.rewards import math_correctness_reward, set_correctness_reward, think_answer_format_reward
@@ -145,7 +145,8 @@ def measure(arm: Arm, settings: dict[str, Any], model: Any, **inputs: Any) -> St
     shared = {"learning_rate": 0.0, "num_generations": GROUP_SIZE, "model_init_kwargs": {"dtype": "float32"}}
     shared |= {"use_cpu": on_cpu, "bf16": not on_cpu, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
     with tempfile.TemporaryDirectory() as folder, timing_phases() as watch:
-        args, steps = arm.config(folder, **shared | arm.settings | settings), Measure(watch)
+        args = arm.config(folder, **shared | arm.settings | settings)
+        steps = Measure(watch)
         model = model if isinstance(model, str) else random_model(model, args)
         trainer = arm.trainer(model, args=args, callbacks=[steps], **inputs)
         trainer.remove_callback(PrinterCallback)
@@ -215,14 +216,17 @@ def save_two_layers(folder: Path, width: int, window: int | None) -> str:
 
 
 def fixed_rounds(shape: Fixed, options: Any, folder: Path) -> Callable[[Arm, int], Steps]:
-    save_specimen(folder)  # for its tokenizer
+    save_check_model(folder)  # for its tokenizer
     inputs = {"reward_funcs": fixed_reward, "processing_class": AutoTokenizer.from_pretrained(folder)}
     real = [] if shape.lengths else real_groups(options.responses, options.model)
     if shape.qwen:  # with SGD, a 7B model fits on one GPU
         model = Qwen2Config(num_hidden_layers=28, eos_token_id=1, **QWEN_SIZES[shape.qwen])
-        settings, count = {"optim": "sgd", "shuffle_dataset": False, "model_init_kwargs": None}, 4
+        settings = {"optim": "sgd", "shuffle_dataset": False, "model_init_kwargs": None}
+        count = 4
     else:
-        model, settings, count = save_two_layers(folder, options.width, shape.window), {}, 1
+        model = save_two_layers(folder, options.width, shape.window)
+        settings = {}
+        count = 1
 
     def steps_on(batches: list[list[Group]], arm: Arm, seed: int) -> Steps:
         rollouts = FixedRollouts([group for batch in batches for group in batch])

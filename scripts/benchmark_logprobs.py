@@ -35,17 +35,28 @@ TOP_K = 20
 class Generation:
     """The steps of TRL's `VLLMGeneration` that handle logprobs. Its server has its replies ready."""
 
-    temperature, top_k, top_p, min_p, repetition_penalty, structured_outputs_regex = 1.0, 0, 1.0, 0.0, 1.0, None
+    temperature = 1.0
+    top_k = 0
+    top_p = 1.0
+    min_p = 0.0
+    repetition_penalty = 1.0
+    structured_outputs_regex = None
 
     def __init__(self, mode: str, model: str, rollouts: int, tokens: int) -> None:
-        self.mode, self.model = mode, SimpleNamespace(config=AutoConfig.from_pretrained(model))
-        self.tokenizer, self.logprobs, self.generation_kwargs = get_tokenizer(model), 0, dict[str, Any]()
-        random, shape = np.random.default_rng(0), (rollouts, tokens, TOP_K)
+        self.mode = mode
+        self.model = SimpleNamespace(config=AutoConfig.from_pretrained(model))
+        self.tokenizer = get_tokenizer(model)
+        self.logprobs = 0
+        self.generation_kwargs = dict[str, Any]()
+        random = np.random.default_rng(0)
+        shape = (rollouts, tokens, TOP_K)
         ids = random.integers(len(self.tokenizer) - TOP_K, size=(rollouts, tokens, 1)) + np.arange(TOP_K)
         values = -np.sort(random.exponential(4, shape)).astype(np.float32)
         self.ids, self.values = (np.concatenate([table[..., :1], table], -1) for table in (ids, values))
         self.vllm_client = client = object.__new__(VLLMClient)
-        client.session, client.base_url, client.model = requests.Session(), serve(cache(self._reply)), model
+        client.session = requests.Session()
+        client.base_url = serve(cache(self._reply))
+        client.model = model
         client.get_server_info = lambda: {"model_config": {"logprobs_mode": "processed", "max_logprobs": TOP_K}}
 
     def generate(self) -> tuple[Any, ...]:
@@ -56,7 +67,8 @@ class Generation:
         return None, None, reply["logprobs"], reply["logprob_token_ids"]  # pickled, as for the other ranks
 
     def _output(self, ids: Any, values: Any) -> Any:
-        params, width = SamplingParams(logprobs=self.logprobs, **self.generation_kwargs), self.logprobs + 1
+        params = SamplingParams(logprobs=self.logprobs, **self.generation_kwargs)
+        width = self.logprobs + 1
         tokenizer = self.tokenizer if params.detokenize else None
         processor = LogprobsProcessor.from_new_request(tokenizer, SimpleNamespace(sampling_params=params))
         processor._update_sample_logprobs((ids[:, :width], values[:, :width], np.ones(len(ids), int), None))

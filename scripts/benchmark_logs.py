@@ -14,7 +14,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from tqdm.auto import tqdm
 
-GROUPS, GROUP_SIZE, TEXT_BYTES = 256, 8, 4096
+GROUPS = 256
+GROUP_SIZE = 8
+TEXT_BYTES = 4096
 COMMANDS = {
     "replay": ["replay", "{run}"],
     "replay --output": ["replay", "{run}", "--output", "{run}/replayed.parquet"],
@@ -27,7 +29,8 @@ def write_log(run: Path, steps: int, as_trl: bool) -> None:
     """A log with the columns of a VANE run on maths. Every text differs, so that none is stored only once."""
     from trl_shaping.rollouts.log import FOLDER, guessed_header, write_batch
 
-    rng, rows = np.random.default_rng(0), GROUPS * GROUP_SIZE
+    rng = np.random.default_rng(0)
+    rows = GROUPS * GROUP_SIZE
     words = " ".join(map(str, rng.integers(1000, size=rows * TEXT_BYTES // 3)))
     header = guessed_header(
         {"math_correctness_reward": 1.0},
@@ -39,9 +42,11 @@ def write_log(run: Path, steps: int, as_trl: bool) -> None:
         answers_are_maths=True,
     )
     for step in tqdm(range(steps), "Writing the log"):
-        answers, vectors = rng.integers(3, size=rows), rng.normal(size=(GROUPS, GROUP_SIZE, 16))
+        answers = rng.integers(3, size=rows)
+        vectors = rng.normal(size=(GROUPS, GROUP_SIZE, 16))
         prompts = [f"Problem {number}" for number in rng.permutation(17_000)[:GROUPS].repeat(GROUP_SIZE)]
-        reward, noise = (answers == 0).astype(np.float32), rng.normal(size=rows).astype(np.float32)
+        reward = (answers == 0).astype(np.float32)
+        noise = rng.normal(size=rows).astype(np.float32)
         columns = {
             "step": np.full(rows, step),
             "group": np.arange(rows) // GROUP_SIZE,
@@ -80,7 +85,8 @@ def main() -> None:
     parser.add_argument("--steps", type=int, nargs="+", default=[50, 500])
     parser.add_argument("--as_trl", action="store_true", help="Write stock TRL's completions, and not our log.")
     parser.add_argument("--commands", nargs="+", choices=COMMANDS, default=list(COMMANDS))
-    options, first = parser.parse_args(), dict[str, float]()
+    options = parser.parse_args()
+    first = dict[str, float]()
     for steps in options.steps:
         with tempfile.TemporaryDirectory() as run:
             # Linux counts a parent's peak memory in its child's, so this process must stay small.

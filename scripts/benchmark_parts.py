@@ -39,8 +39,10 @@ def seconds(work: Callable[[], object]) -> float:
 
 def shaping(methods: list[Any], rollouts: int) -> Callable[[], None]:
     """The methods with their checks and metrics, on groups of 8 with prompts that all differ."""
-    size, stack = (rollouts // 8, 8), MethodStack(list(map(method_entry, methods)))
-    correct, answers = torch.randint(2, size).float(), torch.randint(4, size)
+    size = (rollouts // 8, 8)
+    stack = MethodStack(list(map(method_entry, methods)))
+    correct = torch.randint(2, size).float()
+    answers = torch.randint(4, size)
     groups = Groups(
         rewards=correct,
         correct=correct,
@@ -65,16 +67,19 @@ def shaping(methods: list[Any], rollouts: int) -> Callable[[], None]:
 
 def turn_shaping(episodes: int = 2048, turns: int = 30) -> None:
     """`gigpo`, against the least that a step costs: a tiny model's update on those episodes."""
-    draw, tokens = random.Random(0), 16  # a turn and its observation
+    draw = random.Random(0)
+    tokens = 16  # a turn and its observation
     played = [[Turn(f"room {draw.randrange(20)} " * 20, "go", 4) for _ in range(turns)] for _ in range(episodes)]
     rewards = [[draw.random() for _ in episode] for episode in played]
-    totals, stack = torch.tensor(rewards).sum(1).view(-1, 8), MethodStack([method_entry("gigpo")])
+    totals = torch.tensor(rewards).sum(1).view(-1, 8)
+    stack = MethodStack([method_entry("gigpo")])
     groups = partial(Groups, rewards=totals, answer_ids=torch.randint(4, totals.shape))
     shaping = statistics.median(
         seconds(lambda: shape(stack, groups(**turn_fields(played, rewards, 8)))) for _ in range(5)
     )
     sizes = {"hidden_size": 64, "intermediate_size": 192, "num_hidden_layers": 2, "num_attention_heads": 4}
-    model, ids = LlamaForCausalLM(LlamaConfig(vocab_size=128, **sizes)), torch.randint(128, (32, turns * tokens))
+    model = LlamaForCausalLM(LlamaConfig(vocab_size=128, **sizes))
+    ids = torch.randint(128, (32, turns * tokens))
     update = seconds(lambda: [model(ids, labels=ids).loss.backward() for _ in range(episodes // len(ids))])
     print(f"gigpo on {episodes:,} episodes: {shaping:.2f} s, or {shaping / update:.1%} of {update:.1f} s")
 
@@ -87,10 +92,8 @@ def grading(file: Path) -> None:
     other = [[{"role": "assistant", "content": r"\boxed{y+y}"}]]
     start = seconds(lambda: math_correctness_reward(None, other, answer=["2y"]))
     accuracy_reward(other, ["$2y$"])
-    ours, stock = (
-        seconds(lambda: math_correctness_reward(None, texts, answer=golds)),
-        seconds(lambda: accuracy_reward(texts, golds)),
-    )
+    ours = seconds(lambda: math_correctness_reward(None, texts, answer=golds))
+    stock = seconds(lambda: accuracy_reward(texts, golds))
     print(f"Grading {len(texts)}: ours {ours:.2f} s, accuracy_reward {stock:.2f} s, ratio {ours / stock:.2f}")
     print(f"Our grader's process took {start:.2f} s to start, once")
 

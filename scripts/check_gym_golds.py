@@ -33,15 +33,19 @@ def main() -> None:
     tasks = total = refused = changed = wrongly_paid = 0
     for name in tqdm(sorted(set(DATASETS) - set(LEFT_OUT)), unit="task"):
         rows = create_dataset(name, size=options.size, seed=options.seed)
-        golds, rng = [row["answer"] for row in rows if str(row["answer"] or "").strip()], random.Random(options.seed)
+        golds = [row["answer"] for row in rows if str(row["answer"] or "").strip()]
+        rng = random.Random(options.seed)
         with_digits = [gold for gold in golds if re.search(r"\d", gold)] * 3
         wrong = [with_one_digit_changed(gold, rng) for gold in with_digits]
         lost = [gold for gold, is_paid in zip(golds, paid(golds, golds), strict=True) if not is_paid]
         won = [(a, g) for a, g, is_paid in zip(wrong, with_digits, paid(wrong, with_digits), strict=True) if is_paid]
         if lost or won:
             tqdm.write(f"{name}: {len(lost)} refused {lost[:1]!s:.200}, {len(won)} paid {won[:2]!s:.400}")
-        tasks, total, refused = tasks + bool(golds), total + len(golds), refused + len(lost)
-        changed, wrongly_paid = changed + len(wrong), wrongly_paid + len(won)
+        tasks = tasks + bool(golds)
+        total = total + len(golds)
+        refused = refused + len(lost)
+        changed = changed + len(wrong)
+        wrongly_paid = wrongly_paid + len(won)
     print(f"{tasks} tasks. {refused} of {total} golds are refused, and {wrongly_paid} of {changed} changes are paid.")
 
 

@@ -28,7 +28,9 @@ from trl_shaping.experiments.suite.starts import QUIET_CPU
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = {"vane": {"embedding_model": "sentence-transformers/all-MiniLM-L6-v2"}}
-GROUP_SIZE, SAMPLES, TEST_PROMPTS = 8, 16, 96
+GROUP_SIZE = 8
+SAMPLES = 16
+TEST_PROMPTS = 96
 Rows = list[dict[str, Any]]
 
 
@@ -68,7 +70,8 @@ def scores_of(method: str, seed: int, options: argparse.Namespace) -> dict[str, 
     file = options.output_dir / f"{method}-{seed}.json"
     if not file.exists():
         torch.set_num_threads(1)
-        (test, rows), model = splits(seed), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+        (test, rows) = splits(seed)
+        model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
         if method != START:
             train(model, rows, method, seed, options)
         file.write_text(json.dumps(expected_scores(model.eval(), test)))

@@ -20,7 +20,8 @@ from trl_shaping.trainers.speedups.loss_metrics import StepMetrics
 from trl_shaping.trainers.speedups.packing import Packing
 from trl_shaping.trainers.speedups.speedups import Speedups
 
-SHAPING, CHECK = "shaping", "check"
+SHAPING = "shaping"
+CHECK = "check"
 _PHASES = {
     "_generate": "generation",
     "_calculate_rewards": "rewards",
@@ -39,7 +40,8 @@ class Stopwatch:
 
     def restart(self) -> dict[str, float]:
         self._count(wait=True)
-        seconds, self.seconds = self.seconds, defaultdict(float)
+        seconds = self.seconds
+        self.seconds = defaultdict(float)
         return seconds
 
     def timed(self, phase: str, function: Callable[..., Any], wait: bool = True) -> Callable[..., Any]:
@@ -87,7 +89,8 @@ class Measure(TrainerCallback):
     def __init__(self, watch: Stopwatch) -> None:
         self.watch = watch
         self.steps: list[dict[str, float]] = []
-        self._tokens, self._memory_before = 0, 0.0
+        self._tokens = 0
+        self._memory_before = 0.0
 
     def on_train_begin(self, *args: Any, model: Any, optimizer: Any, **kwargs: Any) -> None:
         for weight in model.parameters():  # so that no timed step allocates the optimiser's state
@@ -102,11 +105,14 @@ class Measure(TrainerCallback):
 
     def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
         reset_peak_memory()
-        self._tokens, self._memory_before = 0, peak_memory()
+        self._tokens = 0
+        self._memory_before = peak_memory()
         self.watch.restart()
 
     def on_step_end(self, *args: Any, **kwargs: Any) -> None:
-        seconds, tokens, peak = self.watch.restart(), gather([self._tokens]), peak_memory()
+        seconds = self.watch.restart()
+        tokens = gather([self._tokens])
+        peak = peak_memory()
         step = sum(seconds.values()) - seconds[CHECK]  # which a run makes only once
         work = {"tokens": sum(tokens), "busiest": max(tokens) * len(tokens) / max(sum(tokens), 1)}
         self.steps.append({**seconds, **work, "step": step, "memory": peak, "growth": peak - self._memory_before})

@@ -26,7 +26,7 @@ from trl_shaping.analysis import diagnose
 from trl_shaping.experiments.suite.measuring import held_out_measures
 from trl_shaping.experiments.suite.starts import ready_start
 from trl_shaping.experiments.suite.trials import start_scores
-from trl_shaping.tasks.troubles import NUMBERS, NeedlessLength, SuiteTask
+from trl_shaping.tasks.toy_tasks import NUMBERS, NeedlessLength, SuiteTask
 
 from . import stand_in_vllm, tiny
 

@@ -11,7 +11,7 @@ from trl_shaping.experiments.suite.candidates import build_candidate
 from trl_shaping.experiments.suite.scoring import ScorecardArguments
 from trl_shaping.experiments.suite.trials import BATCH
 from trl_shaping.methods.registry import BY_NAME, describe
-from trl_shaping.tasks.troubles import SUITE
+from trl_shaping.tasks.toy_tasks import SUITE
 
 ODD = 'NA(text=$x^$, "y")'
 

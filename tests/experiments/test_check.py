@@ -94,10 +94,10 @@ if __name__ == "__main__":
 def test_a_crash_on_one_rank_ends_it_with_the_cause(tmp_path):
     (tmp_path / "crash.py").write_text(
         "import os\n"
-        "from trl_shaping.experiments.self_check import checking, specimen\n"
+        "from trl_shaping.experiments.self_check import checking, check_model\n"
         "checking._SECONDS_FOR_OTHER_RANKS = 3\n"
         "if os.environ['RANK'] == '1':\n"
-        "    specimen.token_sum_reward = lambda **kwargs: 1 / 0\n"
+        "    check_model.token_sum_reward = lambda **kwargs: 1 / 0\n"
         "checking.check()\n"
     )
     with pytest.raises(AssertionError, match=r"with transformers' failed on rank 1, .*: ZeroDivisionError"):

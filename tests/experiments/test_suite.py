@@ -14,7 +14,7 @@ from trl_shaping.experiments.suite.candidates import build_candidate
 from trl_shaping.experiments.suite.starts import ready_start
 from trl_shaping.experiments.suite.trials import trial_scores
 from trl_shaping.methods import VANE, CountBonus, ShapingMethod
-from trl_shaping.tasks.troubles import NUMBERS, SINGLE_TURN, SuiteTask
+from trl_shaping.tasks.toy_tasks import NUMBERS, SINGLE_TURN, SuiteTask
 
 
 @dataclass(frozen=True)

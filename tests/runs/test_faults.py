@@ -77,10 +77,10 @@ class TestOneRunInAFolder:
             train_and_save(second)
 
     def test_the_lock_ends_with_a_killed_run_although_its_child_lives(self, tmp_path):
-        from trl_shaping.runs.locks import sole_trainer
+        from trl_shaping.runs.locks import training_lock
 
         def die_with_a_child():
-            with sole_trainer(tmp_path):
+            with training_lock(tmp_path):
                 if not os.fork():
                     (tmp_path / "child").touch()
                     time.sleep(5)
@@ -90,7 +90,7 @@ class TestOneRunInAFolder:
 
         (run := multiprocessing.get_context("fork").Process(target=die_with_a_child)).start()
         wait_until(lambda: run.exitcode == -signal.SIGKILL)
-        with sole_trainer(tmp_path):
+        with training_lock(tmp_path):
             assert (tmp_path / "child").exists()
 
 

@@ -14,7 +14,7 @@ from trl import GRPOConfig, GRPOTrainer
 from tests import tiny
 from tests.processes import ROOT
 from trl_shaping import EARSTrainer
-from trl_shaping._utils.patching import replaced
+from trl_shaping._utils.patching import patched
 from trl_shaping.trainers import contract
 
 
@@ -161,7 +161,7 @@ def test_the_contract_lists_every_private_member_that_the_source_uses():
 
 
 def test_a_stand_in_for_a_missing_member_is_refused():
-    with pytest.raises(AttributeError, match="has no 'renamed'"), replaced(trl, renamed=1):
+    with pytest.raises(AttributeError, match="has no 'renamed'"), patched(trl, renamed=1):
         pass
     assert not hasattr(trl, "renamed")
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 
-from .secrets import blot_out, without_url_secrets
+from .secrets import redact, without_url_secrets
 
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -28,9 +28,9 @@ def errors_without_secrets(url: str | None) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if url is None or without_url_secrets(url) == url or blot_out(str(error), url) == str(error):
+        if url is None or without_url_secrets(url) == url or redact(str(error), url) == str(error):
             raise
-        raise InputError(blot_out(str(error), url)) from None
+        raise InputError(redact(str(error), url)) from None
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

@@ -45,15 +45,15 @@ def files_written_whole(folder: Path) -> Iterator[Path]:
 
 
 @contextmanager
-def written_whole(path: Path) -> Iterator[Path]:
+def atomic_write(path: Path) -> Iterator[Path]:
     """Gives the path to write one file to."""
     path = path.resolve() if path.is_symlink() else path
     with files_written_whole(path.parent) as staging:
         yield staging / path.name
 
 
-def write_whole_text(path: Path, text: str) -> None:
-    with written_whole(path) as unfinished:
+def write_text_atomically(path: Path, text: str) -> None:
+    with atomic_write(path) as unfinished:
         unfinished.write_text(text, encoding="utf-8")
 
 

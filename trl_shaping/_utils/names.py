@@ -15,7 +15,8 @@ from .yaml_text import inline_yaml
 
 def numbered(names: Iterable[str]) -> list[str]:
     """The names made unique: a repeated one gets `_2`, `_3` and so on."""
-    given, unique = list(names), list[str]()
+    given = list(names)
+    unique = list[str]()
     for name in given:
         suffixed = (candidate for number in count(2) if (candidate := f"{name}_{number}") not in (*given, *unique))
         unique.append(next(suffixed) if name in unique else name)

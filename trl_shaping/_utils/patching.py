@@ -6,7 +6,7 @@ from typing import Any
 
 
 @contextmanager
-def replaced(target: object, **attributes: Any) -> Iterator[None]:
+def patched(target: object, **attributes: Any) -> Iterator[None]:
     """Sets them on the instance, and afterwards restores any that it had, such as accelerate's `forward`."""
     for name in attributes:
         if not hasattr(target, name):  # a stand-in for a member that a library has renamed would never be used

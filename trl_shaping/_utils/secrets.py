@@ -8,10 +8,10 @@ from contextlib import AbstractContextManager
 from typing import Any, Self
 from urllib.parse import quote_plus, unquote
 
-from .patching import replaced
+from .patching import patched
 
 HIDDEN = "[hidden"  # how every stand-in starts
-SHORTEST_SECRET = 8  # a placeholder such as "x" must not be blotted out of a text
+SHORTEST_SECRET = 8  # a placeholder such as "x" must not be redacted from a text
 
 _SPECIAL_TOKENS = "".join(f"(?<!{name}_)" for name in ("bos", "eos", "pad", "unk"))
 _KEY = r"(?:api|access|secret|private)[_-]?key|password|credentials?|authorization"
@@ -74,7 +74,7 @@ def changed_settings(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> lis
     return sorted(key for key in {*saved, *wanted} if differs(saved.get(key), wanted.get(key)))
 
 
-def blot_out(text: str, settings: Any) -> str:
+def redact(text: str, settings: Any) -> str:
     """The text without the secrets that the settings hold. A server may echo a part of a URL, such as its query."""
     secrets = _secrets(settings)
     parts = [part for secret in secrets for part in _url_parts(secret)]
@@ -86,13 +86,13 @@ def blot_out(text: str, settings: Any) -> str:
 
 def hidden_in_pickles(args: Any) -> AbstractContextManager[None]:
     """transformers pickles a trainer's arguments beside a model. Meanwhile their secrets work, but are not pickled."""
-    return replaced(args, **_secret_attributes(args, _Unpickled))
+    return patched(args, **_secret_attributes(args, _Unpickled))
 
 
 def hidden_from_readers(args: Any) -> AbstractContextManager[None]:
     """For a tracker, which stores the arguments. transformers itself hides those that end in `_token`."""
     hidden = _secret_attributes(args, lambda text, stand_in: stand_in)
-    return replaced(args, **{name: value for name, value in hidden.items() if not name.endswith("_token")})
+    return patched(args, **{name: value for name, value in hidden.items() if not name.endswith("_token")})
 
 
 def _secret_attributes(args: Any, replace: Callable[[str, str], Any]) -> dict[str, Any]:

@@ -84,7 +84,8 @@ def load_settings(types: Sequence[type], config: Config, keywords: Mapping[str, 
 
 
 def _converted(action: argparse.Action, value: Any) -> Any:
-    key, kind = action.dest, action.type
+    key = action.dest
+    kind = action.type
     if value is None:
         if action.default is not None and key != "pad_to_multiple_of":
             raise InputError(f"'{key}' has no value in the config.")

@@ -9,7 +9,7 @@ from ruamel.yaml.constructor import SafeConstructor
 
 from .decoding import decode
 from .errors import InputError
-from .files import written_whole
+from .files import atomic_write
 
 
 class _DatesAsText(SafeConstructor):
@@ -59,5 +59,5 @@ def load_yaml(text: str, source: str) -> Any:
 
 
 def write_config(path: Path, config: Mapping[str, Any]) -> None:
-    with written_whole(path) as unfinished:
+    with atomic_write(path) as unfinished:
         YAML().dump(dict(config), unfinished)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from ..tasks.troubles import SUITE
+from ..tasks.toy_tasks import SUITE
 from .scorecards import BASELINE, MEASURES, START, STUDY, gap_text, read_scorecard, verdict_of
 
 RETEST = STUDY.with_name("retest.csv")

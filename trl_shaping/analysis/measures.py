@@ -45,7 +45,8 @@ def curves(run: PathLike | Run, source: str | None = None) -> pd.DataFrame:
 
 def curves_by_source(run: Run) -> dict[str | None, pd.DataFrame]:
     """None stands for the whole run."""
-    sums, counts = defaultdict(list), defaultdict(list)
+    sums = defaultdict(list)
+    counts = defaultdict(list)
     for batch in run.batches("Averaging"):
         values = {name: batch.grouped(name) for name in ("reward", "uncertainty", "length")}
         values["accuracy"] = batch.judged()[1]
@@ -81,16 +82,20 @@ def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame
         run: The `output_dir` of a run with `log_rollouts`.
         steps: Only the steps before this one count.
     """
-    uncertainties, kinds, covered = [], [], []
+    uncertainties = []
+    kinds = []
+    covered = []
     for batch in open_run(run).batches("Ranking"):
         if batch.step >= steps:
             break
-        (scores, exact), uncertainty = batch.judged(), batch.grouped("uncertainty")
+        (scores, exact) = batch.judged()
+        uncertainty = batch.grouped("uncertainty")
         if (known := ~np.isnan(exact + uncertainty)).any():
             uncertainties.append(uncertainty[known])
             kinds.append(np.select([exact == 1, scores == _PARTIAL], [0, 1], 2)[known].astype(np.int8))
             covered.append(batch.step)
-    names, count = ["exact", "partial", "wrong"], sum(map(len, kinds))
+    names = ["exact", "partial", "wrong"]
+    count = sum(map(len, kinds))
     if count < 5:
         return pd.DataFrame(columns=[*names, "rollouts"])
     ordered = np.concatenate(kinds)[np.concatenate(uncertainties).argsort(kind="stable")]

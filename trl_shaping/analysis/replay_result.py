@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
-from .._utils.files import written_whole
+from .._utils.files import atomic_write
 from ..rollouts.run import PathLike, Run
 
 TURN_VALUES = pa.list_(pa.float32())
@@ -70,7 +70,7 @@ class Replay:
         """Write `rollouts` to a Parquet file, one batch at a time."""
         empty = self._replayed.empty()
         with (
-            written_whole(Path(file).expanduser()) as unfinished,
+            atomic_write(Path(file).expanduser()) as unfinished,
             pq.ParquetWriter(unfinished, empty.schema, compression="zstd", write_statistics=["step"]) as writer,
         ):
             for table in self._replayed.tables("Saving"):

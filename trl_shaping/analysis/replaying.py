@@ -123,7 +123,8 @@ class _Row:
 
     def add(self, batch: StoredBatch, signals: StoredSignals) -> None:
         groups, shaped = self._shaped(batch, signals)
-        advantages, by_turn = shaped.advantages, shaped.turn_advantages
+        advantages = shaped.advantages
+        by_turn = shaped.turn_advantages
         every = np.zeros((batch.group_count, batch.group_size), np.float32)  # a dropped group stays at 0
         every[: len(advantages)] = advantages.detach().float().numpy()
         self.advantages.append(every.ravel())
@@ -213,5 +214,6 @@ def _one_pass(run: Run, rows: Sequence[_Row], settings: SignalSettings, may_leav
                     if not may_leave_out:
                         raise InputError(f"{row.label} {error}") from None
                     row.lack = str(error)
-            groups, rollouts = groups + batch.group_count, rollouts + batch.group_count * batch.group_size
+            groups = groups + batch.group_count
+            rollouts = rollouts + batch.group_count * batch.group_size
     return groups, rollouts

@@ -7,18 +7,19 @@ from typing import TYPE_CHECKING
 import pandas as pd
 
 from .._utils.errors import InputError, require_column, require_known
-from .._utils.files import written_whole
+from .._utils.files import atomic_write
 from .._utils.intervals import t_interval
 from ..rollouts.run import PathLike
 from ..runs.versions import require_readable
-from ..tasks.troubles import SUITE
+from ..tasks.toy_tasks import SUITE
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 FORMAT_VERSION = 1
 STUDY = Path(__file__).with_name("study.csv")
-START, BASELINE = "start", "grpo"
+START = "start"
+BASELINE = "grpo"
 KEY = ["method", "task", "seed"]
 MEASURES = {
     "accuracy": "accuracy (%)",
@@ -58,7 +59,8 @@ class Scorecard:
         from matplotlib.figure import Figure  # here, since `diagnose` reads the scores and must start at once
 
         table = self.table().drop(START, level="method", errors="ignore")
-        tasks, methods = table.index.unique("task"), self.scores["method"].unique()
+        tasks = table.index.unique("task")
+        methods = self.scores["method"].unique()
         methods = [method for method in methods if method not in (START, BASELINE)]
         figure = Figure(figsize=(3.2 + 2 * len(tasks), 1.6 + 0.24 * len(methods)), layout="constrained")
         for task, axes in zip(tasks, figure.subplots(1, len(tasks), sharey=True, squeeze=False)[0], strict=True):
@@ -77,9 +79,12 @@ class Scorecard:
         return figure
 
     def __str__(self) -> str:
-        table, accuracy, parts = self.table(), self.table("accuracy"), []
+        table = self.table()
+        accuracy = self.table("accuracy")
+        parts = []
         for task in table.index.unique("task"):
-            measure, of_task = SUITE[task].measure, table.loc[task]
+            measure = SUITE[task].measure
+            of_task = table.loc[task]
             columns = {
                 MEASURES[measure]: of_task["mean"].map("{:.1f}".format),
                 "against GRPO": of_task.apply(gap_text, axis=1),
@@ -123,7 +128,7 @@ def read_scorecard(file: PathLike | None = None) -> Scorecard:
 
 
 def write_scores(path: Path, scores: pd.DataFrame) -> None:
-    with written_whole(path) as unfinished:
+    with atomic_write(path) as unfinished:
         scores[COLUMNS].assign(format_version=FORMAT_VERSION).to_csv(unfinished, index=False, float_format="%g")
 
 

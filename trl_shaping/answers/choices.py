@@ -20,7 +20,8 @@ _FILLER = frozenset(
 _ASIDE = re.compile(r"\(([^()\n]*)\)")
 
 # ASCII classes in place of \b, which finds no boundary between a letter and a Han character.
-_START, _END = r"(?<![A-Za-z0-9])", r"(?![A-Za-z0-9])"
+_START = r"(?<![A-Za-z0-9])"
+_END = r"(?![A-Za-z0-9])"
 _CAPITALS = re.compile(rf"{_START}(?<![A-Za-z]\.)[A-Z]+(?![A-Za-z0-9]|['’][a-z]|\.[A-Z]\.|-[a-z])")
 _LOWER_CASE_LABEL = re.compile(r"^([-• ]*\(?)([a-z])(?=[.)] )", re.MULTILINE)
 _LABEL_MARK = re.compile(r"(?:[.):\]]| [-–—]) (?![A-Z][.)](?: |$))(?=\S)")

@@ -26,7 +26,9 @@ def without_option_texts(answer: str, prompt: Text | None) -> str:
     """The answer with `~` in place of an option's own text wherever that follows the option's label."""
     if not prompt or not _LABEL_IN_ANSWER.search(text := plain_text(answer)):
         return answer
-    options, kept, position = _options(prompt_as_text(prompt)), [], 0
+    options = _options(prompt_as_text(prompt))
+    kept = []
+    position = 0
     while label := _LABEL_IN_ANSWER.search(text, position):
         start = label.end()
         copied = next((len(option) for option in options.get(label[1], ()) if _stands_at(text, start, option)), 0)

@@ -5,7 +5,10 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
-REASONING, CALL, RESULT, REPLY = "reasoning", "tool call", "tool result", "reply"
+REASONING = "reasoning"
+CALL = "tool call"
+RESULT = "tool result"
+REPLY = "reply"
 
 _PLAIN_MARKS = [
     (REASONING, "<think>", "</think>"),
@@ -29,7 +32,8 @@ _PLAIN_MARKS = [
     (RESULT, "<|start_header_id|>ipython", "<|eot_id|>"),
 ]
 # gpt-oss writes messages in channels. A message's end token may have been dropped, so the next header ends it too.
-_ANALYSIS, _FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
+_ANALYSIS = "<|channel|>analysis<|message|>"
+_FINAL = "<|channel|>final<|message|>"
 _MESSAGE_END = r"<\|(?:end|call|return)\|>|(?=<\|start\|>)"
 _CHANNEL_END = rf"{_MESSAGE_END}|(?={re.escape(_FINAL)})"
 _STRIPPED_CHANNELS = re.compile(r"analysis(?=[^\sa-z,.:;])(.*?)(?:assistantfinal(.*))?", re.DOTALL)
@@ -135,7 +139,8 @@ def parsed_reasoning(message: Mapping[str, Any]) -> str | None:
 def _split(text: str) -> Iterator[Part]:
     if channels := _STRIPPED_CHANNELS.fullmatch(text):  # gpt-oss, decoded without its special tokens
         text = f"{_ANALYSIS}{channels[1]}" + ("" if channels[2] is None else f"{_FINAL}{channels[2]}")
-    position, first = 0, _REASONING_MARK.search(text)
+    position = 0
+    first = _REASONING_MARK.search(text)
     if first and first[0] in _CLOSINGS:  # a prompt that we cannot see has opened it
         yield Part(REASONING, text[: first.start()], is_whole=False)
         position = first.end()

@@ -59,9 +59,11 @@ def rebuild_completion(prompt: Text | None, completion: Text) -> str:
         "content": (text := message_text(completion[0])),
     }:
         return after_prompt(tail, text)
-    text, parts = "", list[Part]()
+    text = ""
+    parts = list[Part]()
     for message in completion:
-        reasoning, content = parsed_reasoning(message), message_text(message)
+        reasoning = parsed_reasoning(message)
+        content = message_text(message)
         content = content if parts or reasoning is not None else after_prompt(tail, content)
         parts += message_parts(message, content)
         if message.get("role", "assistant") == "assistant":

@@ -13,7 +13,8 @@ _DATA = tomllib.loads(files(__package__).joinpath("words.toml").read_text("utf-8
 
 def _any_of(lists: Iterable[str]) -> str:
     """A pattern for the entries of these lists, with the longest first."""
-    spaced, unspaced = list[str](), list[str]()
+    spaced = list[str]()
+    unspaced = list[str]()
     for entry in sorted({entry.strip() for line in lists for entry in line.split(",")}, key=lambda e: (-len(e), e)):
         pattern = re.escape(entry).replace(r"\*", f"{LETTER}*").replace(r"\#", r"-?\d+")
         (unspaced if re.search(f"[{UNSPACED}]", entry) else spaced).append(pattern)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._utils.files import require_writable, written_whole
+from .._utils.files import atomic_write, require_writable
 from .sweep import add_plan_flags
 
 _LEGEND = """Scores are in per cent, as the mean ± the standard deviation over seeds. A difference is from the baseline.
@@ -47,7 +47,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         ]
         print(f"\nIn training, as means over the logged steps\n\n{_markdown([['Setting', *means], *lines])}")
     if plot:
-        with written_whole(plot) as unfinished:
+        with atomic_write(plot) as unfinished:
             plot_differences(table).savefig(unfinished)
 
 

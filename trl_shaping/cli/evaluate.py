@@ -11,7 +11,8 @@ def show(table: Any) -> None:
         summary = table.attrs["tasks"].get(task)  # None for an average over tasks
         if summary:
             notes = [f"{summary[key]:.1%} {key.replace('_', ' ')}" for key in ("unreadable", "cut_off") if summary[key]]
-            notes += [f"{summary['grader_failures']} could not be graded"] * bool(summary["grader_failures"])
+            if summary["grader_failures"]:
+                notes.append(f"{summary['grader_failures']} could not be graded")
             print(", ".join([f"{task}: {summary['questions']} questions", f"{summary['samples']} samples", *notes]))
         for row in rows.itertuples():
             name = f"  {row.metric}" if summary else task

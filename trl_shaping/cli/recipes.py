@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from .._utils.errors import InputError
-from .._utils.files import require_writable, written_whole
+from .._utils.files import atomic_write, require_writable
 
 CONFIGS = Path(__file__).parent.parent / "configs"  # in the repository, a link to the folder at its root
 _HEADER = re.compile(r"# (?P<title>.*)\n# Hardware: (?P<hardware>.*)\.\n(?:# Command: (?P<command>.*)\.\n)?")
@@ -45,5 +45,5 @@ def _copy(files: Sequence[Path], folder: Path) -> None:
     for parent in {target.parent for target in missing}:
         require_writable(parent)
     for target, content in missing.items():
-        with written_whole(target) as unfinished:
+        with atomic_write(target) as unfinished:
             unfinished.write_bytes(content)

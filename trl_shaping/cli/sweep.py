@@ -21,7 +21,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     jobs = table.drop_duplicates("folder")  # runs share steps
     for job in jobs.itertuples() if options.dry_run else ():
         print(f"{job.command:<13}{job.folder}: {job.state}" + (f", because {job.reason}" if job.reason else ""))
-    runs, finished = len(table.drop_duplicates(["labels", "seed"])), (jobs["state"] == "finished").sum()
+    runs = len(table.drop_duplicates(["labels", "seed"]))
+    finished = (jobs["state"] == "finished").sum()
     print(f"{runs} run(s) in {len(jobs)} job(s), of which {finished} are finished")
     if len(failed := jobs[jobs["state"] == "failed"]):
         print(f"\n{len(failed)} job(s) failed, and what needs them was not run:", file=sys.stderr)

@@ -61,7 +61,8 @@ def compare(
     if is_config:
         plan = read_plan(sources, keys, only, set, dataset_path)
         jobs = [(run, job) for run in plan.runs for job in run.jobs if job.command == "eval"]
-        evaluated, default = _finished(Evaluated(run.labels, run.seed, job.folder) for run, job in jobs), plan.baseline
+        evaluated = _finished(Evaluated(run.labels, run.seed, job.folder) for run, job in jobs)
+        default = plan.baseline
     elif isinstance(sources, pd.DataFrame) and "command" in sources:
         rows = sources[sources["command"] == "eval"].itertuples()
         evaluated = _finished(Evaluated(tuple(row.labels), row.seed, Path(row.folder)) for row in rows)

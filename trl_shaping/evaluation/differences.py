@@ -91,5 +91,6 @@ def _score(values: Values) -> float:
 
 
 def _f1(answer: str | None, gold: str) -> float:
-    chosen, wanted = set(answer.split(", ") if answer else ()), gold_choices(gold)
+    chosen = set(answer.split(", ") if answer else ())
+    wanted = gold_choices(gold)
     return set_f1(chosen, wanted)

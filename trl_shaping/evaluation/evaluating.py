@@ -10,7 +10,7 @@ from .._utils.errors import InputError, require_known
 from .._utils.names import file_name
 from .._utils.settings import Config, load_settings, setting
 from .._utils.yaml_text import inline_mapping
-from ..runs.locks import sole_writer
+from ..runs.locks import write_lock
 from ..sampling import LocalModel
 from ..sampling.checkpoints import lacks_chat_template
 from .episodes import EpisodeArguments, play, require_no_tools_in_training
@@ -91,7 +91,7 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
     folder = Path(args.output_dir)
     settings = sampling_settings(model) | agent.settings if sampled else {"completions": [task.file for task in tasks]}
     results = {}
-    with sole_writer(folder):
+    with write_lock(folder):
         guard_results(folder, settings)
         for task in tasks:
             file = folder / "samples" / f"{file_name(task.label)}.jsonl"

@@ -35,9 +35,11 @@ def mean_estimate(values: Sequence[float]) -> Estimate:
 
 
 def _of_one_task(values: Any) -> tuple[float, float, float]:
-    mean, count = values.mean(), len(values)
+    mean = values.mean()
+    count = len(values)
     if np.isin(values, (0, 1)).all() or np.ptp(values) < 1e-12:
         z = stats.norm.ppf(0.975)
-        centre, margin = mean + z**2 / (2 * count), z * np.sqrt(mean * (1 - mean) / count + z**2 / (4 * count**2))
+        centre = mean + z**2 / (2 * count)
+        margin = z * np.sqrt(mean * (1 - mean) / count + z**2 / (4 * count**2))
         return mean, (centre - margin) / (1 + z**2 / count), (centre + margin) / (1 + z**2 / count)
     return mean, *bootstrap_interval([values])

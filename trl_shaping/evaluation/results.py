@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import Any
 
 from .._utils.errors import InputError
-from .._utils.files import write_whole_text
+from .._utils.files import write_text_atomically
 from .._utils.plain import as_plain
 from ..answers.choices import gold_choices
 from ..runs.journal import require_same_settings
@@ -51,7 +51,8 @@ def score_task(task: EvalTask, samples: Sequence[Texts], episodes: Episodes | No
         rewards = episodes.rewards if episodes else grader.rewards(questions, texts, task.label)
         graded = grader.verdicts(rewards, task.label)
     verdicts = [[bool(one.is_correct) for one in row] for row in graded]
-    fewest, most = min(map(len, verdicts)), max(map(len, verdicts))
+    fewest = min(map(len, verdicts))
+    most = max(map(len, verdicts))
     sizes = sorted({2**power for power in range(fewest.bit_length())} | {fewest})
     values = load_metric("pass_at_k").compute(predictions=verdicts, k=sizes, per_question=True)
     average = values.pop("avg")
@@ -60,7 +61,8 @@ def score_task(task: EvalTask, samples: Sequence[Texts], episodes: Episodes | No
     if grader == "set":
         values = _set_metrics(golds, graded) | (values if most > 1 else {})
 
-    flat, endings = [one for row in graded for one in row], [ending for row in samples for _, ending in row]
+    flat = [one for row in graded for one in row]
+    endings = [ending for row in samples for _, ending in row]
     summary: dict[str, Any] = {
         "grader": grader if isinstance(grader, str) else grader.name,
         **({"strict": True} if task.strict and grader == "math" else {}),
@@ -124,7 +126,7 @@ def save_results(
         "tasks": {name: result.summary for name, result in results.items()},
         "questions": {name: result.questions for name, result in results.items()},
     }
-    write_whole_text(folder / RESULTS_FILE, json.dumps(content, indent=1) + "\n")
+    write_text_atomically(folder / RESULTS_FILE, json.dumps(content, indent=1) + "\n")
 
 
 def _set_metrics(golds: Sequence[str], graded: Sequence[Sequence[Graded]]) -> dict[str, list[float]]:

@@ -69,7 +69,8 @@ def load_entry(entry: object, defaults: dict[str, Any], agent: Collection[str]) 
         require_known(f"setting of {name}:", key, [*(field.name for field in fields(Entry)), *OPTIONS])
     parsed = Entry(**{field.name: options.pop(field.name) for field in fields(Entry) if field.name in options})
     reward = None if parsed.grader in (None, *GRADERS) else RewardGrader(parsed.grader, parsed.correct_threshold)
-    parsed.completions, texts = parsed.completions and str(parsed.completions), None
+    parsed.completions = parsed.completions and str(parsed.completions)
+    texts = None
     if parsed.completions == name:
         rows, texts = read_user_task(name, parsed.column, call_with(f"'{name}'", Layout, options))
     else:
@@ -88,7 +89,8 @@ def load_entry(entry: object, defaults: dict[str, Any], agent: Collection[str]) 
     order = list(range(len(questions)))
     random.Random(0).shuffle(order)
     kept = sorted(order[: parsed.max_questions])
-    questions, samples = [questions[i] for i in kept], samples and [samples[i] for i in kept]
+    questions = [questions[i] for i in kept]
+    samples = samples and [samples[i] for i in kept]
     if parsed.completions and samples is None:
         samples = read_for(questions, parsed.completions, parsed.column)
     label = str(parsed.label or (Path(name).stem if is_file_name(name) else name))

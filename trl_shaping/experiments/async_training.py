@@ -24,15 +24,17 @@ def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:
             the config.
     """
     shaping, data, folder, model, args = training_settings(SETTINGS, config, keys)
-    inputs, arguments = shaping_inputs(shaping, data, model, args), trainer_arguments(model, args)
+    inputs = shaping_inputs(shaping, data, model, args)
+    arguments = trainer_arguments(model, args)
     unsupported = {
         "evaluate while it trains": inputs.pop("eval_dataset"),
         "quantise the model": arguments.pop("quantization_config"),
         "change the attention kernel": args.model_init_kwargs.pop("attn_implementation"),
         "take prompts that are not chats": isinstance(next(iter(inputs["train_dataset"]))["prompt"], str),
     }
-    for wish in (wish for wish, is_asked in unsupported.items() if is_asked):
-        raise InputError(f"TRL's async trainer cannot {wish}.")
+    for wish, is_asked in unsupported.items():
+        if is_asked:
+            raise InputError(f"TRL's async trainer cannot {wish}.")
     trainer = AsyncShapedGRPOTrainer(**inputs, **arguments)
     record_settings(trainer, shaping, data, folder, model)
     return train_and_save(trainer)

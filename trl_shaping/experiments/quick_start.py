@@ -9,10 +9,10 @@ from typing import Any
 import pandas as pd
 from matplotlib.figure import Figure
 
-from .._utils.files import write_whole_text, written_whole
+from .._utils.files import atomic_write, write_text_atomically
 from ..analysis import write_report
 from ..evaluation import evaluate
-from ..runs.locks import sole_writer
+from ..runs.locks import write_lock
 from .training import build_trainer
 from .warm_starting import run_quietly, train_tiny_model
 
@@ -37,7 +37,7 @@ def quickstart(output_dir: str | os.PathLike[str] = "runs/quickstart", seed: int
         output_dir: It gets the configs, the models, `summary.json`, `quickstart.png` and `report.html`.
         seed: The seed of the model, its training and its evaluation.
     """
-    with sole_writer(folder := Path(output_dir)):
+    with write_lock(folder := Path(output_dir)):
         return _compare_methods(folder, seed)
 
 
@@ -45,15 +45,16 @@ def _compare_methods(folder: Path, seed: int) -> pd.DataFrame:
     print("Warm start", flush=True)
     start = train_tiny_model(folder, seed)
     before = _exact_match(start, seed)
-    summary, histories = {}, {}
+    summary = {}
+    histories = {}
     for number, (method, settings) in enumerate(METHODS.items(), start=1):
         print(f"{method.upper()} ({number} of {len(METHODS)})", flush=True)
         config = {"method": method, "model_name_or_path": str(start), **TRAINING, **settings, "seed": seed}
         histories[method] = run_quietly(build_trainer, config, folder / method)
         summary[method] = {"before": before, "after": _exact_match(folder / method, seed)}
 
-    write_whole_text(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
-    with written_whole(folder / "quickstart.png") as picture:
+    write_text_atomically(folder / "summary.json", json.dumps(summary, indent=2) + "\n")
+    with atomic_write(folder / "quickstart.png") as picture:
         _plot(histories, summary).savefig(picture, dpi=120)
     write_report([folder / method for method in METHODS], folder / "report.html")
     return pd.DataFrame(summary).T.rename_axis("method")

@@ -18,7 +18,7 @@ from .._utils.settings import Config, build_settings, read_settings, setting
 from .._utils.yaml_text import inline_yaml
 from ..runs.checkpoints import has_whole_state, mark_replaced
 from ..runs.folder import STATE_FILE, checkpoints, is_replaced
-from ..runs.locks import TRAINING_LOCK, sole_trainer
+from ..runs.locks import TRAINING_LOCK, training_lock
 from ..sampling.checkpoints import loading_model
 from .saving import require_room, save_whole_model
 
@@ -50,7 +50,7 @@ def training_settings(types: Sequence[type], config: Config, keywords: Mapping[s
     settings = build_settings(types, values, mistakes)
     *_, folder, _, args = settings
     if any(gather([(Path(args.output_dir) / TRAINING_LOCK).exists()])):
-        with sole_trainer(Path(args.output_dir)):  # only to be refused now, before a model loads
+        with training_lock(Path(args.output_dir)):  # only to be refused now, before a model loads
             pass
     if args.should_save:
         require_writable(Path(args.output_dir))
@@ -65,7 +65,8 @@ def with_cpu_defaults(values: dict[str, Any]) -> dict[str, Any]:
 
 def _accumulation(values: Mapping[str, Any]) -> dict[str, int]:
     """The settings that give `global_batch_size`, with micro-batches no larger than the config's."""
-    size, processes = values["global_batch_size"], int(os.environ.get("WORLD_SIZE", 1))
+    size = values["global_batch_size"]
+    processes = int(os.environ.get("WORLD_SIZE", 1))
     largest = values.get("per_device_train_batch_size", TrainingArguments.per_device_train_batch_size)
     require_positive(int, global_batch_size=size, per_device_train_batch_size=largest)
     if values.get("gradient_accumulation_steps", 1) != 1:
@@ -78,7 +79,8 @@ def _accumulation(values: Mapping[str, Any]) -> dict[str, int]:
 
 
 def _guard_folder(overwrites: bool, args: TrainingArguments) -> None:
-    run, choice = Path(args.output_dir), _checkpoint(args)
+    run = Path(args.output_dir)
+    choice = _checkpoint(args)
     if overwrites or _continues(run, choice) or not holds(run, _SIGNS_OF_A_RUN):
         return
     if choice is None:
@@ -118,8 +120,9 @@ def record_settings(trainer: Any, *settings: Any) -> None:
 
 
 def train_and_save(trainer: Trained) -> Trained:
-    run, choice = Path(trainer.args.output_dir), _checkpoint(trainer.args)
-    with sole_trainer(run):
+    run = Path(trainer.args.output_dir)
+    choice = _checkpoint(trainer.args)
+    with training_lock(run):
         # Again, since another run may have ended here while this one loaded its model.
         _guard_folder(trainer._record.job_settings["overwrite_output_dir"], trainer.args)
         require_room(trainer)

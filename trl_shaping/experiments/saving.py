@@ -6,7 +6,7 @@ from pathlib import Path
 from transformers import Trainer
 
 from .._utils.files import files_written_whole, holds, remove_unfinished, require_writable
-from .._utils.patching import replaced
+from .._utils.patching import patched
 from .._utils.ranks import gather
 from ..runs.checkpoints import mark_current, saving_whole
 from ..runs.folder import STATE_FILE
@@ -18,17 +18,19 @@ _MODEL_FILES = ("config.json", "model*.safetensors", "model.safetensors.index.js
 def require_room(trainer: Trainer) -> None:
     """Checks for the least that the save will take, which is the weights that are trained."""
     if trainer.args.should_save:
-        run, weights = Path(trainer.args.output_dir), trainer.model.parameters()
+        run = Path(trainer.args.output_dir)
+        weights = trainer.model.parameters()
         remove_unfinished(run)
         require_writable(run, sum(weight.numel() * weight.element_size() for weight in weights if weight.requires_grad))
 
 
 def save_whole_model(trainer: Trainer) -> None:
     """Every rank must call this."""
-    run, args = Path(trainer.args.output_dir), trainer.args
+    run = Path(trainer.args.output_dir)
+    args = trainer.args
     with files_written_whole(run) if args.should_save else nullcontext() as staging:
         first = gather([staging])[0]
-        with saving_whole(trainer), replaced(trainer, push_to_hub=_nothing):
+        with saving_whole(trainer), patched(trainer, push_to_hub=_nothing):
             trainer.save_model(str(staging or first))
         trainer.accelerator.wait_for_everyone()
         if staging:
@@ -39,7 +41,7 @@ def save_whole_model(trainer: Trainer) -> None:
         mark_current(run)
     trainer.accelerator.wait_for_everyone()
     if args.push_to_hub:
-        with replaced(trainer, save_model=_nothing):
+        with patched(trainer, save_model=_nothing):
             trainer.push_to_hub(commit_message="Model save", revision=args.hub_revision)
 
 

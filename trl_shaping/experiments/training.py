@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from datasets import Dataset
 from transformers import TrainerCallback
-from trl import ModelConfig
+from trl import GRPOConfig, ModelConfig
 
 from .._utils.errors import InputError
 from .._utils.mistakes import Mistakes
@@ -99,7 +99,7 @@ def build_trainer(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
 
 
 def shaping_inputs(
-    shaping: ShapingArguments, data: MixedDataArguments, model: ModelConfig, args: Any
+    shaping: ShapingArguments, data: MixedDataArguments, model: ModelConfig, args: GRPOConfig
 ) -> dict[str, Any]:
     """A trainer's methods, rewards and data, checked against each other. The rewards' weights go into `args`."""
     methods = [method_entry(entry, args) for entry in shaping.method]
@@ -136,7 +136,7 @@ def shaping_inputs(
 
 
 def _load_data(
-    data: MixedDataArguments, model: ModelConfig, args: Any, has_tools: bool
+    data: MixedDataArguments, model: ModelConfig, args: GRPOConfig, has_tools: bool
 ) -> tuple[Rows | None, Rows | None]:
     if not (data.dataset_name or data.datasets):  # the environment's `reset` gives the prompts
         return None, None

@@ -11,14 +11,14 @@ import transformers
 from transformers import ProgressCallback
 
 from .._utils.errors import InputError, require_known
-from .._utils.files import written_whole
+from .._utils.files import atomic_write
 from .._utils.settings import Config, load_settings, setting
 from .._utils.yaml_text import write_config
 from ..answers.tags import think_answer
-from ..runs.locks import sole_writer
+from ..runs.locks import write_lock
 from ..tasks.prompts import PromptStyle
 from ..tasks.rows import Item
-from ..tasks.troubles import Corridor
+from ..tasks.toy_tasks import Corridor
 from ..tasks.worked import GENERATED, careless_items, teacher_items
 from .finetuning import build_sft_trainer
 from .running import train_and_save
@@ -75,7 +75,7 @@ def warm_start(config: Config = None, **keys: Any) -> Path:
     folder = Path(args.output_dir)
     if any(folder.glob("warm-start/*.safetensors")) and not args.overwrite_output_dir:
         raise InputError(f"'{folder}' already holds a model. Choose another output_dir, or set overwrite_output_dir.")
-    with sole_writer(folder):
+    with write_lock(folder):
         if args.dataset_name == Corridor.name:
             task = Corridor(args.seed)
             save_imitation(task, task.first_reply, folder / "warm-start")
@@ -111,7 +111,7 @@ def run_quietly(build: Callable[..., Any], config: dict[str, Any], output_dir: P
 
 
 def _write_traces(path: Path, items: Sequence[Item]) -> None:
-    with written_whole(path) as unfinished, unfinished.open("w", encoding="utf-8") as traces:
+    with atomic_write(path) as unfinished, unfinished.open("w", encoding="utf-8") as traces:
         for item in items:
             completion = [{"role": "assistant", "content": think_answer(item.reasoning or "", item.answer)}]
             print(

@@ -115,7 +115,9 @@ def _weights(uncertainty: Tensor, alpha: float, scored: Tensor | None) -> Tensor
     if scored is None:
         scored = torch.ones_like(uncertainty, dtype=torch.bool)
     uncertainty = checked_signal("uncertainty", uncertainty, scored)
-    each, other, other_scored = uncertainty[:, :, None], uncertainty[:, None, :], scored[:, None, :]
+    each = uncertainty[:, :, None]
+    other = uncertainty[:, None, :]
+    other_scored = scored[:, None, :]
     above = ((other > each) & other_scored).sum(-1)
     tied = ((other == each) & other_scored).sum(-1) - 1
     rank = widen(above) + widen(tied) / 2

@@ -53,7 +53,8 @@ class CountBonus(ShapingMethod):
     def _bonus(self, groups: Groups) -> tuple[Tensor, Counter[str]]:
         if groups.prompt_keys is None:
             raise InputError("CountBonus needs groups.prompt_keys, which is None.")
-        scored, answers = groups.scored, groups.require("answer_keys").tolist()
+        scored = groups.scored
+        answers = groups.require("answer_keys").tolist()
         pairs = [f"{prompt} {key}" for prompt, keys in zip(groups.prompt_keys, answers, strict=True) for key in keys]
         new_counts = Counter(compress(pairs, scored.flatten().tolist()))
         counts = [self.counts.get(pair, 0) + new_counts.get(pair, 0) for pair in pairs]

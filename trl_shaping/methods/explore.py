@@ -43,7 +43,8 @@ class Explore(ShapingMethod):
         return advantages - self._term(groups)
 
     def _term(self, groups: Groups) -> Tensor:
-        ids, right = groups.require("answer_ids"), groups.right
+        ids = groups.require("answer_ids")
+        right = groups.right
         same = ids[:, :, None] == ids[:, None, :]
         wrong_copies, right_copies = (((same & kind[:, None, :]).sum(2) - 1) * kind for kind in (groups.wrong, right))
         usual = right_copies.sum(1, keepdim=True) / right.sum(1, keepdim=True)

@@ -41,7 +41,8 @@ class LengthPenalty(ShapingMethod):
         return advantages + self._term(groups)
 
     def _term(self, groups: Groups) -> Tensor:
-        lengths, scored = groups.require("lengths").to(groups.rewards.dtype), groups.scored
+        lengths = groups.require("lengths").to(groups.rewards.dtype)
+        scored = groups.scored
         shortest = lengths.where(scored, torch.inf).amin(1, keepdim=True)
         span = lengths.where(scored, -torch.inf).amax(1, keepdim=True) - shortest
         term = (0.5 - (lengths - shortest) / span).where(span > 0, 0)

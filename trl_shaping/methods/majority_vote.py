@@ -47,7 +47,8 @@ class MajorityVote(ShapingMethod):
         return self._rewards(groups)
 
     def _rewards(self, groups: Groups) -> Tensor:
-        ids, has_reward = groups.require("answer_ids"), ~groups.rewards.isnan()
+        ids = groups.require("answer_ids")
+        has_reward = ~groups.rewards.isnan()
         can_vote = has_reward if groups.readable is None else has_reward & groups.readable
         votes = ((ids[:, :, None] == ids[:, None, :]) & can_vote[:, None, :]).sum(2).where(can_vote, 0)
         return (can_vote & (votes == votes.amax(1, keepdim=True))).float().where(has_reward, torch.nan)

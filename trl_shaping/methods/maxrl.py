@@ -25,7 +25,8 @@ class MaxRL(ShapingMethod):
         return groups.right.any(1) & groups.wrong.any(1)
 
     def compute_advantages(self, groups: Groups) -> Tensor:
-        right, judged = groups.right, groups.right | groups.wrong
+        right = groups.right
+        judged = groups.right | groups.wrong
         successes = right.sum(1, keepdim=True).double()
         advantages = right * judged.sum(1, keepdim=True) / successes - 1
         return advantages.where(judged & (successes > 0), 0).float() + groups.other_advantages

@@ -39,7 +39,8 @@ class PODS(ShapingMethod):
         shuffled = self._tie_breakers(groups).argsort(dim=1, stable=True)
         rewards, order = groups.rewards.double().gather(1, shuffled).sort(dim=1, stable=True)  # NaNs come last
         count = (~rewards.isnan()).sum(1)[:, None, None]
-        place, highest = torch.arange(rewards.size(1)), torch.arange(self.keep + 1)[:, None]
+        place = torch.arange(rewards.size(1))
+        highest = torch.arange(self.keep + 1)[:, None]
         subsets = ((place < self.keep - highest) | (place >= count - highest)) & (place < count)  # [groups, i, place]
         values = rewards[:, None, :].where(subsets, torch.nan)
         variances = (values - values.nanmean(2, keepdim=True)).square().nansum(2)

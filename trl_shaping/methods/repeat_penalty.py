@@ -36,7 +36,8 @@ class RepeatPenalty(ShapingMethod):
         return advantages - self._penalty(groups)
 
     def _penalty(self, groups: Groups) -> Tensor:
-        ids, scored = groups.require("answer_ids"), groups.scored
+        ids = groups.require("answer_ids")
+        scored = groups.scored
         others = ((ids[:, :, None] == ids[:, None, :]) & scored[:, None, :]).sum(2) - 1
         is_all_right = groups.right.any(1, keepdim=True) & ~groups.wrong.any(1, keepdim=True)
         return (self.strength * others / scored.sum(1, keepdim=True)).where(scored & ~is_all_right, 0)

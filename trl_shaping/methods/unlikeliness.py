@@ -38,7 +38,8 @@ class Unlikeliness(ShapingMethod):
 
     def shape_rewards(self, groups: Groups) -> Tensor:
         logprobs = groups.require("logprobs").where(groups.scored, torch.nan)
-        each, other = logprobs[:, :, None], logprobs[:, None, :]
+        each = logprobs[:, :, None]
+        other = logprobs[:, None, :]
         rank = (other < each).sum(2) + ((other == each).sum(2) - 1) / 2
         cut = groups.rewards.abs() * self.strength * rank / groups.scored.sum(1, keepdim=True)
         is_mixed = groups.wrong.any(1) & has_signal(groups.rewards)

@@ -36,7 +36,8 @@ class ZVP(ShapingMethod):
         return advantages
 
     def token_advantages(self, tokens: Tokens) -> Tensor:
-        side, entropies = tokens.rollout["zvp_side"], tokens.entropies.where(tokens.mask, 0)
+        side = tokens.rollout["zvp_side"]
+        entropies = tokens.entropies.where(tokens.mask, 0)
         below_highest = entropies.amax(1, keepdim=True) - entropies
         return tokens.advantages + self.alpha * side * torch.where(side > 0, entropies, below_highest)
 

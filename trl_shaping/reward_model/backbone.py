@@ -6,7 +6,7 @@ from typing import Any
 
 from accelerate.utils import is_peft_model
 from peft import TaskType, get_peft_model
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
 from trl.trainer.utils import create_model_from_path
 
 from .._utils.errors import InputError
@@ -44,7 +44,7 @@ def build_model(
     return model, bool(new_weights)
 
 
-def context_window(model: Any, tokenizer: Any) -> int | None:
+def context_window(model: Any, tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The tokenizer's limit counts too, since RoBERTa has two positions that no token can take."""
     limits = (getattr(model.config.get_text_config(), "max_position_embeddings", None), tokenizer.model_max_length)
     return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)

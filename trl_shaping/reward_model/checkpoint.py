@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import Any, Self
 
 import torch
-from transformers import AutoConfig, AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 from transformers.utils import cached_file, find_adapter_config_file
 
 from .._utils.errors import InputError
@@ -33,7 +39,7 @@ class Description:
     def as_dict(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, **asdict(self)}
 
-    def write_into(self, config: Any, pad_token_id: int) -> None:
+    def write_into(self, config: PreTrainedConfig, pad_token_id: int) -> None:
         setattr(config, CONFIG_KEY, self.as_dict())
         config.id2label = dict(enumerate(self.teachers))
         config.label2id = {teacher: head for head, teacher in enumerate(self.teachers)}

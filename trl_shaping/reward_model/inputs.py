@@ -2,11 +2,11 @@
 
 import logging
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedTokenizerBase
 
 from .._utils.templates import check_template, fill
 from ..answers.tags import reasoning_of
@@ -26,7 +26,7 @@ def check_input_template(template: str) -> None:
 class InputEncoder:
     """From a prompt or a bare question, and a completion or a bare trace, to token ids."""
 
-    def __init__(self, tokenizer: Any, template: str, max_length: int | None) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, template: str, max_length: int | None) -> None:
         self._tokenizer = tokenizer
         self._template = template
         self._max_length = max_length

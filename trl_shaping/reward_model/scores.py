@@ -48,7 +48,8 @@ def head_metrics(predictions: Tensor, scores: Tensor, train_means: Tensor, teach
     metrics = {}
     for head, teacher in enumerate(teachers):
         known = ~scores[:, head].isnan()
-        predicted, actual = predictions[known, head].double(), scores[known, head].double()
+        predicted = predictions[known, head].double()
+        actual = scores[known, head].double()
         if len(actual):
             metrics[f"mse/{teacher}"] = (predicted - actual).square().mean().item()
             metrics[f"mse_of_mean/{teacher}"] = (train_means[head] - actual).square().mean().item()

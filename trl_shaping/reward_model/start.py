@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -11,6 +10,7 @@ from datasets import Dataset
 from torch import Tensor
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from tqdm.auto import tqdm
+from transformers import PreTrainedModel
 
 from .._utils.ranks import from_first_rank, rank, world_size
 from .._utils.sharding import reshard
@@ -28,7 +28,7 @@ class Start:
     weights: dict[str, Tensor]
     loss: float
 
-    def restore(self, model: Any) -> None:
+    def restore(self, model: PreTrainedModel) -> None:
         """Every rank must call this. The model may be sharded by now."""
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=world_size() > 1, strict=False)
         reshard(model)  # what is written to whole copies of the weights is lost
@@ -42,7 +42,7 @@ class FrozenModel:
     Rows have `input_ids` and `labels`. Every rank must call each method.
     """
 
-    def __init__(self, model: Any, accelerator: Accelerator, batch_size: int, shows_progress: bool) -> None:
+    def __init__(self, model: PreTrainedModel, accelerator: Accelerator, batch_size: int, shows_progress: bool) -> None:
         self._model = model
         self._accelerator = accelerator
         self._batch_size = batch_size
@@ -119,7 +119,7 @@ def row_sample(scores: Tensor, seed: int) -> list[int]:
 
 
 @contextmanager
-def _gathered(model: Any) -> Iterator[None]:
+def _gathered(model: PreTrainedModel) -> Iterator[None]:
     """Under ZeRO-3 a weight is an empty placeholder. Meanwhile it is whole, and what the first rank writes is kept."""
     weights = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
     if not weights:

@@ -10,7 +10,7 @@ from datasets import Dataset, Features, List, Value
 from tqdm.auto import tqdm
 
 from .._utils.errors import InputError
-from .._utils.files import written_whole
+from .._utils.files import atomic_write
 from ..embeddings import Embedder, as_embedder
 from ..runs.versions import require_readable
 
@@ -62,7 +62,7 @@ def similarity_targets(
 def save_targets(targets: Dataset, folder: Path, embedding_model: str) -> Path:
     table = targets.with_format("arrow")[:]
     notes = {_VERSION_KEY: str(FORMAT_VERSION), b"embedding_model": embedding_model}
-    with written_whole(folder / TARGETS_FILE) as unfinished:
+    with atomic_write(folder / TARGETS_FILE) as unfinished:
         pq.write_table(table.replace_schema_metadata(table.schema.metadata | notes), unfinished)
     return folder / TARGETS_FILE
 

@@ -231,7 +231,8 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         return Dataset.from_dict({"input_ids": ids, "labels": labels})
 
     def _head_metrics(self, output: EvalPrediction) -> dict[str, float]:
-        predictions, scores = torch.as_tensor(output.predictions), torch.as_tensor(output.label_ids)
+        predictions = torch.as_tensor(output.predictions)
+        scores = torch.as_tensor(output.label_ids)
         metrics = head_metrics(predictions, scores, self._train_means, self.teachers)
         return metrics | (self._user_metrics(output) if self._user_metrics else {})
 

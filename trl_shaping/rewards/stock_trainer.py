@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from transformers import PreTrainedTokenizerBase
+
 from ..answers.transcript import Text, decode_completions, with_parsed_parts
 
 
@@ -47,7 +49,9 @@ def _rendered(trainer: Any, prompt: Text) -> str:
     )
 
 
-def _is_unedited(tokenizer: Any, completion: Text, ids: Sequence[int], prompt_ids: list[int]) -> bool:
+def _is_unedited(
+    tokenizer: PreTrainedTokenizerBase, completion: Text, ids: Sequence[int], prompt_ids: list[int]
+) -> bool:
     from trl.chat_template_utils import parse_response
 
     text = tokenizer.decode(ids, skip_special_tokens=True)

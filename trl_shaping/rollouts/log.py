@@ -16,7 +16,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from .._utils.errors import InputError
-from .._utils.files import remove_unfinished, write_whole_text, written_whole
+from .._utils.files import atomic_write, remove_unfinished, write_text_atomically
 from ..runs.folder import RUN_FILE, read_record
 from ..runs.versions import require_readable
 from .correctness import Correctness, Roles, find_correctness, guessed_roles, role_by_name
@@ -109,7 +109,7 @@ class LogWriter:
 def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], header: LogHeader) -> Path:
     path = folder / f"step-{step:07d}-{number:03d}.parquet"
     table = pa.table(dict(columns), metadata={_HEADER_KEY: json.dumps(asdict(header))})
-    with written_whole(path) as file:
+    with atomic_write(path) as file:
         pq.write_table(table, file, compression="zstd")
     return path
 
@@ -125,7 +125,7 @@ def keep_off_the_hub(run: Path) -> None:
     pattern = f"{FOLDER}*/"
     lines = file.read_text().splitlines() if file.exists() else []
     if pattern not in lines:
-        write_whole_text(file, "\n".join([*lines, pattern, ""]))
+        write_text_atomically(file, "\n".join([*lines, pattern, ""]))
 
 
 def batch_files(folder: Path) -> dict[tuple[int, int], Path]:

@@ -17,7 +17,7 @@ from transformers import Trainer
 
 from .._utils.errors import InputError
 from .._utils.files import holds
-from .._utils.patching import replaced
+from .._utils.patching import patched
 from .._utils.ranks import gather, rank
 from .folder import REPLACED_MARK, STATE_FILE, checkpoints, is_replaced
 
@@ -54,7 +54,7 @@ def saving_whole(trainer: Trainer) -> Iterator[None]:
         yield
         return
     plugin = trainer.accelerator.state.fsdp_plugin
-    with replaced(plugin, state_dict_type=None, state_dict_config=None, optim_state_dict_config=None):
+    with patched(plugin, state_dict_type=None, state_dict_config=None, optim_state_dict_config=None):
         plugin.set_state_dict_type("FULL_STATE_DICT")
         yield
 

@@ -62,7 +62,8 @@ class Journal:
 
     def _read(self) -> None:
         batch: list[tuple[str, Record]] = []
-        length, is_open = 0, False
+        length = 0
+        is_open = False
         with self._path.open("rb") as file:
             for number, line in enumerate(file, start=1):
                 if not line.endswith(b"\n") and not _is_json(line):
@@ -83,7 +84,8 @@ class Journal:
                 if is_open:
                     continue
                 self._records.update(batch)
-                self._whole_bytes, batch = length, []
+                self._whole_bytes = length
+                batch = []
                 if not line.endswith(b"\n"):  # as an editor may leave it
                     with self._path.open("ab") as end:
                         self._whole_bytes += end.write(b"\n")

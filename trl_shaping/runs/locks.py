@@ -17,7 +17,7 @@ TRAINING_LOCK = "_training.lock"  # `push_to_hub` passes over a leading undersco
 
 
 @contextmanager
-def sole_writer(
+def write_lock(
     folder: Path, name: str = ".lock", remedy: str = "This command runs as one process.", nests: bool = False
 ) -> Iterator[None]:
     """With `nests`, the thread that holds the lock may take it again."""
@@ -34,14 +34,14 @@ def sole_writer(
 
 
 @contextmanager
-def sole_trainer(folder: Path) -> Iterator[None]:
+def training_lock(folder: Path) -> Iterator[None]:
     """The first rank holds the lock for all, and all raise if it cannot. Every rank must call this."""
     remedy = "Wait for it to end, or choose another output_dir."
     with ExitStack() as held:
         faults = []
         try:
             if rank() == 0:
-                held.enter_context(sole_writer(folder, TRAINING_LOCK, remedy, nests=True))
+                held.enter_context(write_lock(folder, TRAINING_LOCK, remedy, nests=True))
         except InputError as error:
             faults.append(str(error))
         for fault in gather(faults):

@@ -8,10 +8,10 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from transformers import TrainerCallback
+from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from .. import __version__
-from .._utils.files import write_whole_text
+from .._utils.files import write_text_atomically
 from .._utils.plain import as_plain
 from .._utils.ranks import world_size
 from .._utils.secrets import without_secrets
@@ -39,7 +39,15 @@ class RunRecord(TrainerCallback):
         self.details: dict[str, Any] = {}
         self.job_settings: dict[str, Any] = {}
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, *, model: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self,
+        args: TrainingArguments,
+        state: TrainerState,
+        control: TrainerControl,
+        *,
+        model: PreTrainedModel,
+        **kwargs: Any,
+    ) -> None:
         if not state.is_world_process_zero:
             return
         file = Path(args.output_dir) / RUN_FILE
@@ -59,7 +67,7 @@ class RunRecord(TrainerCallback):
             "versions": package_versions(),
             "earlier_starts": earlier,
         }
-        write_whole_text(file, json.dumps(without_secrets(record), indent=1, default=str) + "\n")
+        write_text_atomically(file, json.dumps(without_secrets(record), indent=1, default=str) + "\n")
 
 
 def package_versions() -> dict[str, str]:

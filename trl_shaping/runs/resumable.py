@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import Trainer
+from transformers import PreTrainedModel, Trainer
 
 from .._utils.files import writing_in
 from .._utils.secrets import hidden_in_pickles
 from .checkpoints import checkpoint_to_resume, mark_unfinished
-from .locks import sole_trainer
+from .locks import training_lock
 from .record import RunRecord
 
 
@@ -19,7 +19,7 @@ class ResumableTrainer(Trainer):
         self.add_callback(self._record)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
-        with sole_trainer(run := Path(self.args.output_dir)):
+        with training_lock(run := Path(self.args.output_dir)):
             checkpoint = checkpoint_to_resume(resume_from_checkpoint, run)
             self._record.resumed_from = checkpoint
             self._start_from(checkpoint)
@@ -37,7 +37,7 @@ class ResumableTrainer(Trainer):
         else:  # transformers would take one more step in a run that is resumed at its last
             self.control.should_training_stop = True
 
-    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+    def _save_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
         if self.args.should_save:
             checkpoint = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
             mark_unfinished(checkpoint)

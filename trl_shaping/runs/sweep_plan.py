@@ -59,7 +59,9 @@ def read_plan(
     dataset_path: str | os.PathLike[str] | None = None,
 ) -> SweepPlan:
     """`keys` take the place of the config's own, and `overrides` are settings for every run."""
-    keys, only, last = {k: v for k, v in keys.items() if v is not None}, as_list(only), inline_mapping("set", overrides)
+    keys = {k: v for k, v in keys.items() if v is not None}
+    only = as_list(only)
+    last = inline_mapping("set", overrides)
     if isinstance(config, str | os.PathLike):
         source = f"'{config}'"
         sweep = _resolved(read_config(Path(config)) | keys, source, Path(config).parent, (Path(config).resolve(),))
@@ -137,7 +139,8 @@ def _cells(sweep: dict[str, Any], grid: Any) -> Iterator[tuple[dict[str, str], l
     def choice(axis: str, value: Any) -> tuple[str, dict[str, Any]]:
         if axis in sweep["options"]:
             require_known(axis, value, sweep["options"][axis])
-            label, settings = value, inline_mapping(f"The {axis} '{value}'", sweep["options"][axis][value])
+            label = value
+            settings = inline_mapping(f"The {axis} '{value}'", sweep["options"][axis][value])
         else:
             label = without_checksums(f"{axis}={_shown(value, without_secrets(as_plain({axis: value}))[axis])}")
             settings = {"variables": {axis: value}} if axis in sweep["variables"] else {axis: value}
@@ -192,8 +195,10 @@ def _run(
     changed_in_eval = {k: v for layer in layers for k, v in inline_mapping("eval", layer.get("eval")).items()}
     for key in (changed.keys() & set(_SET_BY_THE_SWEEP)) | (changed_in_eval.keys() & {"model_name_or_path"}):
         raise InputError(f"The sweep sets each run's {key} itself, so a grid, an option or set cannot give it.")
-    training, evaluation = sweep["train" if command == "none" else command] | changed, sweep["eval"] | changed_in_eval
-    variables, needs = dict(sweep["variables"]), []
+    training = sweep["train" if command == "none" else command] | changed
+    evaluation = sweep["eval"] | changed_in_eval
+    variables = dict(sweep["variables"])
+    needs = []
     for layer in layers:
         variables |= inline_mapping("variables", layer.get("variables"))
         needs += as_list(layer.get("needs", []))

@@ -9,7 +9,7 @@ from typing import Any
 from transformers.integrations import MLflowCallback, TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
-from .._utils.patching import replaced
+from .._utils.patching import patched
 from .._utils.secrets import hidden_from_readers
 
 logger = logging.getLogger(__name__)
@@ -40,7 +40,8 @@ class Trackers:
 
     def _begin(self, store_settings: Callable[..., Any], args: Any, *given: Any, **named: Any) -> Any:
         """A tracker stores the arguments, so for this call they hold the methods, and no secret."""
-        described, name = self._details().get("methods"), args.run_name  # `describe` has hidden their secrets
+        described = self._details().get("methods")  # `describe` has hidden their secrets
+        name = args.run_name
         added: dict[str, Any] = {}
         if described is not None:
             added = {"method": "+".join(method["name"] for method in described) or "grpo"}
@@ -48,7 +49,7 @@ class Trackers:
             name = f"{added['method']}-seed-{args.seed}" if name in (None, args.output_dir) else name
         with hidden_from_readers(args):
             settings = args.to_dict() | added | {"run_name": name}
-            with replaced(args, run_name=name, to_dict=settings.copy):
+            with patched(args, run_name=name, to_dict=settings.copy):
                 return store_settings(args, *given, **named)
 
 

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 from transformers.utils import cached_file, find_adapter_config_file
 
 from .._utils.errors import InputError
 from .._utils.names import as_list
 
-_BLOCKS, _BLOCK_BYTES = 64, 65_536
+_BLOCKS = 64
+_BLOCK_BYTES = 65_536
 _LAST_WORDS = "Last words"
 ENDED_CHAT = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _LAST_WORDS}]
 
@@ -55,7 +56,7 @@ def lacks_chat_template(checkpoint: str | None, trust_remote_code: bool = False)
         return False
 
 
-def end_token_ids(checkpoint: str, tokenizer: Any, is_chat: bool) -> list[int]:
+def end_token_ids(checkpoint: str, tokenizer: PreTrainedTokenizerBase, is_chat: bool) -> list[int]:
     """A chat also ends where its template ends a turn. A base model does not list that token, nor does its adapter."""
     try:
         ends = GenerationConfig.from_pretrained(base_model(checkpoint)).eos_token_id
@@ -65,13 +66,13 @@ def end_token_ids(checkpoint: str, tokenizer: Any, is_chat: bool) -> list[int]:
     return sorted({token for token in (tokenizer.eos_token_id, closing, *as_list(ends)) if token is not None})
 
 
-def end_of_turn(tokenizer: Any) -> int | None:
+def end_of_turn(tokenizer: PreTrainedTokenizerBase) -> int | None:
     if not tokenizer.chat_template:
         return None
     return closing_token(tokenizer.apply_chat_template(ENDED_CHAT, tokenize=False), tokenizer)
 
 
-def closing_token(chat: str, tokenizer: Any) -> int | None:
+def closing_token(chat: str, tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The special token with which a template has ended `ENDED_CHAT`, if it has one."""
     ending = chat.rpartition(_LAST_WORDS)[2].rstrip()
     last = tokenizer(ending, add_special_tokens=False)["input_ids"][-1:]
@@ -81,7 +82,8 @@ def closing_token(chat: str, tokenizer: Any) -> int | None:
 def model_window(checkpoint: str, trust_remote_code: bool) -> int | None:
     """The most tokens of a prompt and its completion, as vLLM works it out. None if the model has no such limit."""
     config = AutoConfig.from_pretrained(base_model(checkpoint), trust_remote_code=trust_remote_code).get_text_config()
-    window, rope = getattr(config, "max_position_embeddings", None), getattr(config, "rope_parameters", None) or {}
+    window = getattr(config, "max_position_embeddings", None)
+    rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":  # past this length, the positions of the earlier tokens change too
         return getattr(config, "original_max_position_embeddings", window)
     is_stretched = rope.get("rope_type") in ("linear", "dynamic")  # the other kinds have it in the config's window

@@ -19,7 +19,7 @@ import openai
 
 from .._utils.background import in_background
 from .._utils.errors import InputError, printable, require_positive
-from .._utils.secrets import SHORTEST_SECRET, blot_out
+from .._utils.secrets import SHORTEST_SECRET, redact
 from .client import async_openai_client
 from .local_model import Request
 from .replies import Reply
@@ -179,7 +179,8 @@ class Endpoint:
             message = {}
         if not isinstance(message, dict):
             raise TypeError
-        content, reasoning = message.get("content"), message.get("reasoning_content") or message.get("reasoning")
+        content = message.get("content")
+        reasoning = message.get("reasoning_content") or message.get("reasoning")
         if isinstance(content, list):
             content = "".join(part["text"] for part in content if part.get("type") == "text")
         parts = (content, reasoning, message.get("refusal"), choice.get("finish_reason"), body.get("model"))
@@ -198,11 +199,12 @@ class Endpoint:
 
     def _safe(self, text: str) -> str:
         """Without the key, which servers echo in errors, and without half a character, which UTF-8 cannot hold."""
-        text, key = text.encode(errors="replace").decode(), self._key()
+        text = text.encode(errors="replace").decode()
+        key = self._key()
         return text.replace(key, "[key]") if len(key) >= SHORTEST_SECRET else text
 
     def _brief(self, text: str) -> str:
-        return printable(" ".join(blot_out(self._safe(text), self.base_url).split())[:300])
+        return printable(" ".join(redact(self._safe(text), self.base_url).split())[:300])
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:

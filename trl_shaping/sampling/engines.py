@@ -41,7 +41,8 @@ class TransformersEngine:
 
     def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:
         """A batch stops when its longest prompt fills the window, and the rows that still have room then go on."""
-        results, token_limits = [Generated([], False) for _ in prompts], list(map(sampling.token_limit, prompts))
+        results = [Generated([], False) for _ in prompts]
+        token_limits = list(map(sampling.token_limit, prompts))
         with seeded(self._model.device, seeds[0]), dropping_finished_rows(self._model):
             while going := [i for i, row in enumerate(results) if not row.has_ended and len(row.ids) < token_limits[i]]:
                 count = min(token_limits[i] - len(results[i].ids) for i in going)
@@ -51,7 +52,8 @@ class TransformersEngine:
         return results
 
     def _continued(self, prompts: list[list[int]], sampling: Sampling, count: int) -> list[Generated]:
-        width, pad = max(map(len, prompts)), (sampling.end_ids or [0])[0]
+        width = max(map(len, prompts))
+        pad = (sampling.end_ids or [0])[0]
         ids = torch.tensor([[pad] * (width - len(row)) + row for row in prompts], device=self._model.device)
         mask = torch.tensor([[0] * (width - len(row)) + [1] * len(row) for row in prompts], device=ids.device)
         random = {"do_sample": True, "temperature": float(sampling.temperature), "top_k": 0, "top_p": sampling.top_p}
@@ -77,13 +79,15 @@ class VLLMEngine:
             from vllm.lora.request import LoRARequest
         except ImportError as error:
             raise InputError("use_vllm needs vLLM. Install it with: pip install 'trl-shaping[vllm]'") from error
-        self._vllm, self._lora = vllm, None
+        self._vllm = vllm
+        self._lora = None
         if adapter := adapter_config(checkpoint):
             rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
             most = next((allowed for allowed in _LORA_RANKS if allowed >= rank), rank)
             options = {"enable_lora": True, "max_lora_rank": most} | options
             folder = checkpoint if Path(checkpoint).is_dir() else snapshot_download(checkpoint)
-            self._lora, checkpoint = LoRARequest("adapter", 1, folder), adapter["base_model_name_or_path"]
+            self._lora = LoRARequest("adapter", 1, folder)
+            checkpoint = adapter["base_model_name_or_path"]
         self._llm = vllm.LLM(model=checkpoint, **{"generation_config": "vllm"} | options)
 
     def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:

@@ -14,7 +14,7 @@ from transformers import DynamicCache, GenerationConfig, PreTrainedConfig, PreTr
 from transformers.generation import GenerationMode
 
 from .._utils.devices import without_cudnn_attention
-from .._utils.patching import replaced
+from .._utils.patching import patched
 
 _TOKENS_BETWEEN_LOOKS = 8  # a look at which rows have finished waits for the device
 _ROW_INPUTS = ("input_ids", "attention_mask", "position_ids")
@@ -32,7 +32,7 @@ def dropping_finished_rows(causal_lm: PreTrainedModel) -> Iterator[None]:
         return
     rows = _UnfinishedRows(causal_lm._get_stopping_criteria)
     with (
-        replaced(causal_lm, _get_stopping_criteria=rows.start),
+        patched(causal_lm, _get_stopping_criteria=rows.start),
         causal_lm.base_model.register_forward_pre_hook(rows.before_backbone, with_kwargs=True),
         causal_lm.base_model.register_forward_hook(rows.after_backbone, always_call=True),
         head.register_forward_pre_hook(rows.before_head),
@@ -85,7 +85,7 @@ class _UnfinishedRows:
         self._criteria = _WatchedCriteria(criteria)
         return self._criteria
 
-    def before_backbone(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def before_backbone(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._size = 0
         cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         if self._criteria is None or cache is None:
@@ -108,7 +108,7 @@ class _UnfinishedRows:
         self._during_pass.enter_context(without_cudnn_attention())
         return args, kwargs | {name: self._unfinished(kwargs[name]) for name in _ROW_INPUTS if name in kwargs}
 
-    def after_backbone(self, module: nn.Module, args: Any, output: Any) -> None:
+    def after_backbone(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         self._during_pass.close()
         if self._size and output is not None:
             output["last_hidden_state"] = self._with_all_rows(output.last_hidden_state)
@@ -116,7 +116,7 @@ class _UnfinishedRows:
     def before_head(self, module: nn.Module, args: tuple[Tensor, ...]) -> Any:
         return (self._unfinished(args[0]), *args[1:]) if self._size else None
 
-    def after_head(self, module: nn.Module, args: Any, logits: Tensor) -> Tensor | None:
+    def after_head(self, module: nn.Module, args: tuple[Any, ...], logits: Tensor) -> Tensor | None:
         return self._with_all_rows(logits) if self._size else None
 
     def _drop(self, cache: DynamicCache, is_finished: Tensor) -> None:

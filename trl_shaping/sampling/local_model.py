@@ -101,7 +101,8 @@ class LocalModel:
         """Batch by batch. Given the requests that an earlier call had left, it gives what that call would have."""
         if not requests:
             return
-        sampling, limits = self._sampling(requests), self.token_limits(requests)
+        sampling = self._sampling(requests)
+        limits = self.token_limits(requests)
         if limits["least"] < self.max_new_tokens:
             logger.warning(
                 "max_new_tokens is %s, but the model's window is %s tokens, so a completion is cut off after %s to %s.",
@@ -120,7 +121,8 @@ class LocalModel:
 
     def token_limits(self, requests: Sequence[Request]) -> dict[str, Any]:
         """The window, and the least and the most new tokens that it and `max_new_tokens` leave these requests."""
-        sampling, prompts = self._sampling(requests), {repr(request.prompt): request.prompt for request in requests}
+        sampling = self._sampling(requests)
+        prompts = {repr(request.prompt): request.prompt for request in requests}
         limits = [sampling.token_limit(self._encode(prompt)) for prompt in prompts.values()]
         return {"window": sampling.window, "least": min(limits), "most": max(limits)}
 

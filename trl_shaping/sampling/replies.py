@@ -34,7 +34,8 @@ class Reply(NamedTuple):
     @property
     def problem(self) -> str | None:
         """Why this is no usable trace: "refused", "cut off" or "empty"."""
-        ending, text = (self.finish_reason or "stop").lower(), self.text.strip()
+        ending = (self.finish_reason or "stop").lower()
+        text = self.text.strip()
         spoken = final_reply(text).strip()
         says_no = len(spoken) < _LONGEST_REFUSAL and _SPOKEN_REFUSAL.match(spoken)
         if self.refusal or says_no or ending.startswith(_FILTERED):

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 import openai
 
 from .._utils.errors import InputError
-from .._utils.secrets import blot_out
+from .._utils.secrets import redact
 from .client import openai_client
 from .engines import Generated, Sampling
 
@@ -40,7 +40,7 @@ class VLLMServer:
         try:
             yield
         except openai.APIError as error:
-            raise InputError(message.format(url=self.url, error=blot_out(str(error), self.url))) from None
+            raise InputError(message.format(url=self.url, error=redact(str(error), self.url))) from None
 
 
 class VLLMServerEngine:

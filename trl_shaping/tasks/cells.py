@@ -91,7 +91,8 @@ def with_decimal_point(text: str, decimal: str | None) -> str:
 
 def options_of(*cells: Any) -> Options:
     """From a cell for each option, or one cell that lists them. A row may have none, or 2 to 26."""
-    values, labels = list(cells), None
+    values = list(cells)
+    labels = None
     if len(cells) == 1 and not is_blank(cells[0]):
         values, labels = _listed(unpacked(cells[0]))
     while values and is_blank(values[-1]):

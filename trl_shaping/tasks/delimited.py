@@ -61,7 +61,8 @@ def _records(lines: list[str], start: int, delimiter: str, source: str) -> list[
 
 def _parse(body: list[str], start: int, source: str, **dialect: Any) -> list[Record]:
     reader = csv.reader(io.StringIO("\n".join(body)), strict=True, skipinitialspace=True, **dialect)
-    records, line = [], start + 1
+    records = []
+    line = start + 1
     try:
         for cells in reader:
             if any(cells := [_cleaned(cell) for cell in cells]):

@@ -105,7 +105,8 @@ def _parts(gold: Any) -> list[str]:
 
 
 def _by_letter(gold: Any, options: Options) -> set[int]:
-    text, letters = ", ".join(_parts(gold)), string.ascii_uppercase[: len(options.texts)]
+    text = ", ".join(_parts(gold))
+    letters = string.ascii_uppercase[: len(options.texts)]
     if options.labels and [label.upper() for label in options.labels] != list(letters):
         return _positions(re.split(r"[\s,;]+", text), options.labels)
     if not re.fullmatch(r"""[A-Za-z\s,;.:/&|()\[\]{}"']+""", text):  # "-a" and "$b$" are maths

@@ -107,6 +107,7 @@ def _agrees(cells: list[str], body: list[list[str]]) -> bool:
 
 
 def _number(cell: str, decimal_mark: str) -> float:
-    with suppress(ValueError):
-        return float(re.sub(rf"[^-\d{decimal_mark}]", "", cell * bool(_NUMBER.fullmatch(cell))).replace(",", "."))
+    if _NUMBER.fullmatch(cell):
+        with suppress(ValueError):
+            return float(re.sub(rf"[^-\d{decimal_mark}]", "", cell).replace(",", "."))
     return math.nan

@@ -15,7 +15,8 @@ def read_json(text: str, source: str, header_names: Collection[str]) -> Table:
     """One object after another, an array of them, or one object that wraps such an array."""
     lines, records = map(list, zip(*_values(text, source), strict=True)) if text.strip(", \t\n") else ([], [])
     if len(records) == 1 and (inner := _array_in(records[0], header_names)) is not None:
-        lines, records = [], inner
+        lines = []
+        records = inner
 
     columns: dict[str, list[Any]] = {}
     first_spelling: dict[str, str] = {}
@@ -42,9 +43,13 @@ def read_json(text: str, source: str, header_names: Collection[str]) -> Table:
 
 def _values(text: str, source: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value, with the line that it starts on."""
-    decoder, line, counted, end = json.JSONDecoder(object_pairs_hook=_object), 1, 0, 0
+    decoder = json.JSONDecoder(object_pairs_hook=_object)
+    line = 1
+    counted = 0
+    end = 0
     while (start := _SPACE.match(text, end).end()) < len(text):  # type: ignore[union-attr]
-        line, counted = line + text.count("\n", counted, start), start
+        line = line + text.count("\n", counted, start)
+        counted = start
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:

@@ -91,7 +91,8 @@ def read_options(table: Table, roles: Roles) -> list[Options]:
 
 def _roles_and_options(table: Table, columns: ColumnMapping | None) -> tuple[Roles, list[Options], list[str]]:
     """The last is each row's gold if the options were made of the answer and distractors, and otherwise empty."""
-    roles, golds = find_roles(table, columns), []
+    roles = find_roles(table, columns)
+    golds = []
     options = read_options(table, roles)
     if roles.distractors:
         names = (str(roles.prompt or roles.question), str(roles.answer), *roles.distractors)

@@ -62,7 +62,8 @@ def _load_known(name: str, split: str | None, path: Path | None, options: dict[s
     accepted = [option for option in _OF_KNOWN_TASKS if option in named_parameters(task.read)]
     for option in options:
         require_known(f"{name} option", option, [*_STYLE, *accepted])
-    style, split = PromptStyle(**_among(options, _STYLE)), split or next(iter(task.sizes))
+    style = PromptStyle(**_among(options, _STYLE))
+    split = split or next(iter(task.sizes))
     require_split(name, split, task.sizes)
     items = task.items(name, split, path, **_among(options, accepted))
     if not items:
@@ -82,7 +83,8 @@ def _load_user_data(source: str, split: str, options: dict[str, Any]) -> Dataset
         raise InputError(f"Unknown task '{source}', and there is no such file. {suggest(source, TASKS)}")
     for option in options:
         require_known(f"'{source}' option", option, [*_STYLE, *_LAYOUT, *(() if is_file else ("config",))])
-    style, layout = PromptStyle(**_among(options, _STYLE)), Layout(**_among(options, _LAYOUT))
+    style = PromptStyle(**_among(options, _STYLE))
+    layout = Layout(**_among(options, _LAYOUT))
     reading: dict[str, Any] = {"encoding": layout.encoding, "header_names": mapped_names(layout.columns)}
     if is_file:
         tables = [read_file(existing(source), **reading)]

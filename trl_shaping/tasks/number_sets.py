@@ -42,7 +42,8 @@ def questions(split: str, seed: int = 0, is_hard: bool = False) -> list[Question
     properties, pool = (list(HARD_PROPERTIES), HARD_NUMBERS) if is_hard else (list(PROPERTIES), NUMBERS)
     distinct: dict[tuple[str, frozenset[int]], Question] = {}
     while len(distinct) < _TEST_SIZE + _TRAIN_SIZE:
-        name, numbers = rng.choice(properties), tuple(rng.sample(pool, 4))
+        name = rng.choice(properties)
+        numbers = tuple(rng.sample(pool, 4))
         if any(verdicts((name, numbers))):
             distinct.setdefault((name, frozenset(numbers)), (name, numbers))
     drawn = list(distinct.values())

@@ -86,7 +86,8 @@ def mmlu_multi_items(tables: Sequence[Table], split: str, *, seed: int = 0) -> l
 def _choice_items(table: Table) -> Iterator[Item]:
     roles, answer = _roles(table)
     if roles.options:
-        questions, options = _questions(table, roles), read_options(table, roles)
+        questions = _questions(table, roles)
+        options = read_options(table, roles)
     elif roles.prompt:
         questions, options = map(list, zip(*table.read(_split_off_options, roles.prompt), strict=True))
     if not (roles.options or roles.prompt) or not options:

@@ -45,7 +45,8 @@ def read_file(
     path: Path, *, encoding: str | None = None, header_names: Collection[str] = (), name: str | None = None
 ) -> Table:
     """`header_names` are further names to know a header by. `name` stands in for that of a cached download."""
-    name, header_names = name or str(path), [*HEADER_NAMES, *header_names]
+    name = name or str(path)
+    header_names = [*HEADER_NAMES, *header_names]
     try:
         if name.lower().endswith(".parquet"):
             return Table(name, Dataset.from_parquet(str(path)))

@@ -126,7 +126,9 @@ def load_mixture(
     """Each row is drawn from a source by the weights, until all have been used up. `column` gets the source's name."""
     if data.dataset_name is not None:
         raise InputError("Set either dataset_name or datasets.")
-    trains, tests, weights = [], [], []
+    trains = []
+    tests = []
+    weights = []
     for entry in data.datasets:
         name, options = split_entry("data set", entry)
         source = str(options.pop("source", Path(name).stem if is_file_name(name) else name))

@@ -71,7 +71,8 @@ def with_shaping(output: dict[str, Any], shaped: Shaped) -> dict[str, Any]:
     """TRL's batch with our advantages, and without the tokens of rollouts that were not kept."""
     output = output | {"advantages": _of_this_rank(shaped.advantages, output)}
     if shaped.turn_advantages is not None:
-        first, device = rank() * len(output["advantages"]), output["advantages"].device
+        first = rank() * len(output["advantages"])
+        device = output["advantages"].device
         by_turn = shaped.turn_advantages.flatten(0, 1)[first : first + len(output["advantages"])].to(device)
         output["advantages"] = by_turn.gather(1, turn_numbers(output)) * loss_mask(output)
     if shaped.kept.all():

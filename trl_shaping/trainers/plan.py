@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from trl import GRPOConfig
+
 from .._utils.errors import InputError
 from ..answers.identity import AnswerExtractor, AnswerReader, answer_reader
 from ..methods.engine.entries import MethodEntry
@@ -60,7 +62,7 @@ class ShapingPlan:
 
 
 def plan_shaping(
-    args: Any,
+    args: GRPOConfig,
     methods: Sequence[MethodChoice] | None,
     reward_funcs: Any,
     answer_extractor: str | AnswerExtractor | None,

@@ -17,11 +17,11 @@ from trl import GRPOConfig, GRPOTrainer
 
 from .._utils.devices import on_host
 from .._utils.errors import errors_without_secrets
-from .._utils.patching import replaced
+from .._utils.patching import patched
 from .._utils.ranks import WarnOnce
 from ..answers.identity import AnswerExtractor
 from ..methods import Groups, ShapingMethod
-from ..methods.engine.consensus import agree
+from ..methods.engine.consensus import broadcast_shaped
 from ..methods.engine.entries import MethodEntry
 from ..methods.engine.hooks import run_hook
 from ..methods.engine.pipeline import shape
@@ -51,7 +51,7 @@ from .contract import (
     require_methods,
 )
 from .dynamic_sampling.prompt_feed import PromptFeed, Rows
-from .dynamic_sampling.refilling import Refill
+from .dynamic_sampling.sampler import DynamicSampler
 from .logs.batch_metrics import TokenMetrics, add_batch_metrics, correct_trl_metrics
 from .logs.extra_columns import ExtraColumns
 from .logs.live_diagnosis import own_diagnosis
@@ -116,7 +116,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._plan = plan_shaping(args, methods, reward_funcs, answer_extractor, self._preset_methods)
         self._stack = self._plan.stack
         args = adjusted_settings(self._plan.methods, args)
-        self._refills = bool(shaping_setting(args, "dynamic_sampling"))
+        self._samples_dynamically = bool(shaping_setting(args, "dynamic_sampling"))
         if args is not None:  # before a model loads
             check_settings(args, self._plan, self._shapes)
         teacher = copy.deepcopy(model) if self._stack.teacher is model else self._stack.teacher  # as it is at the start
@@ -142,7 +142,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._loss: LossInputs | None = None  # only while TRL computes a loss
         self._token_metrics = TokenMetrics()
         self._resume_point = ResumePoint()
-        self._refill: Refill | None = None  # from the start of training, with dynamic sampling
+        self._dynamic_sampler: DynamicSampler | None = None  # from the start of training, with dynamic sampling
         self._build_collaborators(teacher)
         check_model_settings(self.args, self._stack, self._causal_lm.config, self.aux_loss_enabled)
 
@@ -220,7 +220,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         start = ResumePoint.read(checkpoint) if checkpoint else ResumePoint()
         start.restore(self._stack)
         self._resume_point = ResumePoint()  # the prompt feed's sampler counts from the first epoch
-        self._refill = self._build_refill(start) if self._refills else None
+        self._dynamic_sampler = self._build_dynamic_sampler(start) if self._samples_dynamically else None
         self._resume_point = start
         self._rollout_log.resumed_from = checkpoint
         self._record.details = self._plan.details(self._rewards, self._checked_scoring.correctness)
@@ -240,10 +240,10 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         else:
             self._stack.load_state_dict(copy.deepcopy(self._first_method_states))
 
-    def _build_refill(self, start: ResumePoint) -> Refill:
+    def _build_dynamic_sampler(self, start: ResumePoint) -> DynamicSampler:
         if is_customised(self, "get_train_dataloader") or is_customised(self, "_generate_and_score_completions"):
             self._warn("dynamic_sampling draws from train_dataset itself, so a subclass cannot change its prompts.")
-        return Refill(
+        return DynamicSampler(
             feed=PromptFeed(self.train_dataset, self._get_train_sampler, self.args, start.feed_position(self.args)),
             max_rounds=shaping_setting(self.args, "dynamic_sampling_rounds"),
             stack=self._stack,
@@ -268,7 +268,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             kwargs |= self._resume_point.place_in_stream(self.args.gradient_accumulation_steps)
             if kwargs["epoch"] < kwargs["epochs_trained"]:
                 return
-        unlogged, self._resume_point.unlogged = self._resume_point.unlogged, None
+        unlogged = self._resume_point.unlogged
+        self._resume_point.unlogged = None
         if unlogged:  # the next log averages over every step since the last log, also those before the checkpoint
             self._tr_loss += unlogged["loss"]
             self._globalstep_last_logged = unlogged["last_logged"]
@@ -283,14 +284,18 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         steps_a_batch = math.ceil(args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps)
         is_logged = self.model.training and self._rollout_log.is_due(self.state.global_step, steps_a_batch)
         sample = partial(self._sample_round, is_logged=is_logged)
-        sampled = self._refill.fill(sample) if self._refill and self.model.training else Sampled.of(sample(inputs))
+        sampled = (
+            self._dynamic_sampler.fill(sample)
+            if self._dynamic_sampler and self.model.training
+            else Sampled.of(sample(inputs))
+        )
         output = sampled.output
         groups = sampled.groups
 
         if self._shapes:
             # A subclass's hooks are held to the same rules as a method's.
             call = partial(run_hook, MethodEntry(cast(ShapingMethod, self))) if self._overrides_hook else None
-            shaped = agree(self._stack, groups, shape(self._stack, groups, call))
+            shaped = broadcast_shaped(self._stack, groups, shape(self._stack, groups, call))
             output = with_shaping(output, shaped)
         else:
             advantages = self.accelerator.gather(output["advantages"]).cpu().view_as(groups.rewards)
@@ -339,7 +344,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         return batch
 
     def _generate(self, prompts: list[Any]) -> Any:
-        generate, batch = partial(super()._generate, prompts), self._batch
+        generate = partial(super()._generate, prompts)
+        batch = self._batch
         if batch is None or batch.texts:  # the user's own call, perhaps from a reward function
             return generate()
         is_plain = not (self.use_vllm or self.use_transformers_continuous_batching or self.rollout_func)
@@ -349,7 +355,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         return self._speedups.around_generation(recorded, batch, is_plain, vllm)
 
     def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with counting_turns(self._generate_single_turn) as counted, replaced(self, _generate_single_turn=counted):
+        with counting_turns(self._generate_single_turn) as counted, patched(self, _generate_single_turn=counted):
             return super()._tool_call_loop(*args, **kwargs)
 
     def _calculate_rewards(
@@ -369,7 +375,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         rewards = TRLRewards(
             batch, self._rewards, self._plan.gates, self.reward_processing_classes, self.is_deepspeed_enabled
         )
-        with replaced(self, **rewards.attributes(getattr(self, "async_loop", None))):
+        with patched(self, **rewards.attributes(getattr(self, "async_loop", None))):
             scores = rewards.in_given_order(
                 super()._calculate_rewards(inputs, prompts, completions, completion_ids_list)
             )
@@ -448,7 +454,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         result = self._speedups.forward(model, rows, batch_size, compute_entropy, extras, loss)
         if loss is None or not compute_entropy:
             return result
-        loss.logps, loss.entropies = result[0].detach(), result[1].detach()
+        loss.logps = result[0].detach()
+        loss.entropies = result[1].detach()
         if self._stack.token_method:
             micro_batch = self._step % self.args.gradient_accumulation_steps
             place = (self.args.seed, self.state.global_step, micro_batch, self.accelerator.process_index)
@@ -465,7 +472,9 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
     # Saving
 
     def _save_own_state(self, checkpoint: Path) -> None:
-        save_shaping_state(checkpoint, self._stack, self._refill.feed.batches_drawn if self._refill else None)
+        save_shaping_state(
+            checkpoint, self._stack, self._dynamic_sampler.feed.batches_drawn if self._dynamic_sampler else None
+        )
 
     def _save_rng_state(self, output_dir: str) -> None:
         loss = self.accelerator.gather(self._tr_loss).mean().item()
@@ -484,7 +493,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
     @property
     def _shapes(self) -> bool:
         """Whether our advantages take the place of TRL's."""
-        return bool(self.methods) or self._overrides_hook or self._refills
+        return bool(self.methods) or self._overrides_hook or self._samples_dynamically
 
     @property
     def _shapes_tokens(self) -> bool:

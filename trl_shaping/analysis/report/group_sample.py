@@ -48,7 +48,8 @@ def _prompt_hashes(batch: StoredBatch) -> NDArray[np.uint64]:
 
 def _ranks(batches: list[NDArray[Any]], known: NDArray[Any], runs_with: NDArray[Any]) -> list[NDArray[Any]]:
     """Each group's place in the queue for the page. Prompts that more runs have come first, in a random order."""
-    prompts, sizes = np.concatenate(batches), list(map(len, batches))
+    prompts = np.concatenate(batches)
+    sizes = list(map(len, batches))
     # Runs with one seed meet a prompt in the same batch, and so choose the same steps of it.
     chance = pd.util.hash_array(prompts + np.repeat(np.arange(len(sizes), dtype=np.uint64), sizes))
     order = np.lexsort((chance, prompts))
@@ -61,11 +62,13 @@ def _ranks(batches: list[NDArray[Any]], known: NDArray[Any], runs_with: NDArray[
 def _best(run: Run, ranks: list[NDArray[Any]], budget: int, as_json: Callable[[Any], str]) -> list[Group]:
     """The front of the queue. A batch is opened only if one of its groups can still get in."""
     kept: list[tuple[int, int, Group]] = []  # a heap with the worst rank on top
-    cutoff, numbers = math.inf, sorted(range(len(ranks)), key=lambda number: ranks[number].min())
+    cutoff = math.inf
+    numbers = sorted(range(len(ranks)), key=lambda number: ranks[number].min())
     for number, batch in zip(numbers, run.batches("Sampling", numbers), strict=True):
         if ranks[number].min() > cutoff:
             break
-        values, hashes = _numbers(batch), _prompt_hashes(batch)
+        values = _numbers(batch)
+        hashes = _prompt_hashes(batch)
         for place in ranks[number].argsort().tolist():
             if (rank := int(ranks[number][place])) > cutoff:
                 break
@@ -74,7 +77,8 @@ def _best(run: Run, ranks: list[NDArray[Any]], budget: int, as_json: Callable[[A
             budget -= size
             while budget < 0:
                 worst, size, _ = heapq.heappop(kept)
-                budget, cutoff = budget + size, -worst
+                budget = budget + size
+                cutoff = -worst
     return sorted((group for _, _, group in kept), key=lambda group: (group["step"], group["group"]))
 
 
@@ -162,18 +166,21 @@ def _episodes(batch: StoredBatch, place: int) -> dict[str, Any]:
         texts[0][0] = None
         numbers = zip(map(_number, rewards), map(_number, advantages), strict=True)
         episodes.append([[*pair, *values] for pair, values in zip(texts, numbers, strict=True)])
-        episodes[-1] += [[_shortened(ending, longest), None, None, None]] * bool(ending)
+        if ending:
+            episodes[-1].append([_shortened(ending, longest), None, None, None])
     return {"episodes": episodes}
 
 
 def _wrong_above_right(correct: NDArray[Any], advantages: NDArray[Any]) -> list[int] | None:
     """The wrong rollout with the highest advantage and the right one with the lowest, if the first is ahead."""
-    wrong, right = np.where(correct == 0, advantages, -np.inf), np.where(correct == 1, advantages, np.inf)
+    wrong = np.where(correct == 0, advantages, -np.inf)
+    right = np.where(correct == 1, advantages, np.inf)
     return [int(wrong.argmax()), int(right.argmin())] if wrong.max() > right.min() + 1e-6 else None
 
 
 def _shortened(text: str | None, longest: int = _LONGEST_TEXT) -> str | None:
-    half, excess = longest // 2, len(text or "") - longest
+    half = longest // 2
+    excess = len(text or "") - longest
     return f"{text[:half]}\n[{excess:,} characters are left out]\n{text[-half:]}" if text and excess > 0 else text
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from plotly.offline import get_plotlyjs
 
 from ..._utils.errors import InputError
-from ..._utils.files import require_writable, write_whole_text
+from ..._utils.files import require_writable, write_text_atomically
 from ...evaluation.differences import summarise
 from ...rollouts.log import REWARD_PREFIX
 from ...rollouts.opening import Runs, open_runs
@@ -49,7 +49,8 @@ def write_report(runs: Runs, output: PathLike, **options: Any) -> Path:
         raise InputError(f"The report's output must be a file that ends in .html, but got '{output}'.")
     require_writable(path.parent)
     logs = open_runs(runs, **options)
-    seeds, evaluations = seeds_together(logs), held_out(logs)
+    seeds = seeds_together(logs)
+    evaluations = held_out(logs)
     ends = {name: last_groups(run, _LAST_SHARE) for name, run in logs.items()}
     scores = scores_by_setting(seeds, evaluations, ends)
     passes = {setting: over_seeds(pass_at_k_of(ends[name]) for name in seeds[setting].values()) for setting in seeds}
@@ -77,7 +78,7 @@ def write_report(runs: Runs, output: PathLike, **options: Any) -> Path:
         assets=assets | {"plotly.js": get_plotlyjs()},
         data=_script_json({"charts": charts, "settings": list(seeds), "runs": groups}),
     )
-    write_whole_text(path, page)
+    write_text_atomically(path, page)
     return path
 
 

@@ -44,7 +44,8 @@ def last_shares(groups: pd.DataFrame) -> NDArray[np.float64]:
 
 def held_out(runs: Mapping[str, Run]) -> HeldOut:
     """The results of `eval` that lie in or beside a run's folder, and were made with the weights that it holds."""
-    found, read = HeldOut(defaultdict(list), []), cache(_summary)
+    found = HeldOut(defaultdict(list), [])
+    read = cache(_summary)
     for name, run in runs.items():
         if (folder := run.folder) is None or is_replaced(folder):
             continue
@@ -52,7 +53,8 @@ def held_out(runs: Mapping[str, Run]) -> HeldOut:
         for place in _places(folder):
             if not (results := read(place)):
                 continue
-            label, is_inside = place.relative_to(folder.parent).as_posix(), place.is_relative_to(folder)
+            label = place.relative_to(folder.parent).as_posix()
+            is_inside = place.is_relative_to(folder)
             # A copy of a run may have come without its weights.
             if results["settings"].get("weights_fingerprint") == weights if weights else is_inside:
                 for task, summary in results["tasks"].items():
@@ -70,9 +72,11 @@ def _places(folder: Path) -> Iterator[Path]:
 def _summary(place: Path) -> dict[str, Any] | None:
     with suppress(InputError, KeyError):  # other programs write files of that name too
         results = read_results(place)
-        columns, tasks = columns_of(results), {}
+        columns = columns_of(results)
+        tasks = {}
         for task, summary in results["tasks"].items():
-            metric, questions = next(iter(summary["metrics"])), results["questions"][task]
+            metric = next(iter(summary["metrics"]))
+            questions = results["questions"][task]
             asked = hash((results["settings"].get("temperature"), *((q["question"], q["gold"]) for q in questions)))
             tasks[task] = summary | {"metric": metric, "values": columns[task, metric], "asked": asked, "means": MEANS}
         return {"settings": results["settings"], "tasks": tasks}

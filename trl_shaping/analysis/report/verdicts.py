@@ -70,10 +70,14 @@ def _sentence(name: str, baseline: str, measure: Measure, ours: dict[int, Values
         ours, theirs = ({0: by_seed[min(by_seed) if seed is None else seed]} for by_seed in (ours, theirs))
     if measure.title != IN_TRAINING:
         summary = summarise(ours, theirs)
-        gap, interval, unit = summary.difference, summary.over_seeds or summary.over_questions, "questions"
+        gap = summary.difference
+        interval = summary.over_seeds or summary.over_questions
+        unit = "questions"
     else:  # each run met other groups, so they do not pair
         summary = _of_means(ours, theirs)
-        gap, interval, unit = summary.difference, summary.over_seeds or _welch(ours[0][0], theirs[0][0]), "groups"
+        gap = summary.difference
+        interval = summary.over_seeds or _welch(ours[0][0], theirs[0][0])
+        unit = "groups"
     if gap is None or interval is None:
         return f"{name} and {baseline} have too few groups to be told apart by {measure.title}."
     scale, digits, points = (100, 1, " points") if measure.is_share else (1, 2, "")

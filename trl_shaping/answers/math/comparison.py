@@ -78,7 +78,8 @@ def _parts_differ(gold: Any, answer: Any) -> bool:
     def differ(one: Any, other: Any) -> bool:
         return _values_differ(value_of(one), value_of(other)) or _parts_differ(one, other)
 
-    golds, answers = members_of(gold), members_of(answer)
+    golds = members_of(gold)
+    answers = members_of(answer)
     # A set forgets how often a part is written, as in the roots 1, 1, 2.
     written = [getattr(side, "_unsorted_args", ()) for side in (gold, answer)]
     if isinstance(gold, sympy.FiniteSet) and len(written[0]) > len(golds):
@@ -103,7 +104,8 @@ def _is_name(side: Any) -> bool:
 def states_a_constraint(answer: Any) -> bool:
     """math-verify reads any equation as its right side, so `3x + y = 0` would be 0."""
     if isinstance(answer, sympy.Equality):
-        left, right = value_of(answer.lhs), value_of(answer.rhs)
+        left = value_of(answer.lhs)
+        right = value_of(answer.rhs)
         is_true_sum = left and right and left.variables == right.variables and not _values_differ(left, right)
         return not (is_true_sum or _is_name(answer.lhs))
     return any(map(states_a_constraint, answer.args if isinstance(answer, sympy.And) else members_of(answer)))
@@ -132,16 +134,19 @@ def _has(expression: Any, *kinds: type) -> bool:
 
 
 def are_equal(gold: str, answer: str) -> bool:
-    (golds, gold_value), (answers, value) = parsed(gold), parsed(answer)
+    (golds, gold_value) = parsed(gold)
+    (answers, value) = parsed(answer)
     if not (golds and answers) or _values_differ(gold_value, value):
         return False
     if not _has(golds[0], sympy.Equality) and states_a_constraint(answers[0]):
         return False
-    gold_set, answer_set = solution_set(golds[0], gold), solution_set(answers[0], answer)
+    gold_set = solution_set(golds[0], gold)
+    answer_set = solution_set(answers[0], answer)
     if gold_set is not None or answer_set is not None:
         if answer_set is None and _has(answers[0], *_INEQUALITIES):
             return False
-        golds, answers = golds if gold_set is None else [gold_set], answers if answer_set is None else [answer_set]
+        golds = golds if gold_set is None else [gold_set]
+        answers = answers if answer_set is None else [answer_set]
     # Rounding to six places cannot match large decimals, such as 4.5e33 and 45e32.
     if (
         gold_value is not None

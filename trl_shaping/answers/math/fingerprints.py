@@ -11,7 +11,8 @@ import sympy
 
 from .comparison import members_of, parsed, solution_set, states_a_constraint, value_of
 
-_EXACT, _ROUNDED = 1e-11, 1e-4
+_EXACT = 1e-11
+_ROUNDED = 1e-4
 
 
 def fingerprints(answer: str) -> list[list[Any]]:

@@ -104,7 +104,8 @@ class MathGrader:
             return gold == answer
         if _spelt_alike(gold, answer):
             return True
-        (gold_label, gold_value), (label, value) = split_option_label(gold), split_option_label(answer)
+        (gold_label, gold_value) = split_option_label(gold)
+        (label, value) = split_option_label(answer)
         if gold_label and label and (gold_label != label or not (gold_value and value)):
             return gold_label == label
         gold = normalize(gold_value) if gold_label and gold_value else gold
@@ -202,7 +203,8 @@ def _has_the_golds_words(gold_unit: str, answer: str, unit: str) -> bool:
 
 
 def _spelt_alike(gold: str, answer: str) -> bool:
-    gold, answer = spelling(gold), spelling(answer)
+    gold = spelling(gold)
+    answer = spelling(answer)
     is_word = gold.isalpha() and len(gold) > 1
     return gold == answer or (is_word and gold.lower() == answer.lower())
 

@@ -51,7 +51,8 @@ def is_literal(answer: str) -> bool:
 
 def _compare_bases(gold: str, answer: str) -> bool | None:
     """An answer may leave the base out, since the question gives it, but must not name another."""
-    golds, answers = _numerals(gold), _numerals(answer)
+    golds = _numerals(gold)
+    answers = _numerals(answer)
     if {numeral for numeral in answers if numeral[1] != "10"} - set(golds):
         return False
     if golds and _BASED.fullmatch(spelling(gold)):
@@ -70,7 +71,8 @@ def _compare_clocks(gold: str, answer: str) -> bool | None:
     if clocks[0] is None or clocks[1] is None:  # 9:16 may be a ratio, but 1:05 and 4:20 p.m. cannot
         is_time = any(clock and (clock[4] or clock[6] or clock[2].startswith("0")) for clock in clocks)
         return False if is_time else None
-    (gold_time, gold_half), (time, half) = _time(clocks[0]), _time(clocks[1])
+    (gold_time, gold_half) = _time(clocks[0])
+    (time, half) = _time(clocks[1])
     if half and not gold_half and gold_time[0] <= 12:  # the gold does not say which half of the day
         return (gold_time[0] % 12, *gold_time[1:]) == (time[0] % 12, *time[1:])
     return gold_time == time
@@ -78,7 +80,8 @@ def _compare_clocks(gold: str, answer: str) -> bool | None:
 
 def _time(clock: re.Match[str]) -> tuple[tuple[int, int, int], str | None]:
     """On the 24-hour clock, and "a" or "p" if the text has one."""
-    hour, half = int(clock[1] or clock[5]), clock[4] or clock[6]
+    hour = int(clock[1] or clock[5])
+    half = clock[4] or clock[6]
     return (hour % 12 + 12 * (half == "p") if half else hour, int(clock[2] or 0), int(clock[3] or 0)), half
 
 

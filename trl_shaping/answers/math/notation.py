@@ -71,7 +71,8 @@ def _unstyled(characters: re.Match[str]) -> str:
 
 
 def _repeating(decimal: re.Match[str]) -> str:
-    whole, fixed = decimal[1] or "0", decimal[2]
+    whole = decimal[1] or "0"
+    fixed = decimal[2]
     cycle = "".join(re.findall(r"\d", decimal[3]))
     value = Fraction(f"{whole}.{fixed}0") + Fraction(int(cycle), (10 ** len(cycle) - 1) * 10 ** len(fixed))
     return rf"\frac{{{value.numerator}}}{{{value.denominator}}}"
@@ -161,12 +162,14 @@ def _rewritten(answer: str) -> tuple[str, str]:
 def _with_braces(text: str) -> str:
     r"""`\sqrt(...)` and `^(...)` with braces. math-verify's own repair ends at the first closing bracket."""
     opened = {match.end() - 1 for match in _ROUND_ARGUMENT.finditer(text)}
-    characters, waiting = list(text), []
+    characters = list(text)
+    waiting = []
     for position, character in enumerate(text if opened else ""):
         if character == "(":
             waiting.append(position)
         elif character == ")" and waiting and (start := waiting.pop()) in opened:
-            characters[start], characters[position] = "{", "}"
+            characters[start] = "{"
+            characters[position] = "}"
     return "".join(characters)
 
 

@@ -37,7 +37,8 @@ class PassAtK(evaluate.Metric):
         self, predictions: list[list[bool]], k: int | Sequence[int] = 1, per_question: bool = False
     ) -> dict[str, Any]:
         counts = [(len(verdicts), sum(verdicts)) for verdicts in predictions]
-        fewest, values = min(n for n, _ in counts), {}
+        fewest = min(n for n, _ in counts)
+        values = {}
         for size in [k] if isinstance(k, int) else k:
             if not 1 <= size <= fewest:
                 raise ValueError(f"Pass@{size} needs 1 <= k <= n, but a question has {fewest} sample(s).")

@@ -25,12 +25,14 @@ from ..._utils.errors import InputError, require_positive
 from ..._utils.ranks import gather, rank, world_size
 from ..._utils.settings import Config, load_settings, setting
 from ...runs.record import package_versions
-from .specimen import save_specimen
+from .check_model import save_check_model
 from .trials import Error, Trials
 
 logger = logging.getLogger(__name__)
 
-PASS, FAIL, NOT_AVAILABLE = "pass", "fail", "not available"
+PASS = "pass"
+FAIL = "fail"
+NOT_AVAILABLE = "not available"
 _SECONDS_FOR_OTHER_RANKS = 60
 _SMALL_ENGINE = {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.1, "vllm_max_model_length": 128}
 
@@ -78,7 +80,7 @@ def check(config: Config = None, **keys: Any) -> pd.DataFrame:
     no_downloads = patch.dict(os.environ, USE_HUB_KERNELS="NO")  # on CUDA, transformers would fetch kernels
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), no_downloads:
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
-        trials = Trials(save_specimen(Path(folder)), Path(folder), settings, precision != "no")
+        trials = Trials(save_check_model(Path(folder)), Path(folder), settings, precision != "no")
         started = trials.config()  # which joins the other ranks
         rows = _verdicts(_planned(trials, has_cuda, args, architecture))
     table = pd.DataFrame(rows, columns=["check", "result", "detail"])

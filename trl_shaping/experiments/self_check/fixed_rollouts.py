@@ -6,9 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from datasets import Dataset
+from trl import GRPOTrainer
 
 GROUP_SIZE = 8
-_WRONG, _RIGHT, _VOCABULARY = 2, 3, 64  # a completion's first token is its reward
+# A completion's first token says which reward it gets.
+_WRONG = 2
+_RIGHT = 3
+_VOCABULARY = 64
 
 
 class Group(NamedTuple):
@@ -23,10 +27,12 @@ class FixedRollouts:
 
     groups: Sequence[Group]
 
-    def __call__(self, prompts: Sequence[str], trainer: Any) -> dict[str, Any]:
-        prompt_ids, completion_ids = [], []
+    def __call__(self, prompts: Sequence[str], trainer: GRPOTrainer) -> dict[str, Any]:
+        prompt_ids = []
+        completion_ids = []
         for row, prompt in enumerate(prompts, trainer.accelerator.process_index * len(prompts)):
-            group, place = self.groups[int(prompt)], row % GROUP_SIZE
+            group = self.groups[int(prompt)]
+            place = row % GROUP_SIZE
             prompt_ids.append(_tokens(group.prompt_length, int(prompt)))
             first = _RIGHT if group.rewards[place] else _WRONG
             completion_ids.append([first, *_tokens(group.lengths[place] - 1, int(prompt), place + 1)])

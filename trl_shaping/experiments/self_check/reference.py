@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel
 
 Rewards = Sequence[float | None]
 
@@ -77,7 +78,7 @@ def vane(
 
 @torch.no_grad()
 def plain_pass(
-    policy: Any, prompt: list[int], completion: list[int], temperature: float, top_k: int = 20
+    policy: PreTrainedModel, prompt: list[int], completion: list[int], temperature: float, top_k: int = 20
 ) -> dict[str, Any]:
     """One unpadded row through the whole model."""
     output = policy(input_ids=torch.tensor([prompt + completion]), output_hidden_states=True, use_cache=False)

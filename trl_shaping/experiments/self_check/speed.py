@@ -10,13 +10,14 @@ from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM, TrainerCallback
+from transformers import AutoModelForCausalLM, PreTrainedConfig, TrainerCallback
+from trl import GRPOConfig
 
 from ..._utils.loading import apart_from_training
 from ..._utils.ranks import rank
 
 
-def random_model(config: Any, args: Any) -> Any:
+def random_model(config: PreTrainedConfig, args: GRPOConfig) -> Any:
     """The same weights at each call, in bfloat16 if `args` computes in it."""
     with apart_from_training(), torch.device(args.device):
         torch.manual_seed(0)

@@ -7,19 +7,20 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers import AutoTokenizer, PrinterCallback
-from trl import GRPOTrainer
+from transformers import AutoTokenizer, PreTrainedConfig, PreTrainedModel, PrinterCallback
+from trl import GRPOConfig, GRPOTrainer
 
 from ..._utils.ranks import gather, rank, world_size
 from ...methods import EARS, VANE, Groups, ShapingMethod
 from ...runs.checkpoints import saving_whole
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
 from ...trainers.contract import CONFIG_ATTRIBUTES, require_attributes
-from . import reference, specimen
+from . import check_model, reference
 from .fixed_rollouts import GROUP_SIZE, FixedRollouts, fixed_reward, log_normal
 from .speed import StepCosts, random_model
 
-_MICRO_BATCH, _ACCUMULATION = 3, 4
+_MICRO_BATCH = 3
+_ACCUMULATION = 4
 _TEMPERATURE = 0.8
 _GROUPS = 4  # of a timed step, on each rank
 
@@ -53,7 +54,7 @@ class _WatchedTrainer(ShapedGRPOTrainer):
 
     entered: list[tuple[Any, float]]
 
-    def compute_loss(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+    def compute_loss(self, model: PreTrainedModel, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         for row, advantage in enumerate(inputs["advantages"].tolist()):
             parts = (inputs[f"{p}_ids"][row][inputs[f"{p}_mask"][row].bool()] for p in ("prompt", "completion"))
             self.entered.append(([part.tolist() for part in parts], advantage))
@@ -62,9 +63,9 @@ class _WatchedTrainer(ShapedGRPOTrainer):
 
 @dataclass
 class Trials:
-    """`model` is the specimen in float32 on the CPU, and `folder` holds its files."""
+    """`model` is the tiny model in float32 on the CPU, and `folder` holds its files."""
 
-    model: Any
+    model: PreTrainedModel
     folder: Path
     settings: dict[str, Any]
     is_half_precision: bool
@@ -72,7 +73,7 @@ class Trials:
     def config(self, kernel: str = "sdpa", **overrides: Any) -> Any:
         settings: dict[str, Any] = {
             "model_init_kwargs": {"attn_implementation": kernel, "dtype": "float32"},
-            "num_generations": specimen.GROUP_SIZE,
+            "num_generations": check_model.GROUP_SIZE,
             "per_device_train_batch_size": _MICRO_BATCH,
             "gradient_accumulation_steps": _ACCUMULATION,
             "max_completion_length": 24,
@@ -92,15 +93,16 @@ class Trials:
 
     def advantages(self, **settings: Any) -> list[Error]:
         """VANE and EARS on sampled rollouts, against the equations in plain Python and a plain pass of the model."""
-        probe, sampled = _Probe(), list[Any]()
+        probe = _Probe()
+        sampled = list[Any]()
 
         def reward(prompts: Any, completion_ids: Any, **kwargs: Any) -> list[float]:
             sampled.extend(zip(prompts, completion_ids, strict=True))
-            return specimen.token_sum_reward(prompts, completion_ids)
+            return check_model.token_sum_reward(prompts, completion_ids)
 
-        methods = [probe, VANE(embedding_model=specimen.letter_counts), EARS()]
+        methods = [probe, VANE(embedding_model=check_model.letter_counts), EARS()]
         trainer = self._built(
-            _WatchedTrainer, reward, self.config(**settings), methods=methods, answer_extractor=specimen.answer_of
+            _WatchedTrainer, reward, self.config(**settings), methods=methods, answer_extractor=check_model.answer_of
         )
         trainer.entered = []
         trainer.train()
@@ -110,9 +112,11 @@ class Trials:
         uncertainty = probe.groups.require("uncertainty")
 
         # From the trainer's uncertainty, since rounding may swap the ranks of two rollouts that nearly tie.
-        expected, rewards = [], iter(specimen.token_sum_reward(prompts, completions))
+        expected = []
+        rewards = iter(check_model.token_sum_reward(prompts, completions))
         for texts, uncertainties in zip(probe.groups.texts or (), uncertainty.tolist(), strict=True):
-            answers, vectors = list(map(specimen.answer_of, texts)), specimen.letter_counts(texts)
+            answers = list(map(check_model.answer_of, texts))
+            vectors = check_model.letter_counts(texts)
             expected += reference.ears(
                 reference.vane([next(rewards) for _ in texts], answers, vectors), uncertainties, EARS.alpha
             )
@@ -135,7 +139,7 @@ class Trials:
         error = ((ours - stock).norm() / stock.norm()).item()
         return [Error("relative", error, 0.05 if self.is_half_precision else 1e-3)]
 
-    def speed(self, config: Any, steps: int, longest: int) -> list[Error]:
+    def speed(self, config: PreTrainedConfig, steps: int, longest: int) -> list[Error]:
         """Updates of a real architecture on rollouts with new lengths at each step, against stock TRL's."""
         lengths: Any = {"prompt": max(longest // 8, 2), "median": max(longest * 3 // 10, 1), "cap": longest}
         rollouts = FixedRollouts(log_normal(0, groups=_GROUPS * world_size() * steps, **lengths))
@@ -148,7 +152,7 @@ class Trials:
         error = ((ours.norms - stock.norms).norm() / stock.norms.norm()).item()
         return [Error("gradient norm", error, 0.05 if self.is_half_precision else 1e-3, remark)]
 
-    def _timed(self, kind: Any, config: Any, rollouts: FixedRollouts, steps: int) -> _Timing:
+    def _timed(self, kind: Any, config: PreTrainedConfig, rollouts: FixedRollouts, steps: int) -> _Timing:
         sizes: Any = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": _GROUPS * GROUP_SIZE // 4}
         settings: Any = {
             "num_generations": GROUP_SIZE,
@@ -173,7 +177,7 @@ class Trials:
     def _step(self, kind: Any, kernel: str) -> Tensor:
         # Without clipping, which would hide a gradient of the wrong size.
         args = self.config(kernel, max_grad_norm=0)
-        trainer = self._built(kind, specimen.token_sum_reward, args, rollout_func=specimen.fixed_rollouts)
+        trainer = self._built(kind, check_model.token_sum_reward, args, rollout_func=check_model.fixed_rollouts)
         trainer.train()
         if kind is ShapedGRPOTrainer and not trainer._speedups.route:
             raise RuntimeError("Packing failed its own check, so training would fall back to TRL's slower batches.")
@@ -182,14 +186,14 @@ class Trials:
             return torch.ones(1)
         return torch.cat([(after[name].cpu().float() - w).flatten() for name, w in self.model.state_dict().items()])
 
-    def _built(self, kind: Any, reward: Any, args: Any, **more: Any) -> Any:
-        count = _MICRO_BATCH * _ACCUMULATION * world_size() // specimen.GROUP_SIZE
-        trainer = kind(str(self.folder), reward, args, specimen.prompts(count), **more)
+    def _built(self, kind: Any, reward: Any, args: GRPOConfig, **more: Any) -> Any:
+        count = _MICRO_BATCH * _ACCUMULATION * world_size() // check_model.GROUP_SIZE
+        trainer = kind(str(self.folder), reward, args, check_model.prompts(count), **more)
         trainer.remove_callback(PrinterCallback)
         return trainer
 
 
-def _whole_weights(trainer: Any) -> Any:
+def _whole_weights(trainer: GRPOTrainer) -> Any:
     """On the first rank, and in float32 also where DeepSpeed computes in half precision."""
     if trainer.is_deepspeed_enabled:
         from deepspeed.utils import safe_get_full_fp32_param

@@ -14,7 +14,7 @@ from ..._utils.yaml_text import load_yaml
 from ...embeddings import DEFAULT_EMBEDDING_MODEL, POLICY
 from ...methods import ShapingMethod
 from ...methods.registry import BY_NAME, describe, method_entry
-from ...tasks.troubles import SUITE, UnsoundReasoning
+from ...tasks.toy_tasks import SUITE, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig
 from .starts import QUIET_CPU
 

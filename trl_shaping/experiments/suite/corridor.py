@@ -3,8 +3,9 @@
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...tasks.troubles import DOORS, EXIT, Corridor
+from ...tasks.toy_tasks import DOORS, EXIT, Corridor
 
 # A call is the tool's name and an end token, and its result follows as plain words.
 CHAT_TEMPLATE = (
@@ -36,7 +37,8 @@ class CorridorEnvironment:
         self.doors: list[str] = []
 
     def reset(self, prompt: Any, **row: Any) -> None:
-        self._prompt, self.doors = prompt[-1]["content"], []
+        self._prompt = prompt[-1]["content"]
+        self.doors = []
 
     def left(self) -> str:
         """Try the left door."""
@@ -55,10 +57,13 @@ class CorridorEnvironment:
         return self._task.observation(self._prompt, self.doors)
 
 
-def played_episodes(task: Corridor, model: Any, tokenizer: Any, prompts: list[str]) -> list[str]:
+def played_episodes(
+    task: Corridor, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, prompts: list[str]
+) -> list[str]:
     """Each episode's doors, with all episodes in step. A turn that is not a door and an end token ends its episode."""
     ids = tokenizer(prompts, return_tensors="pt")["input_ids"]
-    doors, playing = [list[str]() for _ in prompts], [True] * len(prompts)
+    doors = [list[str]() for _ in prompts]
+    playing = [True] * len(prompts)
     for _ in range(task.max_calls):
         for _ in range(2):
             logits = model(ids, use_cache=False, logits_to_keep=1).logits[:, -1]
@@ -66,7 +71,8 @@ def played_episodes(task: Corridor, model: Any, tokenizer: Any, prompts: list[st
         rooms = []
         for row, (door, end) in enumerate(map(tokenizer.convert_ids_to_tokens, ids[:, -2:].tolist())):
             playing[row] = playing[row] and door in DOORS and end == tokenizer.eos_token
-            doors[row] += [door] * playing[row]
+            if playing[row]:
+                doors[row].append(door)
             rooms.append(task.observation(prompts[row], doors[row]))
             playing[row] = playing[row] and rooms[-1] != EXIT
         ids = torch.cat([ids, torch.tensor(tokenizer.convert_tokens_to_ids(rooms))[:, None]], 1)

@@ -1,18 +1,18 @@
 """A policy's scores on a task's test prompts."""
 
 from statistics import fmean
-from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ...tasks.troubles import Corridor, SuiteTask
+from ...tasks.toy_tasks import Corridor, SuiteTask
 from .corridor import played_episodes
 
 SAMPLES = 16
 
 
 @torch.no_grad()
-def held_out_measures(task: SuiteTask, model: Any, tokenizer: Any) -> dict[str, float]:
+def held_out_measures(task: SuiteTask, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> dict[str, float]:
     """From 16 samples a prompt at temperature 1. Shares are in per cent. It leaves training's random numbers alone."""
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(task.seed)
@@ -28,7 +28,7 @@ def held_out_measures(task: SuiteTask, model: Any, tokenizer: Any) -> dict[str, 
     }
 
 
-def _sampled(task: SuiteTask, model: Any, tokenizer: Any) -> list[str]:
+def _sampled(task: SuiteTask, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[str]:
     if isinstance(task, Corridor):
         return played_episodes(task, model, tokenizer, [prompt for prompt in task.test for _ in range(SAMPLES)])
     prompts = tokenizer(task.test, return_tensors="pt")

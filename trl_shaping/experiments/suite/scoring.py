@@ -13,13 +13,13 @@ from joblib import Parallel, cpu_count, delayed, parallel_config
 from tqdm.auto import tqdm
 
 from ..._utils.errors import InputError, require_known, require_positive
-from ..._utils.files import written_whole
+from ..._utils.files import atomic_write
 from ..._utils.names import file_name, numbered
 from ..._utils.settings import Config, load_settings, setting
 from ...analysis.scorecards import BASELINE, COLUMNS, KEY, START, Scorecard, read_scorecard, write_scores
 from ...methods.registry import BY_NAME
-from ...runs.locks import sole_writer
-from ...tasks.troubles import SINGLE_TURN, SUITE
+from ...runs.locks import write_lock
+from ...tasks.toy_tasks import SINGLE_TURN, SUITE
 from .candidates import Candidate, build_candidate
 from .starts import ready_start
 from .trials import check_candidate, start_scores, trial_scores
@@ -74,10 +74,12 @@ def scorecard(config: Config = None, **keys: Any) -> Scorecard:
         >>> print(scorecard(method=["maxrl", MyMethod(strength=0.5)], tasks=["rare_success"]))
     """
     (args,) = load_settings(SETTINGS, config, keys)
-    trials, root = _plan(args), Path(args.output_dir).expanduser()
-    file, picture = root / "scores.csv", root / "scorecard.png"
+    trials = _plan(args)
+    root = Path(args.output_dir).expanduser()
+    file = root / "scores.csv"
+    picture = root / "scorecard.png"
     anew = {trial.method for trial in trials if trial.candidate and not trial.candidate.is_built_in}
-    with sole_writer(root):
+    with write_lock(root):
         stored = read_scorecard(file).scores.to_dict("records") if file.exists() else []
         rows = {tuple(row[name] for name in KEY): row for row in stored if row["method"] not in anew}
         due = [trial for trial in trials if trial[:3] not in rows or (args.log_rollouts and trial.lacks_log(root))]
@@ -86,7 +88,7 @@ def scorecard(config: Config = None, **keys: Any) -> Scorecard:
             rows[tuple(row[name] for name in KEY)] = row
             write_scores(file, pd.DataFrame(filter(None, rows.values()), columns=COLUMNS))
         card = Scorecard(pd.DataFrame([rows[trial[:3]] for trial in trials], columns=COLUMNS), picture)
-        with written_whole(picture) as unfinished:
+        with atomic_write(picture) as unfinished:
             card.plot().savefig(unfinished, dpi=110)
     return card
 
@@ -119,7 +121,8 @@ def _plan(args: ScorecardArguments) -> list[_Trial]:
 
 def _run(trials: Sequence[_Trial], root: Path, args: ScorecardArguments) -> Iterator[dict[str, Any]]:
     """Each run has one thread, so that its result does not depend on `jobs`."""
-    jobs, threads = args.jobs or min(cpu_count(), 16), torch.get_num_threads()
+    jobs = args.jobs or min(cpu_count(), 16)
+    threads = torch.get_num_threads()
     calls = [delayed(_scored)(trial, root.resolve(), args.log_rollouts, jobs > 1) for trial in trials]
     try:
         with parallel_config("loky", inner_max_num_threads=1):

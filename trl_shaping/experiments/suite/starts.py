@@ -14,7 +14,7 @@ from transformers import LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallb
 from ...reward_model.config import ProcessRewardConfig
 from ...reward_model.targets import similarity_targets
 from ...reward_model.trainer import ProcessRewardTrainer
-from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
+from ...tasks.toy_tasks import Corridor, SuiteTask, UnsoundReasoning
 from ..tiny_model import tiny_llama, vocabulary_of, wrapped_tokenizer
 from .corridor import CHAT_TEMPLATE, RESPONSE_TEMPLATE
 
@@ -60,7 +60,8 @@ def _tokenizer(task: SuiteTask) -> PreTrainedTokenizerFast:
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer = wrapped_tokenizer(words)
     if isinstance(task, Corridor):
-        tokenizer.chat_template, tokenizer.response_template = CHAT_TEMPLATE, RESPONSE_TEMPLATE
+        tokenizer.chat_template = CHAT_TEMPLATE
+        tokenizer.response_template = RESPONSE_TEMPLATE
     return tokenizer
 
 
@@ -69,7 +70,8 @@ def _imitation(task: SuiteTask, reply: Reply, tokenizer: PreTrainedTokenizerFast
     model = tiny_llama(tokenizer, task.seed, layers=1, intermediate_size=128, window=64)
     optimizer = torch.optim.AdamW(model.parameters(), 5e-3, fused=True)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, _STEPS)
-    rng, ids_of = random.Random(task.seed), tokenizer.get_vocab()
+    rng = random.Random(task.seed)
+    ids_of = tokenizer.get_vocab()
     for _ in range(_STEPS):
         texts = [f"{prompt} {reply(prompt, rng)} <end>" for prompt in rng.choices(task.train, k=_REPLIES_A_STEP)]
         rows = [[ids_of[word] for word in text.split()] for text in texts]

@@ -8,13 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from datasets import Dataset
-from transformers import AutoModelForCausalLM, AutoTokenizer, PrinterCallback, TrainerCallback
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    PrinterCallback,
+    TrainerCallback,
+    TrainerControl,
+    TrainerState,
+    TrainingArguments,
+)
 
 from ..._utils.settings import build_settings
 from ...methods.engine.stack import adjusted_settings
 from ...rewards import GatedProcessReward
 from ...tasks.prompts import question_of
-from ...tasks.troubles import Corridor, SuiteTask, UnsoundReasoning
+from ...tasks.toy_tasks import Corridor, SuiteTask, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig, ShapedGRPOTrainer
 from ...trainers.checks.settings import check_settings
 from ...trainers.plan import plan_shaping
@@ -56,13 +64,15 @@ class _Budget(TrainerCallback):
     """Ends the run before a batch that could overdraw its rollouts, and scores the policy at three quarters."""
 
     def __init__(self, grader: _Grader, rollouts: int) -> None:
-        self._grader, self._rollouts = grader, rollouts
+        self._grader = grader
+        self._rollouts = rollouts
         self.earlier: float | None = None
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         if state.global_step % args.num_iterations:
             return
-        task, sampled = self._grader.task, self._grader.sampled
+        task = self._grader.task
+        sampled = self._grader.sampled
         if self.earlier is None and sampled >= 0.75 * self._rollouts:
             self.earlier = held_out_measures(task, kwargs["model"].eval(), kwargs["processing_class"])[task.measure]
         if sampled + BATCH * (args.dynamic_sampling_rounds if args.dynamic_sampling else 1) > self._rollouts:

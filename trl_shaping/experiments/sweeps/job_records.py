@@ -4,9 +4,9 @@ import json
 from typing import Any
 
 from ..._utils.errors import InputError
-from ..._utils.files import holds, write_whole_text
+from ..._utils.files import holds, write_text_atomically
 from ..._utils.plain import as_plain
-from ..._utils.secrets import blot_out, changed_settings, without_secrets
+from ..._utils.secrets import changed_settings, redact, without_secrets
 from ..._utils.yaml_text import write_config
 from ...runs.sweep_plan import Job
 from ...runs.versions import require_readable
@@ -47,11 +47,11 @@ def stored_config(job: Job) -> dict[str, Any]:
     return dict(without_secrets(as_plain(job.config)))
 
 
-def blot_log(job: Job) -> str:
+def redact_log(job: Job) -> str:
     """Hides the job's secrets in its log, in place since a process may still have it open, and gives the log."""
     log = job.folder / LOG
     written = log.read_text("utf-8", errors="replace")
-    if (output := blot_out(written, as_plain(job.config))) != written:
+    if (output := redact(written, as_plain(job.config))) != written:
         log.write_text(output, "utf-8")
     return output
 
@@ -61,5 +61,5 @@ def write_job_record(job: Job, modules: dict[str, int], is_done: bool) -> None:
     config = stored_config(job)
     record = {"format_version": FORMAT_VERSION, "command": job.command, "config": config}
     record |= {"modules": modules, "finished": is_done}
-    write_whole_text(job.folder / RECORD, json.dumps(record, indent=1) + "\n")
+    write_text_atomically(job.folder / RECORD, json.dumps(record, indent=1) + "\n")
     write_config(job.folder / CONFIG, config)

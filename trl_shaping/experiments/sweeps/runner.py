@@ -15,9 +15,9 @@ import torch
 
 from ..._utils.errors import InputError
 from ..._utils.plain import as_plain
-from ...runs.locks import sole_writer
+from ...runs.locks import write_lock
 from ...runs.sweep_plan import Job
-from .job_records import LOG, blot_log, is_job_done, stored_config, write_job_record
+from .job_records import LOG, is_job_done, redact_log, stored_config, write_job_record
 from .orphans import this_process
 from .user_code import module_checksums
 
@@ -57,13 +57,14 @@ class JobRunner:
         """Raises `InputError` with the reason if the job cannot run or fails."""
         if is_job_done(job):
             return
-        with sole_writer(job.folder, ".sweep_job.lock", "It is another sweep's job."):
+        with write_lock(job.folder, ".sweep_job.lock", "It is another sweep's job."):
             if not is_job_done(job):
                 self._run(job, pickled)
 
     def close(self) -> None:
         if self._forking_worker is not None:
-            (process, replies), self._forking_worker = self._forking_worker, None
+            (process, replies) = self._forking_worker
+            self._forking_worker = None
             process.communicate()
             replies.close()
 
@@ -77,7 +78,7 @@ class JobRunner:
             file.write(pickled)
             file.flush()
             code = self._exit_code(job.command, file.name, log)
-        output = blot_log(job)
+        output = redact_log(job)
         if code:
             lines = output.strip().splitlines() or [""]
             cause = next((line for line in reversed(lines) if "trl-shaping: error" in line), lines[-1])

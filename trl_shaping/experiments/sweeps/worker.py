@@ -24,7 +24,7 @@ from ...reward_model import collect_traces
 from ...runs.folder import RUN_FILE, STATE_FILE
 from ...runs.trackers import log_to_trackers
 from .. import sft, train, train_reward_model, warm_start
-from .job_records import blot_log
+from .job_records import redact_log
 from .orphans import end_with
 
 _JOBS: dict[str, Callable[..., Any]] = {
@@ -46,7 +46,7 @@ def _run_job(file: str) -> None:
     def tidy() -> None:
         """What the sweep would have done. The file and the log may hold secrets."""
         Path(file).unlink(missing_ok=True)
-        blot_log(job)
+        redact_log(job)
 
     end_with(sweep, tidy)
     with without_traceback():

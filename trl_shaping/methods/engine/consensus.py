@@ -9,7 +9,7 @@ from ...rollouts.groups import Groups, Shaped
 from .stack import MethodStack
 
 
-def agree(stack: MethodStack, groups: Groups, shaped: Shaped) -> Shaped:
+def broadcast_shaped(stack: MethodStack, groups: Groups, shaped: Shaped) -> Shaped:
     """The first rank's `shaped`. Its metrics, columns and state also replace this rank's. All ranks must call this."""
     if world_size() == 1:
         return shaped

@@ -50,7 +50,8 @@ def run_mask_hook(entry: MethodEntry, hook: str, groups: Groups, *so_far: Tensor
 
 def run_token_hook(entry: MethodEntry, tokens: Tokens) -> Tensor:
     if IS_FOR_TOKEN_METHOD in tokens.rollout:
-        rows, result = tokens.rollout[IS_FOR_TOKEN_METHOD][:, 0].bool(), tokens.advantages.clone()
+        rows = tokens.rollout[IS_FOR_TOKEN_METHOD][:, 0].bool()
+        result = tokens.advantages.clone()
         parts: dict[str, Any] = {name: part[rows] for name, part in vars(tokens).items() if torch.is_tensor(part)}
         chosen = replace(tokens, **parts, rollout={name: values[rows] for name, values in tokens.rollout.items()})
         if rows.any():

@@ -6,7 +6,8 @@ from torch import Tensor
 from ...functional import effective_answer_sets, has_signal, inverted_groups
 from ...rollouts.groups import Groups, plain_advantages
 
-SIGN_FLIPS, ADVANTAGE_CHANGE = "shaping/sign_flips", "shaping/advantage_change"
+SIGN_FLIPS = "shaping/sign_flips"
+ADVANTAGE_CHANGE = "shaping/advantage_change"
 _ZERO = 1e-6  # a smaller advantage is rounding, and has no sign
 
 
@@ -35,9 +36,11 @@ def log_reward_shaping(groups: Groups, shaped_rewards: Tensor) -> None:
 
 def changes_in(groups: Groups, advantages: Tensor) -> dict[str, Tensor]:
     """`changes_from_plain` for the scored rollouts, or for their turns if `advantages` has one for each."""
-    plain, counted = plain_advantages(groups), ~groups.rewards.isnan()
+    plain = plain_advantages(groups)
+    counted = ~groups.rewards.isnan()
     if advantages.dim() == 3:
-        plain, counted = plain[..., None].expand_as(advantages), counted[..., None] & groups.require("turn_mask")
+        plain = plain[..., None].expand_as(advantages)
+        counted = counted[..., None] & groups.require("turn_mask")
     return changes_from_plain(plain[counted], advantages[counted])
 
 

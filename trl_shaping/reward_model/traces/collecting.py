@@ -12,7 +12,7 @@ from ..._utils.names import file_name
 from ..._utils.settings import Config, load_settings, setting
 from ..._utils.yaml_text import inline_yaml
 from ...embeddings import SentenceEmbedder
-from ...runs.locks import sole_writer
+from ...runs.locks import write_lock
 from ...sampling import LocalModel, Request
 from ...sampling.checkpoints import lacks_chat_template
 from ...tasks.splits import TaskArguments, load_split
@@ -74,7 +74,7 @@ def collect_traces(config: Config = None, **keys: Any) -> Dataset:
         questions = questions[: args.max_questions]
 
     folder = Path(args.output_dir)
-    with sole_writer(folder):
+    with write_lock(folder):
         return _collect(args, folder, questions, weak, dict(teachers))
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from ..._utils.files import write_whole_text
+from ..._utils.files import write_text_atomically
 from .sources import Inquiry
 
 REPORT_FILE = "report.json"
@@ -24,7 +24,7 @@ def report_outcomes(inquiries: Sequence[Inquiry], folder: Path) -> str:
     }
     if answered_by := {inquiry.name: models for inquiry in inquiries if (models := _models(inquiry))}:
         report["answered_by"] = answered_by
-    write_whole_text(folder / REPORT_FILE, json.dumps(report, indent=1, ensure_ascii=False) + "\n")
+    write_text_atomically(folder / REPORT_FILE, json.dumps(report, indent=1, ensure_ascii=False) + "\n")
     width = max(map(len, counts))
     lines = [("", _OUTCOMES), *((name, [count[outcome] for outcome in _OUTCOMES]) for name, count in counts.items())]
     return "\n".join(f"{name:<{width}}" + "".join(f"{cell:>10}" for cell in cells) for name, cells in lines)

@@ -18,7 +18,7 @@ import torch
 from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, RolloutGroup
 
 from ..._utils.errors import InputError
-from ..._utils.patching import replaced
+from ..._utils.patching import patched
 from ...answers.identity import AnswerReader
 from ...methods.engine.pipeline import shape
 from ...methods.engine.stack import MethodStack
@@ -148,7 +148,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         """TRL makes no samples of a group with equal rewards. Here it sees unequal ones, and logs nothing of them."""
         unequal = np.broadcast_to(np.arange(len(scored.advantages), dtype=float), scored.per_function.shape)
         # Safe to swap: _score_group awaits nothing here, so no other task can see it.
-        with replaced(self, _rates=defaultdict(lambda: [0.0, 0.0])):
+        with patched(self, _rates=defaultdict(lambda: [0.0, 0.0])):
             samples: list[Any] = await super()._score_group(replace(scored, per_function=unequal))
         for sample in samples:
             sample.metrics.clear()
@@ -227,7 +227,8 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         """The optimiser steps behind the weights that began the group."""
         if self._plan.counts_prompts:
             return min(int(self._first_prompt + group.group_id), self._plan.total_steps)
-        every, first = self.config.weight_sync_steps, self._plan.first_step
+        every = self.config.weight_sync_steps
+        first = self._plan.first_step
         return int(max(first, (first // every + group.model_version - self._first_version) * every))
 
     def _uncertainty(self, sequences: list[Any]) -> float:
@@ -249,12 +250,14 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
 
 def _as_rollout(sequences: list[Any], generated_ids: list[int]) -> TokenRollout:
     """TRL starts another sequence where the chat template rewrote the history. Only its new part is added."""
-    ids, mask = list[int](), list[int]()
+    ids = list[int]()
+    mask = list[int]()
     for previous, sequence in zip(
         [list[int](), *(sequence.input_ids for sequence in sequences)], sequences, strict=False
     ):
         shared = sum(takewhile(bool, map(eq, previous, sequence.input_ids)))
-        ids, mask = ids + sequence.input_ids[shared:], mask + sequence.completion_mask[shared:]
+        ids = ids + sequence.input_ids[shared:]
+        mask = mask + sequence.completion_mask[shared:]
     start = mask.index(1) if 1 in mask else len(mask)
     if list(compress(ids, mask)) != list(generated_ids):
         return TokenRollout.of(ids[:start], generated_ids, None)

@@ -10,27 +10,28 @@ import torch
 from torch import Tensor
 from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 
 from ..._utils.errors import InputError
-from ..._utils.files import written_whole
+from ..._utils.files import atomic_write
 from ...runs.checkpoints import REFERENCE_FILE
 from ...runs.versions import require_readable
 
 FORMAT_VERSION = 1
 
 
-def save_reference(model: Any, checkpoint: Path, should_save: bool) -> None:
+def save_reference(model: PreTrainedModel, checkpoint: Path, should_save: bool) -> None:
     """Whole tensors, so that any number of ranks can resume. Every rank must call this."""
     weights = []
     for weight in _gathered(model):
         whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
         weights += [whole.detach().to("cpu", copy=True)] if should_save else []
     if should_save:
-        with written_whole(checkpoint / REFERENCE_FILE) as file:
+        with atomic_write(checkpoint / REFERENCE_FILE) as file:
             torch.save({"format_version": FORMAT_VERSION, "weights": weights}, file)
 
 
-def load_reference(model: Any, checkpoint: Path) -> None:
+def load_reference(model: PreTrainedModel, checkpoint: Path) -> None:
     """Every rank must call this."""
     file = checkpoint / REFERENCE_FILE
     if not file.exists():
@@ -51,7 +52,7 @@ def load_reference(model: Any, checkpoint: Path) -> None:
         weight.detach().copy_(whole)
 
 
-def _gathered(model: Any) -> Iterator[Tensor]:
+def _gathered(model: PreTrainedModel) -> Iterator[Tensor]:
     """Each weight, in the order in which TRL syncs them: whole, or as FSDP2's DTensor. Changes to it are kept."""
     if isinstance(model, FSDPModule):
         model.reshard()  # after a forward pass, FSDP may still hold gathered copies of the weights

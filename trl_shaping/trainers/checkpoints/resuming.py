@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from trl import GRPOConfig
+
 from ..._utils.errors import InputError
-from ..._utils.files import write_whole_text
+from ..._utils.files import write_text_atomically
 from ..._utils.tagged_json import from_tagged, to_tagged
 from ...methods.engine.stack import MethodStack
 from ...runs.folder import STATE_FILE
@@ -57,7 +59,7 @@ class ResumePoint:
         micro_batches = round((self.epochs - passes) * self.planned_steps * accumulation_steps)
         return {"epochs_trained": passes, "steps_trained_in_current_epoch": micro_batches}
 
-    def feed_position(self, args: Any) -> int:
+    def feed_position(self, args: GRPOConfig) -> int:
         """The batches of prompts to pass over. Before dynamic sampling was switched on, each generation drew one."""
         micro_batches = self.steps_done * args.gradient_accumulation_steps
         generations = micro_batches // (args.steps_per_generation * args.num_iterations)
@@ -74,12 +76,12 @@ class ResumePoint:
 
 def save_shaping_state(checkpoint: Path, stack: MethodStack, batches_drawn: int | None) -> None:
     state = {"format_version": SHAPING_STATE_VERSION, "batches_drawn": batches_drawn, "methods": _tagged_states(stack)}
-    write_whole_text(checkpoint / SHAPING_STATE_FILE, json.dumps(state))
+    write_text_atomically(checkpoint / SHAPING_STATE_FILE, json.dumps(state))
 
 
 def save_unlogged(checkpoint: Path, last_logged: int, loss: float, metrics: Mapping[str, list[float]]) -> None:
     unlogged = {"format_version": FORMAT_VERSION, "last_logged": last_logged, "loss": loss, "metrics": metrics}
-    write_whole_text(checkpoint / UNLOGGED_FILE, json.dumps(unlogged))
+    write_text_atomically(checkpoint / UNLOGGED_FILE, json.dumps(unlogged))
 
 
 def _tagged_states(stack: MethodStack) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from dataclasses import fields
 from typing import Any
 
 from transformers import Trainer
+from trl import GRPOConfig
 
 from ..._utils.errors import InputError
 
@@ -42,7 +43,7 @@ class ShapingSettings:
             )
 
 
-def require_own_config(trainer: Any, args: Any) -> None:
+def require_own_config(trainer: Any, args: GRPOConfig) -> None:
     """Refuse the config of another of TRL's trainers, unless `trainer` is of that kind too."""
     own = {kind.__name__.removesuffix("Trainer") for kind in type(trainer).__mro__}
     trls = [kind.__name__ for kind in type(args).__mro__ if kind.__module__.startswith("trl.")]

@@ -3,7 +3,8 @@
 import warnings
 from collections.abc import Sequence
 from itertools import combinations
-from typing import Any
+
+from trl import GRPOConfig
 
 from ...methods import MaxRL, PassAtK, WeightedReinforce
 from ...methods.engine.stack import MethodStack
@@ -25,7 +26,7 @@ from .settings import normalizes_rewards
 _ADD_OTHER_REWARDS = (MaxRL, PassAtK, WeightedReinforce)
 
 
-def checked_scoring(args: Any, stack: MethodStack, rewards: Sequence[RewardEntry]) -> Scoring:
+def checked_scoring(args: GRPOConfig, stack: MethodStack, rewards: Sequence[RewardEntry]) -> Scoring:
     weights = weights_of(rewards)
     roles = roles_of(rewards)
     named = shaping_setting(args, "correctness_reward")
@@ -47,7 +48,7 @@ def checked_scoring(args: Any, stack: MethodStack, rewards: Sequence[RewardEntry
     return Scoring(weights, scaling, normalizes_rewards(args), correctness, roles, next(iter(needed_by), None))
 
 
-def judges_by_correctness(args: Any, scoring: Scoring) -> bool:
+def judges_by_correctness(args: GRPOConfig, scoring: Scoring) -> bool:
     """For dynamic sampling. A lone reward of the user's may be graded, and then any difference in it is a signal."""
     is_chosen = shaping_setting(args, "correctness_reward") or correctness_rewards(scoring.weights, scoring.roles)
     return bool(scoring.correctness and (is_chosen or scoring.correctness.threshold != DEFAULT_THRESHOLD))

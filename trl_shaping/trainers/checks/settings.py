@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import Any
 
+from accelerate import Accelerator
 from trl import GRPOConfig
 
 from ..._utils.errors import InputError, require_column, require_known
@@ -49,7 +50,7 @@ def check_settings(args: GRPOConfig, plan: ShapingPlan, shapes: bool) -> None:
     check_methods(args, setup, plan)
 
 
-def check_methods(args: Any, setup: Setup, plan: ShapingPlan) -> None:
+def check_methods(args: GRPOConfig, setup: Setup, plan: ShapingPlan) -> None:
     """The checks that the async trainer makes too."""
     for kind in (EARS, VANE):
         _warn_if_unused(kind, args, setup.methods)
@@ -101,13 +102,15 @@ def _check_scaling(args: GRPOConfig, stack: MethodStack) -> None:
             )
 
 
-def listed_sources(args: Any, dataset: Any) -> list[str] | None:
+def listed_sources(args: GRPOConfig, dataset: Any) -> list[str] | None:
     """None if the run has no sources, or if the data is a stream."""
     column = shaping_setting(args, "source_column")
     return sorted(map(str, dataset.unique(column))) if column and hasattr(dataset, "unique") else None
 
 
-def check_sources(args: Any, methods: Sequence[MethodEntry], rewards: Sequence[RewardEntry], dataset: Any) -> None:
+def check_sources(
+    args: GRPOConfig, methods: Sequence[MethodEntry], rewards: Sequence[RewardEntry], dataset: Any
+) -> None:
     """Refuse a source that a method or a reward names, but the data lacks."""
     column = shaping_setting(args, "source_column")
     limits = [(entry.name, entry.sources) for entry in methods] + [(entry.name, entry.sources) for entry in rewards]
@@ -156,7 +159,7 @@ def _check_loss(args: GRPOConfig, entry: MethodEntry, kind: str, allowed: Mappin
             )
 
 
-def check_parallelism(accelerator: Any) -> None:
+def check_parallelism(accelerator: Accelerator) -> None:
     config = accelerator.parallelism_config
     if config is not None and config.non_data_parallel_size > 1:
         raise InputError(
@@ -166,7 +169,8 @@ def check_parallelism(accelerator: Any) -> None:
 
 
 def _warn_if_unused(kind: type[ShapingMethod], args: GRPOConfig, methods: Sequence[ShapingMethod]) -> None:
-    name, in_use = kind.__name__, next((method for method in methods if isinstance(method, kind)), None)
+    name = kind.__name__
+    in_use = next((method for method in methods if isinstance(method, kind)), None)
     given = config_settings(kind, args)
     unused = [f"{name.lower()}_{key}" for key, value in given.items() if getattr(in_use, key, None) != value]
     if unused:

@@ -7,6 +7,7 @@ from typing import Any
 
 import datasets
 from torch.utils.data import BatchSampler
+from trl import GRPOConfig
 
 from ..._utils.errors import InputError
 from ..._utils.ranks import rank, world_size
@@ -23,8 +24,9 @@ class PromptFeed:
         batches_drawn: The position in the data, which a checkpoint saves.
     """
 
-    def __init__(self, dataset: Any, make_sampler: Callable[[], Any], args: Any, batches_drawn: int) -> None:
-        self._dataset, self._args = dataset, args
+    def __init__(self, dataset: Any, make_sampler: Callable[[], Any], args: GRPOConfig, batches_drawn: int) -> None:
+        self._dataset = dataset
+        self._args = args
         self._sampler: Any = None if isinstance(dataset, datasets.IterableDataset) else make_sampler()
         self._batches = islice(self._all_batches(), batches_drawn, None)
         self.batches_drawn = batches_drawn

@@ -51,7 +51,8 @@ class TokenMetrics:
 
     def end_step(self, metrics: Metrics) -> None:
         """Every rank must call this."""
-        logged, self._sums = gather(self._sums), []
+        logged = gather(self._sums)
+        self._sums = []
         for name in dict(logged):
             amount, count = map(sum, zip(*(entry for other, entry in logged if other == name), strict=True))
             if count:

@@ -9,7 +9,8 @@ from statistics import fmean
 from typing import Any
 
 import pyarrow as pa
-from transformers import TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
+from trl import GRPOConfig
 
 from ..._utils.ranks import rank
 from ...methods.engine.stack import MethodStack
@@ -25,7 +26,7 @@ from ..configs import shaping_setting
 class RolloutLogger(TrainerCallback):
     """Saves what it is given at each `flush`, with one file for each step."""
 
-    def __init__(self, args: Any, stack: MethodStack, top_k: int | None) -> None:
+    def __init__(self, args: GRPOConfig, stack: MethodStack, top_k: int | None) -> None:
         self._args = args
         self._stack = stack
         self._top_k = top_k
@@ -33,7 +34,9 @@ class RolloutLogger(TrainerCallback):
         self.unwritten: list[tuple[int, LogHeader, pa.Table]] = []
         self.resumed_from: Path | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+    ) -> None:
         if state.is_world_process_zero:
             self.start(state.global_step)
 

@@ -9,6 +9,7 @@ from statistics import fmean
 from typing import Any
 
 import torch
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..._utils.ranks import gather
 from ...embeddings import Embedder
@@ -45,8 +46,8 @@ class SignalCollector:
         embedder: None if the embeddings are the policy's own, or are not needed.
     """
 
-    causal_lm: Any
-    tokenizer: Any
+    causal_lm: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
     device: torch.device
     top_k: int | None
     embedder: Embedder | None
@@ -56,12 +57,14 @@ class SignalCollector:
     def during(self, generate: Callable[[], Any], batch: Rollouts, generation: Generation) -> Any:
         """Returns the result of TRL's `generate`, and fills in the batch's rollouts and the signals that were seen."""
         entropy: EntropyRecorder | VLLMEntropy | None = None
-        states, can_see = None, not self._obstacle(generation)
+        states = None
+        can_see = not self._obstacle(generation)
         if can_see and self.top_k and "uncertainty" in batch.needs:
             entropy = self.vllm_entropy or EntropyRecorder(self.causal_lm, self.top_k, generation.temperature)
         if can_see and "embeddings" in batch.needs and self.embedder is None and not generation.uses_vllm:
             states = StateRecorder(self.causal_lm, torch.tensor(generation.end_ids, device=self.device))
-        wants_logprobs, logprobs = "logprobs" in batch.needs or batch.logs_signals, None
+        wants_logprobs = "logprobs" in batch.needs or batch.logs_signals
+        logprobs = None
         if wants_logprobs and not (generation.obstacle or generation.uses_vllm):
             logprobs = LogprobRecorder(self.causal_lm, generation.temperature)
         full = None

@@ -6,13 +6,16 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
+from transformers import PreTrainedModel
+from trl import GRPOConfig
 from trl.models import unwrap_model_for_generation
 
 from ..._utils.devices import without_cudnn_attention
 from ..._utils.errors import InputError
-from ..._utils.patching import replaced
+from ..._utils.patching import patched
 from ..._utils.ranks import gather
 from ...functional import top_k_entropy
 from ...rollouts.tokens import TokenRollout
@@ -51,7 +54,8 @@ class PolicyPass:
         sequences = [[*rollout.prompt, *rollout.completion] for rollout in rollouts]
         generated = self._padded([[0] * len(r.prompt) + [*r.generated] for r in rollouts], 0).bool()
         width = generated.size(1) - min(len(rollout.prompt) for rollout in rollouts)
-        ids, mask = self._padded(sequences, self.pad_token_id), self._padded([[1] * len(s) for s in sequences], 0)
+        ids = self._padded(sequences, self.pad_token_id)
+        mask = self._padded([[1] * len(s) for s in sequences], 0)
         with without_dropout(self.model), torch.no_grad(), without_cudnn_attention():
             logps: Tensor = self.token_logps(ids, mask, width, self.batch_size)[0].float()
         generated = generated[:, -width:]
@@ -82,7 +86,7 @@ class PolicyPass:
                     means[rollout] = (part.sum(0) / max(len(part), 1)).cpu()
         return [means[rollout] for rollout in rollouts]
 
-    def _forward(self, model: Any, batch: list[TokenRollout], top_k: int | None) -> tuple[Tensor, Tensor]:
+    def _forward(self, model: PreTrainedModel, batch: list[TokenRollout], top_k: int | None) -> tuple[Tensor, Tensor]:
         """The hidden state before each generated token, [tokens, hidden], and its largest logits, [tokens, k]."""
         padded = self._padded
         sequences = [[*rollout.prompt, *rollout.completion] for rollout in batch]
@@ -99,7 +103,7 @@ class PolicyPass:
             chunks = map(project, states[0].split(_TOKENS_PER_PROJECTION))
             return torch.cat([chunk.topk(min(top_k, chunk.size(-1))).values for chunk in chunks])[None]
 
-        with replaced(head, forward=largest_logits):
+        with patched(head, forward=largest_logits):
             output = model(
                 input_ids=padded(sequences, self.pad_token_id),
                 attention_mask=padded([[1] * len(sequence) for sequence in sequences], 0),
@@ -122,7 +126,7 @@ class PolicyPass:
 
 
 @contextmanager
-def opened_policy(model: Any, accelerator: Any, backend: Any, args: Any) -> Iterator[Any]:
+def opened_policy(model: PreTrainedModel, accelerator: Accelerator, backend: Any, args: GRPOConfig) -> Iterator[Any]:
     """The policy as TRL opens it to generate, but ZeRO-3 gathers one layer at a time. `backend` is TRL's `_dist`."""
     with (
         unwrap_model_for_generation(

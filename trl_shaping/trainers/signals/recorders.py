@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ...functional import top_k_entropy
 from ...rollouts.tokens import TokenRollout
@@ -15,7 +16,7 @@ from ...rollouts.tokens import TokenRollout
 class _Recorder:
     """Keeps, for each forward pass and row, the last token read."""
 
-    def __init__(self, causal_lm: Any) -> None:
+    def __init__(self, causal_lm: PreTrainedModel) -> None:
         self._causal_lm = causal_lm
         self._tokens_read: list[Tensor] = []
 
@@ -25,8 +26,9 @@ class _Recorder:
         with self._causal_lm.register_forward_hook(self._after_pass, with_kwargs=True):
             yield
 
-    def _after_pass(self, module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
-        input_ids, logits = kwargs.get("input_ids"), getattr(output, "logits", None)
+    def _after_pass(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+        input_ids = kwargs.get("input_ids")
+        logits = getattr(output, "logits", None)
         if input_ids is not None and logits is not None:
             self._tokens_read.append(input_ids[:, -1].clone())
             self._record(logits[:, -1])
@@ -51,7 +53,7 @@ class _Recorder:
 
 
 class EntropyRecorder(_Recorder):
-    def __init__(self, causal_lm: Any, top_k: int, temperature: float) -> None:
+    def __init__(self, causal_lm: PreTrainedModel, top_k: int, temperature: float) -> None:
         super().__init__(causal_lm)
         self._top_k = top_k
         self._temperature = temperature
@@ -69,7 +71,7 @@ class EntropyRecorder(_Recorder):
 
 
 class FullEntropyRecorder(_Recorder):
-    def __init__(self, causal_lm: Any, temperature: float) -> None:
+    def __init__(self, causal_lm: PreTrainedModel, temperature: float) -> None:
         super().__init__(causal_lm)
         self._temperature = temperature
         self._entropies: list[Tensor] = []
@@ -86,7 +88,7 @@ class FullEntropyRecorder(_Recorder):
 class LogprobRecorder(_Recorder):
     """A pass learns from its input which token the pass before it led to, so one distribution is kept at a time."""
 
-    def __init__(self, causal_lm: Any, temperature: float) -> None:
+    def __init__(self, causal_lm: PreTrainedModel, temperature: float) -> None:
         super().__init__(causal_lm)
         self._temperature = temperature
         self._latest: Tensor | None = None
@@ -108,7 +110,7 @@ class LogprobRecorder(_Recorder):
 class StateRecorder(_Recorder):
     """Sums the last hidden states of each row until it has read an end token, so memory does not grow with length."""
 
-    def __init__(self, causal_lm: Any, end_ids: Tensor) -> None:
+    def __init__(self, causal_lm: PreTrainedModel, end_ids: Tensor) -> None:
         super().__init__(causal_lm)
         self._end_ids = end_ids
         self._state: Tensor | None = None
@@ -134,7 +136,8 @@ class StateRecorder(_Recorder):
         self._state = args[0][:, -1]
 
     def _record(self, logits: Tensor) -> None:
-        state, self._state = self._state, None
+        state = self._state
+        self._state = None
         if state is None or (self._totals is not None and len(state) != len(self._totals[0])):
             self._is_lost = True
         elif self._totals is None:

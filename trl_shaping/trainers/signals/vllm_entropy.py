@@ -9,8 +9,9 @@ from typing import Any
 import msgspec
 import numpy as np
 import torch
+from trl.generation.vllm_generation import VLLMGeneration
 
-from ..._utils.patching import replaced
+from ..._utils.patching import patched
 from ..._utils.ranks import gather, rank
 from ...functional import top_k_entropy
 from ...rollouts.tokens import TokenRollout
@@ -43,7 +44,7 @@ class VLLMEntropy:
         obstacle: Why the logprobs would not give the entropy, or None if they do.
     """
 
-    def __init__(self, generation: Any, generation_kwargs: Mapping[str, Any], top_k: int) -> None:
+    def __init__(self, generation: VLLMGeneration, generation_kwargs: Mapping[str, Any], top_k: int) -> None:
         require_attributes(generation, VLLM_ATTRIBUTES)
         self._generation = generation
         self._top_k = min(top_k, generation.model.config.get_text_config().vocab_size)
@@ -55,15 +56,16 @@ class VLLMEntropy:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        generation, self._means = self._generation, None
+        generation = self._generation
+        self._means = None
         with ExitStack() as stand_ins:
-            stand_ins.enter_context(replaced(generation, generate=partial(self._keep_means, generation.generate)))
+            stand_ins.enter_context(patched(generation, generate=partial(self._keep_means, generation.generate)))
             if generation.mode == "colocate":
                 entropy = partial(_mean_entropy, top_k=self._top_k, temperature=self._temperature)
                 stand_ins.enter_context(reading_cheaply(generation, self._top_k, entropy))
             elif rank() == 0:
                 client = generation.vllm_client
-                stand_ins.enter_context(replaced(client, generate=partial(self._ask_server, client.generate)))
+                stand_ins.enter_context(patched(client, generate=partial(self._ask_server, client.generate)))
             yield
 
     def uncertainty(self, rollouts: Sequence[TokenRollout]) -> list[float] | None:
@@ -93,7 +95,7 @@ class VLLMEntropy:
                 reply = msgspec.json.decode(response.raw.read(decode_content=True), type=_ServerReply)
                 response.json = partial(dict, choices=list(map(reduced, reply.choices)))
 
-        with replaced(self._generation.vllm_client.session, hooks={"response": [parse_one_rollout_at_a_time]}):
+        with patched(self._generation.vllm_client.session, hooks={"response": [parse_one_rollout_at_a_time]}):
             return generate(**arguments | {"logprobs": self._top_k}) | {"logprob_token_ids": means}
 
     @property
@@ -111,18 +113,20 @@ class VLLMEntropy:
             return f"vLLM does not apply a temperature below {_LOWEST_TEMPERATURE}"
         changes = _unknown_keys(sampling)
         if not self._is_raw:
-            changes += _changed_settings(sampling) + ["top_k"] * (0 < (sampling["top_k"] or 0) < self._top_k)
+            changes += _changed_settings(sampling)
+            if 0 < (sampling["top_k"] or 0) < self._top_k:
+                changes.append("top_k")
         return f"vLLM's logprobs come after {' and '.join(changes)}" if changes else None
 
 
-def samples_from_policy(generation: Any, generation_kwargs: Mapping[str, Any]) -> bool:
+def samples_from_policy(generation: VLLMGeneration, generation_kwargs: Mapping[str, Any]) -> bool:
     """Whether vLLM draws from the distribution that TRL's loss sees."""
     sampling = _sampling(generation, generation_kwargs)
     is_changed = _unknown_keys(sampling) or _changed_settings(sampling) or (sampling["top_k"] or 0) > 0
     return not is_changed and sampling["temperature"] == generation.temperature >= _LOWEST_TEMPERATURE
 
 
-def _sampling(generation: Any, generation_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _sampling(generation: VLLMGeneration, generation_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     sampling = {
         name: getattr(generation, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     }
@@ -152,7 +156,7 @@ def _mean_entropy(logprobs: np.ndarray, top_k: int, temperature: float) -> float
     return top_k_entropy(torch.from_numpy(logprobs).float(), top_k, temperature=temperature).mean().item()
 
 
-def _engine_settings(generation: Any) -> dict[str, Any]:
+def _engine_settings(generation: VLLMGeneration) -> dict[str, Any]:
     if generation.mode == "colocate":
         return _COLOCATED
     on_first_rank = [generation.vllm_client.get_server_info()["model_config"]] if rank() == 0 else []

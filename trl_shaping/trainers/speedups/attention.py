@@ -56,7 +56,8 @@ class _Ragged(Route):
     """One call for all paths. Flash attention's causal mask lines up a path's last query with its last key."""
 
     def __init__(self, paths: Sequence[TokenPath], mask_arguments: Mapping[str, Any]) -> None:
-        device, pieces = mask_arguments["device"], []
+        device = mask_arguments["device"]
+        pieces = []
         for path in paths:
             if path.prompt and path.prompt.stop == path.completion.start:
                 pieces.append(_Piece(np.array(path.prompt), 0))
@@ -110,13 +111,18 @@ class Rectangles(Route):
     name = "rectangles"
 
     def __init__(self, paths: Sequence[TokenPath], make_mask: Callable[..., Any], arguments: dict[str, Any]) -> None:
-        device, pieces = arguments["device"], list(_pieces(paths, arguments.get("local_size")))
+        device = arguments["device"]
+        pieces = list(_pieces(paths, arguments.get("local_size")))
         pieces.sort(key=lambda piece: -len(piece.places))
         kinds = ([piece for piece in pieces if bool(piece.context) == has_context] for has_context in (False, True))
-        queries, keys, self._masks = [], [], []
-        outputs, done = np.empty(paths[-1].completion.stop, dtype=np.int64), 0
+        queries = []
+        keys = []
+        self._masks = []
+        outputs = np.empty(paths[-1].completion.stop, dtype=np.int64)
+        done = 0
         for batch in (batch for kind in kinds if kind for batch in _of_similar_size(kind)):
-            context, count = max(piece.context for piece in batch), max(piece.queries for piece in batch)
+            context = max(piece.context for piece in batch)
+            count = max(piece.queries for piece in batch)
             places = np.zeros((len(batch), context + count), dtype=np.int64)
             for row, piece in enumerate(batch):
                 places[row, context - piece.context : context + piece.queries] = piece.places
@@ -129,7 +135,8 @@ class Rectangles(Route):
             is_token = sent_to(device, np.arange(context + count) >= left) if left.any() else None
             sizes = {"batch_size": len(batch) if left.any() else 1, "q_length": count, "kv_length": context + count}
             self._masks.append(make_mask(**arguments | sizes | {"q_offset": context, "attention_mask": is_token}))
-        self._queries, self._keys = _Blocks(queries, device), _Blocks(keys, device)
+        self._queries = _Blocks(queries, device)
+        self._keys = _Blocks(keys, device)
         self._outputs = sent_to(device, outputs)
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -166,7 +173,8 @@ class _Piece(NamedTuple):
 def _pieces(paths: Sequence[TokenPath], window: int | None) -> Iterator[_Piece]:
     """A whole path needs no mask, so a short prompt is attended over again. A mask never grows with a long rollout."""
     for path in paths:
-        places, is_first = _places(path), path.prompt.stop == path.completion.start
+        places = _places(path)
+        is_first = path.prompt.stop == path.completion.start
         first_query = 0 if is_first or len(path.completion) >= len(path.prompt) else len(path.prompt)
         block = max(window, _SHORTEST_BLOCK) if window else len(places)
         for start in range(first_query, len(places), block):
@@ -180,7 +188,8 @@ def _of_similar_size(pieces: list[_Piece], splits: int = 2) -> list[list[_Piece]
         queries, context = np.maximum.accumulate([(piece.queries, piece.context) for piece in run]).T
         return np.arange(1, len(run) + 1) * queries * (context + queries)
 
-    before, after = padded_pairs(pieces), padded_pairs(pieces[::-1])[::-1]
+    before = padded_pairs(pieces)
+    after = padded_pairs(pieces[::-1])[::-1]
     savings = before[-1] - before[:-1] - after[1:]
     if not splits or savings.max(initial=0) < _WORTH_A_CALL:
         return [pieces]

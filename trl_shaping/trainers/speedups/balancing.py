@@ -29,12 +29,14 @@ def balanced(costs: Costs, ranks: int, size: int) -> np.ndarray:
 
     TRL's ranks wait for each other in every micro-batch, so each is balanced on its own. The heaviest comes last.
     """
-    live, skipped = np.flatnonzero(costs.tokens), iter(np.flatnonzero(costs.tokens == 0).tolist())
+    live = np.flatnonzero(costs.tokens)
+    skipped = iter(np.flatnonzero(costs.tokens == 0).tolist())
     partitions = _filled(costs, live, -(-len(live) // (ranks * size)) * ranks, size)
     partitions += [[] for _ in range(len(costs.tokens) // size - len(partitions))]
     partitions = [[*rows, *islice(skipped, size - len(rows))] for rows in partitions]
     partitions = sorted(partitions, key=costs.of)[::-1]
-    totals, steps = np.zeros(ranks), []
+    totals = np.zeros(ranks)
+    steps = []
     for start in range(0, len(partitions), ranks):
         step = sorted(_evened(costs, partitions[start : start + ranks]), key=costs.of)[::-1]
         # The largest load goes to the least busy rank.
@@ -56,7 +58,8 @@ def _filled(costs: Costs, live: np.ndarray, count: int, size: int) -> list[list[
         parts += [mixed[start : start + size] for start in range(0, len(rows), size)]
 
     partitions: list[list[int]] = [[] for _ in range(count)]
-    loads, free_rows = np.zeros(count), np.full(count, size)
+    loads = np.zeros(count)
+    free_rows = np.full(count, size)
     for part in sorted(parts, key=lambda part: (-len(part), -costs.of(part))):
         while part:
             fitting = min(len(part), free_rows.max())
@@ -80,7 +83,8 @@ def _evened(costs: Costs, partitions: list[list[int]]) -> list[list[int]]:
             if light != heavy and worst.min() < loads[heavy]:
                 i, j = np.unravel_index(worst.argmin(), worst.shape)
                 partitions[heavy][i], partitions[light][j] = partitions[light][j], partitions[heavy][i]
-                loads[heavy], loads[light] = giving[i, j], taking[i, j]
+                loads[heavy] = giving[i, j]
+                loads[light] = taking[i, j]
                 break
         else:
             break
@@ -90,7 +94,8 @@ def _evened(costs: Costs, partitions: list[list[int]]) -> list[list[int]]:
 def _changes(costs: Costs, partition: list[int], other: list[int]) -> np.ndarray:
     """[i, j]: the change in the partition's cost if it gives its row i for the other's row j."""
     is_live = costs.tokens > 0
-    prompts, prompt_tokens = np.where(is_live, costs.prompts, -1), costs.prompt_tokens * is_live
+    prompts = np.where(is_live, costs.prompts, -1)
+    prompt_tokens = costs.prompt_tokens * is_live
     is_last = (prompts[partition, None] == prompts[partition]).sum(1) == 1
     is_shared = prompts[partition, None] == prompts[other]
     is_new = is_shared.sum(0) == is_shared  # no row that stays has that prompt

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from accelerate.utils import is_peft_model
+from transformers import PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, flash_attention_mask
 
 from ...sampling.finished_rows import length_dependent_rope
@@ -85,9 +86,10 @@ def against_skipping(setup: LossSetup) -> str | None:
     )
 
 
-def against_packing(model: Any, causal_lm: Any) -> str | None:
+def against_packing(model: PreTrainedModel, causal_lm: PreTrainedModel) -> str | None:
     """What a comparison on the first batch could miss, since it shows only at some lengths or in a few tokens."""
-    config, kernel = causal_lm.config.get_text_config(), kernel_of(causal_lm)
+    config = causal_lm.config.get_text_config()
+    kernel = kernel_of(causal_lm)
     other_layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     rope = length_dependent_rope(config)
     adapters = model.peft_config.values() if is_peft_model(model) else ()
@@ -105,7 +107,7 @@ def against_packing(model: Any, causal_lm: Any) -> str | None:
     )
 
 
-def kernel_of(causal_lm: Any) -> str:
+def kernel_of(causal_lm: PreTrainedModel) -> str:
     return str(causal_lm.config.get_text_config()._attn_implementation)
 
 

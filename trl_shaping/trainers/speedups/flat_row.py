@@ -65,7 +65,9 @@ def has_trl_layout(prompt_mask: Tensor, completion_mask: Tensor) -> bool:
 
 def is_worth_packing(batch: PaddedBatch) -> bool:
     """Whether it has something to score, and padding, a repeated prompt or positions that TRL's pass would lose."""
-    ids, mask, width = batch.input_ids, batch.attention_mask.long(), batch.completion_width
+    ids = batch.input_ids
+    mask = batch.attention_mask.long()
+    width = batch.completion_width
     if not (has_trl_layout(mask[:, :-width], mask[:, -width:]) and mask[:, -width:].any()):
         return False
     return bool(not mask.all() or batch.position_shifts.any() or len(ids[:, :-width].unique(dim=0)) < len(ids))
@@ -81,15 +83,19 @@ class FlatRow:
     def __init__(self, batch: PaddedBatch, multiple: int, device: torch.device | str = "cpu") -> None:
         input_ids, attention_mask, completion_width, self._sampling_mask, _ = batch
         shifts = batch.position_shifts
-        ids, mask, width = input_ids.numpy(), attention_mask.numpy(), input_ids.size(1)
+        ids = input_ids.numpy()
+        mask = attention_mask.numpy()
+        width = input_ids.size(1)
         first = width - completion_width - 1  # the column that predicts the first completion token
-        starts, lengths = first - mask[:, :first].sum(1), mask[:, first + 1 :].sum(1)
+        starts = first - mask[:, :first].sum(1)
+        lengths = mask[:, first + 1 :].sum(1)
         by_prompt = defaultdict(list)
         for row in sorted(np.flatnonzero(lengths).tolist(), key=lambda row: -lengths[row]):
             by_prompt[ids[row, starts[row] : first].tobytes(), shifts[row]].append(row)
 
         self.paths: list[TokenPath] = []
-        sources, size = [], 0
+        sources = []
+        size = 0
 
         def append(row: int, start: int, stop: int) -> range:
             nonlocal size
@@ -112,7 +118,8 @@ class FlatRow:
         positions[size:] = 0
         inputs = {"input_ids": ids.flat[source], "position_ids": positions, "shift_labels": labels}
         self._inputs = {name: on_device(values)[None] for name, values in inputs.items()}
-        self._scored, self._shape = on_device(scored), (len(ids), completion_width)
+        self._scored = on_device(scored)
+        self._shape = (len(ids), completion_width)
         self._places = on_device(source[scored] // width), on_device(source[scored] % width - first)
 
     def model_inputs(self) -> dict[str, Any]:

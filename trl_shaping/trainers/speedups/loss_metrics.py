@@ -9,14 +9,17 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
+from trl import GRPOConfig
 
 from ..logs.batch_metrics import Metrics
 from ..loss_inputs import LossInputs, loss_mask
 
 ROLLOUT_ENTROPY = "shaping/rollout_entropy"  # a key of TRL's batch, with NaN where generation did not give it
 _CLIPPING = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
-_PHI, _SAMPLING_GAP = "vespo/phi_seq_mean", "sampling/sampling_logp_difference/mean"
+_PHI = "vespo/phi_seq_mean"
+_SAMPLING_GAP = "sampling/sampling_logp_difference/mean"
 
 
 class _Entry(NamedTuple):
@@ -29,8 +32,11 @@ class _Entry(NamedTuple):
 class StepMetrics:
     """Corrects the metrics of the micro-batches of one optimiser step. Every rank must make the same calls."""
 
-    def __init__(self, trl_micro_batches: Sequence[Mapping[str, Any]], accelerator: Any, is_rebalanced: bool) -> None:
-        self._accelerator, self._is_rebalanced = accelerator, is_rebalanced
+    def __init__(
+        self, trl_micro_batches: Sequence[Mapping[str, Any]], accelerator: Accelerator, is_rebalanced: bool
+    ) -> None:
+        self._accelerator = accelerator
+        self._is_rebalanced = is_rebalanced
         # It is read along with the first micro-batch's figures, to save a wait for the device.
         self._unread_entropy = [_sampled_entropy(trl_micro_batches, accelerator)] if trl_micro_batches else []
         self._sampled_entropy = math.nan
@@ -38,7 +44,9 @@ class StepMetrics:
         self._entries: dict[str, list[_Entry]] = defaultdict(list)
         self._written: Counter[str] = Counter()
 
-    def correct(self, metrics: Metrics, logged: Collection[str], loss: LossInputs, level: str, args: Any) -> None:
+    def correct(
+        self, metrics: Metrics, logged: Collection[str], loss: LossInputs, level: str, args: GRPOConfig
+    ) -> None:
         """`logged` names what TRL has just added to, and `level` is its `importance_sampling_level`."""
         is_live = loss.mask.new_ones(len(loss.mask)) if loss.is_live is None else loss.is_live
         mask = loss.mask & is_live[:, None]
@@ -72,7 +80,8 @@ class StepMetrics:
 
         for name, entry in entries.items():
             self._entries[name].append(entry)
-            value, stale = self._combined(name), self._written[name] + (name in logged)
+            value = self._combined(name)
+            stale = self._written[name] + (name in logged)
             self._written[name] = 0 if math.isnan(value) else len(self._entries[name])
             metrics[name][max(len(metrics[name]) - stale, 0) :] = [value] * self._written[name]
             if not metrics[name]:
@@ -95,7 +104,7 @@ def _ratio(amount: float, count: float) -> float:
     return amount / count if count else math.nan
 
 
-def _sampled_entropy(micro_batches: Sequence[Mapping[str, Any]], accelerator: Any) -> Tensor:
+def _sampled_entropy(micro_batches: Sequence[Mapping[str, Any]], accelerator: Accelerator) -> Tensor:
     """[1]: the `entropy` that TRL would log for these micro-batches, with the weights that sampled them."""
     sums = []
     for batch in micro_batches:
@@ -107,7 +116,9 @@ def _sampled_entropy(micro_batches: Sequence[Mapping[str, Any]], accelerator: An
     return mean
 
 
-def _sampling_entries(loss: LossInputs, is_live: Tensor, args: Any, accelerator: Any) -> dict[str, _Entry]:
+def _sampling_entries(
+    loss: LossInputs, is_live: Tensor, args: GRPOConfig, accelerator: Accelerator
+) -> dict[str, _Entry]:
     """TRL's figures for the gap between vLLM and the policy, over the rollouts whose log-probs are known."""
     logps = loss.inputs.get("old_per_token_logps")
     logps, rows = (loss.logps, is_live) if logps is None else (logps, torch.ones_like(is_live))
@@ -130,7 +141,7 @@ def _sampling_entries(loss: LossInputs, is_live: Tensor, args: Any, accelerator:
     return found | {"sampling/frac_modified_importance_sampling_ratio": modified["mean"]}
 
 
-def _summaries(samples: Sequence[tuple[Tensor, Tensor]], accelerator: Any) -> list[Any]:
+def _summaries(samples: Sequence[tuple[Tensor, Tensor]], accelerator: Accelerator) -> list[Any]:
     """For each pair of values and their mask, the mean, least and most over all ranks, or NaN if no rank has any."""
     local = []
     for given, mask in samples:

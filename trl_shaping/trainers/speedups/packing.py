@@ -6,7 +6,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
+from transformers import PreTrainedModel
 from trl.trainer.utils import pad
 
 from ..._utils.devices import without_cudnn_attention
@@ -30,7 +32,7 @@ class Packing:
         route: The name of the route that attention took in the last packed pass.
     """
 
-    accelerator: Any
+    accelerator: Accelerator
     warn: Callable[[str], None]
     checked_kernel: str | None = None
     fault: str | None = None
@@ -52,7 +54,8 @@ class Packing:
             return next((fault.splitlines()[0] for fault in gather(faults) if fault), None)
 
         self._prefers_varlen = kernel == "sdpa" and suits_varlen(self.accelerator.device, self._dtypes(models[0]))
-        self.checked_kernel, self.fault = kernel, first_fault()
+        self.checked_kernel = kernel
+        self.fault = first_fault()
         if self.fault and self._prefers_varlen:
             self.warn(f"Packing does not use torch's varlen_attn, because {self.fault}.")
             self._prefers_varlen = False
@@ -61,7 +64,7 @@ class Packing:
     def forward(
         self,
         trl_forward: Callable[..., Any],
-        model: Any,
+        model: PreTrainedModel,
         multiple: int,
         batch: PaddedBatch,
         compute_entropy: bool = False,
@@ -72,7 +75,7 @@ class Packing:
             return batch.through(trl_forward, compute_entropy)
         return self._packed(model, FlatRow(on_host, multiple, batch.input_ids.device), compute_entropy)
 
-    def _packed(self, model: Any, row: FlatRow, compute_entropy: bool) -> tuple[Any, Any]:
+    def _packed(self, model: PreTrainedModel, row: FlatRow, compute_entropy: bool) -> tuple[Any, Any]:
         config = self.accelerator.unwrap_model(model).config
         with attending_along(row.paths, config, self._prefers_varlen) as routes, self.accelerator.autocast():
             output = model(**row.model_inputs())
@@ -80,7 +83,7 @@ class Packing:
         return row.unpacked(output.log_probs), row.unpacked(output.entropy) if compute_entropy else None
 
     @torch.no_grad()
-    def _fault(self, model: Any, batch: PaddedBatch, plain: Tensor) -> str | None:
+    def _fault(self, model: PreTrainedModel, batch: PaddedBatch, plain: Tensor) -> str | None:
         try:
             packed = self._packed(model, FlatRow(batch.on_host(), 8, batch.input_ids.device), False)[0]
         except Exception as error:  # a model or kernel that we have never seen can fail in any way
@@ -93,7 +96,7 @@ class Packing:
         limit = max(_ROUNDING.get(dtype, _ROUNDING[torch.bfloat16]) for dtype in dtypes)  # such as quantised weights
         return None if gap <= limit else f"packed log-probs differ from plain ones by {gap:.2g}"
 
-    def _dtypes(self, model: Any) -> set[torch.dtype]:
+    def _dtypes(self, model: PreTrainedModel) -> set[torch.dtype]:
         mixed = {"no": torch.float32, "fp16": torch.float16}.get(self.accelerator.mixed_precision, torch.bfloat16)
         return {mixed, *(weight.dtype for weight in model.parameters())}
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
+from transformers import DynamicCache, PreTrainedModel
 
 _ROW_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
 
 @contextmanager
-def shared_prefill(causal_lm: Any) -> Iterator[None]:
+def shared_prefill(causal_lm: PreTrainedModel) -> Iterator[None]:
     """A pass that fills an empty cache runs on the distinct rows. The cache and the states are then copied out."""
     if causal_lm.config.get_text_config() is not causal_lm.config:  # a multimodal model may keep state for each row
         yield
@@ -20,7 +20,7 @@ def shared_prefill(causal_lm: Any) -> Iterator[None]:
     backbone = causal_lm.base_model
     pending: list[tuple[DynamicCache, Tensor]] = []
 
-    def keep_distinct(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def keep_distinct(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         # The argument's name differs between models.
         cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         rows = {name: kwargs.get(name) for name in _ROW_INPUTS}
@@ -37,7 +37,7 @@ def shared_prefill(causal_lm: Any) -> Iterator[None]:
         pending.append((cache, inverse))
         return args, kwargs | {name: distinct[:, i].to(value.dtype) for i, (name, value) in enumerate(given.items())}
 
-    def copy_out(module: nn.Module, args: Any, output: Any) -> None:
+    def copy_out(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
         if pending:
             cache, inverse = pending.pop()
             cache.reorder_cache(inverse)

@@ -57,11 +57,13 @@ def rebalanced(
     summaries: list[Any] = gather([_summary(batches, skips) if is_exact else None])
     if None in summaries:
         return None
-    local, place = summaries[rank()], rank()
+    local = summaries[rank()]
+    place = rank()
     is_alike = all(other.layout == local.layout and len(other.rows) == len(local.rows) for other in summaries)
     # A sampling mask has hundreds of ids for each token, too many to send.
     if not is_alike or "sampling_mask" in local.layout:
-        summaries, place = [local], 0
+        summaries = [local]
+        place = 0
     if len(summaries) * len(batches) == 1:
         return None
 
@@ -74,7 +76,8 @@ def rebalanced(
             for batch, part in zip(result, parts, strict=True):
                 batch[key] = part
             continue
-        is_prompt, is_per_token = key.startswith("prompt_"), _is_per_token(key, parts)
+        is_prompt = key.startswith("prompt_")
+        is_per_token = _is_per_token(key, parts)
         sizes = prompt_lengths if is_prompt else lengths if is_per_token else np.ones_like(lengths)
         rows = [row for part in parts for row in (part if part.dim() > 1 else part[:, None])]
         local_sizes = sizes.reshape(len(summaries), -1)[place]
@@ -126,12 +129,14 @@ def _summary(batches: Sequence[MicroBatch], skips: bool) -> _Summary | None:
 
 def _exchanged(rows: list[Tensor], sizes: np.ndarray, plan: np.ndarray, place: int) -> dict[int, Tensor]:
     """From this rank's rows to those that the plan gives it, by their numbers. `sizes` covers all ranks' rows."""
-    ranks, share = plan.shape[1], len(rows)
+    ranks = plan.shape[1]
+    share = len(rows)
     if ranks == 1:
         return dict(enumerate(rows))
     targets = np.empty(len(sizes), dtype=np.int64)
     targets[plan] = np.arange(ranks)[:, None]
-    local, arriving = slice(place * share, (place + 1) * share), np.flatnonzero(targets == place)
+    local = slice(place * share, (place + 1) * share)
+    arriving = np.flatnonzero(targets == place)
     received = all_to_all(
         torch.cat([rows[row] for row in targets[local].argsort(kind="stable")]),
         sent=np.bincount(targets[local], sizes[local], ranks).astype(int).tolist(),

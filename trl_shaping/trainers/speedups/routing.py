@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+from transformers import PreTrainedConfig
 from transformers.masking_utils import AttentionMaskInterface, flash_attention_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
@@ -22,13 +23,15 @@ _this_thread = threading.local()
 @dataclass
 class _PackedPass:
     paths: Sequence[TokenPath]
-    config: Any
+    config: PreTrainedConfig
     prefers_varlen: bool
     routes: list[Route] = field(default_factory=list)
 
 
 @contextmanager
-def attending_along(paths: Sequence[TokenPath], config: Any, prefers_varlen: bool = False) -> Iterator[list[Route]]:
+def attending_along(
+    paths: Sequence[TokenPath], config: PreTrainedConfig, prefers_varlen: bool = False
+) -> Iterator[list[Route]]:
     """For one forward pass of the model that has this config. It raises if the model's attention went another way."""
     _wrap_lookups()
     _this_thread.packed_pass = packed = _PackedPass(paths, config.get_text_config(), prefers_varlen)
@@ -43,7 +46,8 @@ def attending_along(paths: Sequence[TokenPath], config: Any, prefers_varlen: boo
 @cache
 def _wrap_lookups() -> None:
     """The wrappers stay, since a backward pass can come at any time. They change nothing outside a packed pass."""
-    find_kernel, find_mask = ALL_ATTENTION_FUNCTIONS.get_interface, AttentionMaskInterface.__getitem__
+    find_kernel = ALL_ATTENTION_FUNCTIONS.get_interface
+    find_mask = AttentionMaskInterface.__getitem__
 
     def mask_function(interface: Any, name: str) -> Any:
         make_mask = find_mask(interface, name)

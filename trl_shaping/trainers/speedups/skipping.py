@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from accelerate import Accelerator
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from ..loss_inputs import LossInputs, loss_mask
 from .flat_row import PaddedBatch
@@ -22,11 +24,16 @@ def live_rows(inputs: dict[str, Any]) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Skipping:
-    accelerator: Any
+    accelerator: Accelerator
     is_sharded: bool
 
     def forward(
-        self, forward: Callable[..., Any], model: Any, loss: LossInputs, batch: PaddedBatch, bounds_shapes: bool
+        self,
+        forward: Callable[..., Any],
+        model: PreTrainedModel,
+        loss: LossInputs,
+        batch: PaddedBatch,
+        bounds_shapes: bool,
     ) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies for all rows, with only the live rows going through `forward`.
 
@@ -59,7 +66,7 @@ class Skipping:
         if self.accelerator.num_processes > 1:
             self.accelerator.reduce(torch.ones((), dtype=torch.long, device=self.accelerator.device), "sum")
 
-    def _needs_dummy_pass(self, model: Any) -> bool:
+    def _needs_dummy_pass(self, model: PreTrainedModel) -> bool:
         """Whether the model must run although no rank has a live row in this micro-batch."""
         if self.accelerator.state.deepspeed_plugin:  # its engine reduces gradients in every backward pass
             return True

@@ -8,6 +8,9 @@ from functools import partial
 from typing import Any
 
 import torch
+from accelerate import Accelerator
+from transformers import PreTrainedModel
+from trl import GRPOConfig
 
 from ..._utils.ranks import gather
 from ...rollouts.record import Rollouts
@@ -48,9 +51,9 @@ class Speedups:
     def __init__(
         self,
         *,
-        args: Any,
-        accelerator: Any,
-        causal_lm: Any,
+        args: GRPOConfig,
+        accelerator: Accelerator,
+        causal_lm: PreTrainedModel,
         models: Callable[[], Sequence[Any]],
         teacher_lm: Any,
         trl_forward: Callable[..., Any],
@@ -59,8 +62,14 @@ class Speedups:
         is_sharded: bool,
         warn: Callable[[str], None],
     ) -> None:
-        self._args, self._accelerator, self._causal_lm, self._models = args, accelerator, causal_lm, models
-        self._trl_forward, self._setup, self._pad_token_id, self._warn = trl_forward, setup, pad_token_id, warn
+        self._args = args
+        self._accelerator = accelerator
+        self._causal_lm = causal_lm
+        self._models = models
+        self._trl_forward = trl_forward
+        self._setup = setup
+        self._pad_token_id = pad_token_id
+        self._warn = warn
         self._packing = Packing(accelerator=accelerator, warn=warn)
         self._skipping = Skipping(accelerator=accelerator, is_sharded=is_sharded)
         self._probe = RandomnessProbe(accelerator.device)
@@ -122,7 +131,7 @@ class Speedups:
 
     def forward(
         self,
-        model: Any,
+        model: PreTrainedModel,
         batch: PaddedBatch,
         batch_size: int | None,
         compute_entropy: bool = False,
@@ -170,7 +179,8 @@ class Speedups:
             step.correct(metrics, logged, loss, self._setup().importance_sampling_level, self._args)
 
     def _start_step(self, micro_batches: Sequence[MicroBatch], position: int, count: int) -> _Step:
-        setup, given = self._current_setup(), micro_batches[position : position + count]
+        setup = self._current_setup()
+        given = micro_batches[position : position + count]
         moved = rebalanced(
             given,
             is_exact=self._packs(setup) and setup.ignores_micro_batches and not self._changes_within_steps,
@@ -183,7 +193,8 @@ class Speedups:
 
     def _current_setup(self) -> LossSetup:
         """The setup, once it is known whether the policy draws random numbers."""
-        setup, policy = self._setup(), self._models()[0]
+        setup = self._setup()
+        policy = self._models()[0]
         is_needed = against_all(setup, is_random=False) is None
         self._probe.update(policy, partial(self._trl_forward, policy), is_needed)
         return setup

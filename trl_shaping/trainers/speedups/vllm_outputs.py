@@ -7,13 +7,14 @@ from typing import Any
 
 import numpy as np
 from trl.generation import vllm_generation
+from trl.generation.vllm_generation import VLLMGeneration
 
-from ..._utils.patching import replaced
+from ..._utils.patching import patched
 
 _READING_KEYS = ("logprobs", "detokenize", "flat_logprobs")
 
 
-def can_read_cheaply(generation: Any) -> bool:
+def can_read_cheaply(generation: VLLMGeneration) -> bool:
     """`generation` is TRL's `VLLMGeneration`. A user who sets how its outputs are made keeps that."""
     is_chosen = any(key in generation.generation_kwargs for key in _READING_KEYS)
     return generation.mode == "colocate" and generation.logprobs == 0 and not is_chosen
@@ -21,7 +22,7 @@ def can_read_cheaply(generation: Any) -> bool:
 
 @contextmanager
 def reading_cheaply(
-    generation: Any, top_k: int = 0, summarise: Callable[[np.ndarray], float] | None = None
+    generation: VLLMGeneration, top_k: int = 0, summarise: Callable[[np.ndarray], float] | None = None
 ) -> Iterator[None]:
     """vLLM would decode every listed token, and make an object of each. TRL still gets the sampled token's logprob.
 
@@ -44,5 +45,5 @@ def reading_cheaply(
 
     given = generation.generation_kwargs
     lean = {**given, "detokenize": bool(given.get("stop")), "flat_logprobs": True}  # only stop strings need the text
-    with replaced(generation, logprobs=top_k, generation_kwargs=lean), replaced(vllm_generation, extract_logprobs=read):
+    with patched(generation, logprobs=top_k, generation_kwargs=lean), patched(vllm_generation, extract_logprobs=read):
         yield

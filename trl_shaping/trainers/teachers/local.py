@@ -48,7 +48,7 @@ class LocalTeacher:
         reshard(self.model)
         return logps
 
-    def _add_positions(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _add_positions(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if "position_ids" in kwargs or "position_ids" not in named_parameters(type(self.causal_lm).forward):
             return None
         return args, kwargs | {"position_ids": (kwargs["attention_mask"].cumsum(1) - 1).clamp(min=0)}

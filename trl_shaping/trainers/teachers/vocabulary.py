@@ -32,11 +32,11 @@ def scoring_ends_together(model: nn.Module, end_ids: Sequence[int], as_share: bo
     """
     ends = torch.tensor(end_ids)
 
-    def ask_for_ends(module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Any:
+    def ask_for_ends(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         ids = kwargs["input_ids"]
         return args, kwargs | {"score_ids": ends.to(ids.device).expand(*ids.shape, -1)}
 
-    def join_ends(module: nn.Module, args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    def join_ends(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         # Under a sampling mask, an end token outside the mask can lift the sum above 1.
         any_end = output.score_log_probs.logsumexp(-1).clamp(max=0)
         labels: Tensor = kwargs["shift_labels"] if "shift_labels" in kwargs else kwargs["labels"][:, 1:]

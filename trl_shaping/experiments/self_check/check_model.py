@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from datasets import Dataset
 from tokenizers import Tokenizer, decoders, models
+from trl import GRPOTrainer
 
 from ..tiny_model import tiny_llama, vocabulary_of, wrapped_tokenizer
 
@@ -15,7 +16,7 @@ GROUP_SIZE = 4
 _LETTERS = string.ascii_letters + string.digits
 
 
-def save_specimen(folder: Path) -> Any:
+def save_check_model(folder: Path) -> Any:
     """Returns the model. Its heads have a size that flash attention and vLLM take, and a token is one character."""
     characters = Tokenizer(models.BPE(vocabulary_of(_LETTERS), []))
     characters.decoder = decoders.Fuse()
@@ -40,8 +41,9 @@ def token_sum_reward(prompts: Sequence[str], completion_ids: Sequence[Sequence[i
     return [float(sum(ids) % 3 * (len(prompt) % 3 > 0)) for prompt, ids in zip(prompts, completion_ids, strict=True)]
 
 
-def fixed_rollouts(prompts: Sequence[str], trainer: Any) -> dict[str, Any]:
-    encode, first = trainer.processing_class, trainer.accelerator.process_index * len(prompts)
+def fixed_rollouts(prompts: Sequence[str], trainer: GRPOTrainer) -> dict[str, Any]:
+    encode = trainer.processing_class
+    first = trainer.accelerator.process_index * len(prompts)
     texts = [(_LETTERS * 2)[i % 50 :][: 2 + i * 7 % 23] + "<end>" for i in range(first, first + len(prompts))]
     return {"prompt_ids": encode(prompts)["input_ids"], "completion_ids": encode(texts)["input_ids"], "logprobs": None}
 

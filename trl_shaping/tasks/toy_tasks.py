@@ -10,7 +10,8 @@ from itertools import product
 from typing import ClassVar
 
 NUMBERS = tuple(map(str, range(1, 13)))
-DOORS, EXIT = ("left", "middle", "right"), "exit"
+DOORS = ("left", "middle", "right")
+EXIT = "exit"
 TEST_PROMPTS = 96
 _MOST_PROMPTS = 1024
 
@@ -46,7 +47,8 @@ class SuiteTask:
                 self.right[word], self.habits[word] = self.draw_word(word, number / (len(words) - 1), rng)
         prompts = [" ".join([*words, "="]) for words in product(*lists) if any(map(self.right.get, words))]
         rng.shuffle(prompts)
-        self.test, self.train = prompts[:TEST_PROMPTS], prompts[TEST_PROMPTS:_MOST_PROMPTS]
+        self.test = prompts[:TEST_PROMPTS]
+        self.train = prompts[TEST_PROMPTS:_MOST_PROMPTS]
 
     def draw_word(self, word: str, place: float, rng: random.Random) -> tuple[Sequence[str], dict[str, float]]:
         """A word's `right` and `habits`. `place` runs evenly from 0 to 1, so that all instances are about as hard."""
@@ -127,9 +129,10 @@ class MissedOptions(SuiteTask):
     max_tokens = 6
 
     def draw_word(self, word: str, place: float, rng: random.Random) -> tuple[Sequence[str], dict[str, float]]:
-        option, is_correct = word[0].upper(), place < 0.5
+        option = word[0].upper()
+        is_correct = place < 0.5
         chosen = 0.04 * 20 ** (place * 7 / 3) if is_correct else 0.1
-        return [option] * is_correct, {option: chosen, "": 1 - chosen}
+        return [option] if is_correct else [], {option: chosen, "": 1 - chosen}
 
     def gold(self, prompt: str) -> str:
         return ", ".join(option for word in _words(prompt) for option in self.right[word])
@@ -139,7 +142,8 @@ class MissedOptions(SuiteTask):
         return options if options <= set(self.reply_tokens) else None
 
     def reward(self, prompt: str, text: str) -> float:
-        chosen, gold = set(text.split()), set(self.gold(prompt).split(", "))
+        chosen = set(text.split())
+        gold = set(self.gold(prompt).split(", "))
         return 1.0 if chosen == gold else -0.5 if chosen and chosen < gold else -1.0
 
 
@@ -217,7 +221,8 @@ class Corridor(SuiteTask):
     max_tokens = 3 * max_calls + 2  # a door, an end token and a room for each call, and a last turn
 
     def draw_word(self, word: str, place: float, rng: random.Random) -> tuple[Sequence[str], dict[str, float]]:
-        door, chance = rng.choice(DOORS), 0.1 + 0.6 * place
+        door = rng.choice(DOORS)
+        chance = 0.1 + 0.6 * place
         return [door], dict.fromkeys(DOORS, (1 - chance) / 2) | {door: chance}
 
     def observation(self, prompt: str, doors: Sequence[str]) -> str:
@@ -240,7 +245,8 @@ class Corridor(SuiteTask):
         return float(self.observation(prompt, str(self.answer(text)).split()) == EXIT)
 
     def _episode(self, prompt: str, door_of: Callable[[str], str]) -> str:
-        doors, turns = list[str](), []
+        doors = list[str]()
+        turns = []
         while (room := self.observation(prompt, doors)) != EXIT and len(doors) < self.max_calls:
             doors.append(door_of(room))
             turns.append(f"{doors[-1]} <end> {self.observation(prompt, doors)}")

@@ -20,7 +20,7 @@ from .prompt_feed import PromptFeed, Rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class Refill:
+class DynamicSampler:
     """Every rank sees the same whole groups, and takes the first rank's verdicts on them.
 
     Attributes:
@@ -76,7 +76,8 @@ class Refill:
         if len(outputs) == 1:
             return outputs[0]
         outputs = [output | {PROMPT_WIDTH: prompt_widths(output)} for output in outputs]
-        share, device = len(outputs[0]["advantages"]), outputs[0]["advantages"].device
+        share = len(outputs[0]["advantages"])
+        device = outputs[0]["advantages"].device
         keys = [key for key, value in outputs[0].items() if value.dim()]
 
         def holder(row: int) -> int:

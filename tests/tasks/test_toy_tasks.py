@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from trl_shaping.tasks.troubles import SUITE
+from trl_shaping.tasks.toy_tasks import SUITE
 
 
 @pytest.mark.parametrize("kind", SUITE.values(), ids=SUITE)
