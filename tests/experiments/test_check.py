@@ -98,10 +98,18 @@ def test_a_crash_on_one_rank_ends_it_with_the_cause(tmp_path):
         "checking._SECONDS_FOR_OTHER_RANKS = 3\n"
         "if os.environ['RANK'] == '1':\n"
         "    check_model.token_sum_reward = lambda **kwargs: 1 / 0\n"
-        "checking.check()\n"
+        "try:\n"
+        "    checking.check()\n"
+        "except RuntimeError as error:\n"
+        "    with open(__file__ + os.environ['RANK'], 'w') as file:\n"
+        "        file.write(str(error))\n"
+        "    raise\n"
     )
-    with pytest.raises(AssertionError, match=r"with transformers' failed on rank 1, .*: ZeroDivisionError"):
+    with pytest.raises(AssertionError, match="ChildFailedError"):
         launch_two_ranks(tmp_path / "crash.py")
+    assert re.search(
+        r"with transformers' failed on rank 1, .*: ZeroDivisionError", (tmp_path / "crash.py1").read_text()
+    )
 
 
 def test_no_kernel_is_downloaded(monkeypatch):

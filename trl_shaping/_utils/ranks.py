@@ -3,7 +3,11 @@
 import logging
 from typing import Any, TypeVar
 
+import numpy as np
+import torch
 import torch.distributed as dist
+
+from .devices import sent_to
 
 T = TypeVar("T")
 
@@ -23,6 +27,16 @@ def gather(items: list[T]) -> list[T]:
     per_rank: list[Any] = [None] * world_size()
     dist.all_gather_object(per_rank, items)
     return [item for part in per_rank for item in part]
+
+
+def gather_numbers(values: np.ndarray, device: torch.device) -> np.ndarray:
+    """[ranks, ...] from arrays of one shape. It waits for the device once, and `gather` does so eight times."""
+    if world_size() == 1:
+        return values[None]
+    own = sent_to(device, values)
+    by_rank = [torch.empty_like(own) for _ in range(world_size())]
+    dist.all_gather(by_rank, own)
+    return torch.stack(by_rank).cpu().numpy()
 
 
 def from_first_rank(value: T) -> T:

@@ -26,11 +26,13 @@ def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:
     shaping, data, folder, model, args = training_settings(SETTINGS, config, keys)
     inputs = shaping_inputs(shaping, data, model, args)
     arguments = trainer_arguments(model, args)
+    rows = inputs["train_dataset"]
     unsupported = {
+        "take a rollout_func": inputs.get("rollout_func"),
         "evaluate while it trains": inputs.pop("eval_dataset"),
         "quantise the model": arguments.pop("quantization_config"),
         "change the attention kernel": args.model_init_kwargs.pop("attn_implementation"),
-        "take prompts that are not chats": isinstance(next(iter(inputs["train_dataset"]))["prompt"], str),
+        "take prompts that are not chats": rows is not None and isinstance(next(iter(rows))["prompt"], str),
     }
     for wish, is_asked in unsupported.items():
         if is_asked:

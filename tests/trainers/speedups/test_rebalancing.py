@@ -1,7 +1,6 @@
 """Real ranks with a long tail of lengths, against stock TRL on the same ranks."""
 
 import json
-import pickle
 import random
 import sys
 import threading
@@ -10,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import chain
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -98,7 +98,7 @@ class HeldBytes(TorchDispatchMode):
 
 @pytest.mark.parametrize("ranks", [8, 64])
 def test_rebalancing_adds_at_most_three_times_a_ranks_batch(monkeypatch, ranks):
-    """Threads stand in for the ranks. What a rank is told as Python objects counts too."""
+    """Threads stand in for the ranks. What a rank is told in the summaries counts too."""
     barrier, posted, local = threading.Barrier(ranks, timeout=100), [None] * ranks, threading.local()
 
     def exchanged(value, read):
@@ -108,9 +108,9 @@ def test_rebalancing_adds_at_most_three_times_a_ranks_batch(monkeypatch, ranks):
         barrier.wait()
         return result
 
-    def gather(items):
-        gathered = exchanged(items, lambda: [item for part in posted for item in part])
-        local.memory.add(len(pickle.dumps(gathered)))
+    def gather(values, device):
+        gathered = exchanged(values, lambda: np.stack(posted))
+        local.memory.add(gathered.nbytes)
         return gathered
 
     def all_to_all(values, sent, received):
@@ -118,7 +118,7 @@ def test_rebalancing_adds_at_most_three_times_a_ranks_batch(monkeypatch, ranks):
         assert len(result) == sum(received)
         return result
 
-    for name, function in {"gather": gather, "all_to_all": all_to_all, "rank": lambda: local.rank}.items():
+    for name, function in {"gather_numbers": gather, "all_to_all": all_to_all, "rank": lambda: local.rank}.items():
         monkeypatch.setattr(rebalancing, name, function)
 
     def rollouts(step):
@@ -130,7 +130,7 @@ def test_rebalancing_adds_at_most_three_times_a_ranks_batch(monkeypatch, ranks):
     def run(rank):
         local.rank, given = rank, list(step_of(rank))
         with HeldBytes() as local.memory:
-            moved = rebalancing.rebalanced(given, is_exact=True, skips=True, pad_token_id=0, multiple=128)
+            moved = rebalancing.rebalanced(given, size=8, is_exact=True, skips=True, pad_token_id=0, multiple=128)
         size = sum(value.nbytes for batch in given for value in batch.values())
         return local.memory.peak / size, list(rollouts(given)), list(rollouts(moved))
 

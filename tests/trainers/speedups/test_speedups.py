@@ -315,7 +315,9 @@ def test_a_prompt_is_read_once_in_generation_and_in_each_pass(model, tmp_path):
             lambda _, ids: starts.append(decode(ids[0].flatten()).count("Qlong"))
         )
     trainer.train()
-    assert [count for count in starts if count] == [4, 2, 2, 2, 2]  # the prefill, then two micro-batches twice
+    prefill, *passes = [count for count in starts if count]
+    prompts = trainer.args.generation_batch_size // trainer.args.num_generations
+    assert (prefill, sum(passes)) == (prompts, 2 * prompts)  # the policy and the reference model read each once
 
 
 class TestNoWastedShaping:

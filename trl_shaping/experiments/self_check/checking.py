@@ -128,24 +128,26 @@ def _planned(
 
 def _verdicts(planned: dict[str, Callable[[], list[Error]] | str]) -> list[tuple[str, str, str]]:
     rows = []
-    # The ranks meet in a group of their own, since after a crash the others may still be in a collective of training.
-    meeting = torch.distributed.new_group(backend="gloo") if world_size() > 1 else None
     for name, trial in tqdm(planned.items(), "Checking", unit="check", disable=rank() != 0, leave=False):
         own = _verdict(trial)
-        if meeting is not None:
-            _wait_for_all_ranks(meeting, name, own)
+        if world_size() > 1:
+            _wait_for_all_ranks(name, own)
         verdicts = gather([own])
         rows.append((name, *next((verdict for verdict in verdicts if verdict[0] == FAIL), verdicts[0])))
     return rows
 
 
-def _wait_for_all_ranks(meeting: Any, name: str, verdict: tuple[str, str]) -> None:
-    arrival = torch.distributed.barrier(meeting, async_op=True)
+def _wait_for_all_ranks(name: str, verdict: tuple[str, str]) -> None:
+    """After a crash the other ranks may still be in a collective of training, so this goes through the ranks' store."""
+    group: Any = torch.distributed.group.WORLD
+    store = group.get_group_store()
+    number = store.add(f"check/trials of rank {rank()}", 1)
+    store.set(f"check/{number}/{rank()}", "done")
     if verdict[0] != FAIL:
-        arrival.wait()
         return
     try:
-        arrival.wait(timedelta(seconds=_SECONDS_FOR_OTHER_RANKS))
+        keys = [f"check/{number}/{other}" for other in range(world_size())]
+        store.wait(keys, timedelta(seconds=_SECONDS_FOR_OTHER_RANKS))
     except RuntimeError:  # the launcher stops the other ranks when this one ends
         raise RuntimeError(f"The check '{name}' failed on rank {rank()}, while others went on: {verdict[1]}") from None
 

@@ -4,13 +4,16 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from ..._utils.devices import without_cudnn_attention
-from ..._utils.ranks import gather
+from ..._utils.ranks import gather, gather_numbers
 from ..._utils.sharding import reshard
 from .flat_row import PaddedBatch
+
+_HARMLESS_HOOK = "make_inputs_require_grads"
 
 
 @dataclass
@@ -21,7 +24,8 @@ class RandomnessProbe:
 
     def update(self, model: nn.Module, trl_forward: Callable[..., Any], is_needed: bool) -> None:
         """Makes a pass over two tokens, unless the model is as it was at the last one. Every rank must call this."""
-        if not any(gather([is_needed and _rates_and_hooks(model) != self._probed])):  # a sharded pass takes all ranks
+        is_due = is_needed and _rates_and_hooks(model) != self._probed
+        if not gather_numbers(np.array([int(is_due)]), self.device).any():  # a sharded pass takes all ranks
             return
         ids = torch.ones(1, 2, dtype=torch.long, device=self.device)
         devices = [] if self.device.type == "cpu" else [self.device]
@@ -40,8 +44,10 @@ class RandomnessProbe:
 
 def _rates_and_hooks(model: nn.Module) -> list[Any]:
     """What a callback changes to add dropout or noise: a module's mode, one of its floats, or its number of hooks."""
-    return [
-        [module.training, len(module._forward_hooks), len(module._forward_pre_hooks)]
-        + [value for value in vars(module).values() if isinstance(value, float)]
-        for module in model.modules()
-    ]
+    found = []
+    for module in model.modules():
+        # transformers adds one of these to the embeddings each time that TRL turns checkpointing back on.
+        hooks = [hook for hook in module._forward_hooks.values() if getattr(hook, "__name__", "") != _HARMLESS_HOOK]
+        rates = [value for value in vars(module).values() if isinstance(value, float)]
+        found.append([module.training, len(hooks), len(module._forward_pre_hooks), *rates])
+    return found

@@ -6,7 +6,7 @@ The ranks plan from lengths and prompt hashes, and then send each rollout, witho
 import zlib
 from collections.abc import Sequence
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from trl.trainer.utils import pad
 
 from ..._utils.devices import fetched
-from ..._utils.ranks import all_to_all, gather, rank, world_size
+from ..._utils.ranks import all_to_all, gather_numbers, rank, world_size
 from ..loss_inputs import LOSS_SCALE, PROMPT_WIDTH, filler, prompt_widths
 from .balancing import Costs, balanced
 from .flat_row import has_trl_layout
@@ -30,45 +30,36 @@ _KNOWN_KEYS = {
     *("num_items_in_batch", LOSS_SCALE, PROMPT_WIDTH),
 }
 _MAY_BE_ONE_COLUMN = ("advantages", "importance_sampling_ratio")
-
-
-class _Summary(NamedTuple):
-    """What a rank tells the others.
-
-    Attributes:
-        layout: For each key, its dtype, and its bits if it is a scalar or else how it is laid out.
-        rows: [rollouts, 5]: the prompt's hash, padded width and length, the completion's length, and 1 if it is live.
-    """
-
-    layout: dict[str, Any]
-    rows: np.ndarray
+_SUMMARY_COLUMNS = 6
 
 
 def rebalanced(
-    micro_batches: Sequence[MicroBatch], *, is_exact: bool, skips: bool, pad_token_id: int, multiple: int
+    micro_batches: Sequence[MicroBatch], *, size: int, is_exact: bool, skips: bool, pad_token_id: int, multiple: int
 ) -> list[MicroBatch] | None:
     """The micro-batches of one optimiser step, or None if they stay as they are. Every rank must call this.
 
-    A micro-batch keeps its number of rows, so its packed row is never longer than TRL's largest padded batch.
+    A micro-batch keeps its `size` rows, so its packed row is never longer than TRL's largest padded batch.
     """
     if world_size() * len(micro_batches) == 1:
         return None
     batches = [{key: value for key, value in batch.items() if key != ROLLOUT_ENTROPY} for batch in micro_batches]
-    summaries: list[Any] = gather([_summary(batches, skips) if is_exact else None])
-    if None in summaries:
+    own = _summary(batches, size, skips) if is_exact else None
+    if own is None:
+        own = np.full((size * len(batches), _SUMMARY_COLUMNS), -1)
+    summaries = gather_numbers(own, batches[0]["advantages"].device)
+    layouts = summaries[:, 0, 0]
+    if (layouts < 0).any():
         return None
-    local = summaries[rank()]
     place = rank()
-    is_alike = all(other.layout == local.layout and len(other.rows) == len(local.rows) for other in summaries)
     # A sampling mask has hundreds of ids for each token, too many to send.
-    if not is_alike or "sampling_mask" in local.layout:
-        summaries = [local]
+    if len(set(layouts)) > 1 or "sampling_mask" in batches[0]:
+        summaries = own[None]
         place = 0
     if len(summaries) * len(batches) == 1:
         return None
 
-    hashes, widths, prompt_lengths, lengths, is_live = np.concatenate([summary.rows for summary in summaries]).T
-    plan = balanced(Costs(hashes, prompt_lengths, lengths * is_live), len(summaries), len(batches[0]["advantages"]))
+    _, hashes, widths, prompt_lengths, lengths, is_live = np.concatenate(summaries).T
+    plan = balanced(Costs(hashes, prompt_lengths, lengths * is_live), len(summaries), size)
     result: list[MicroBatch] = [{} for _ in batches]
     for key in (PROMPT_WIDTH, *sorted(batches[0].keys() - {PROMPT_WIDTH})):  # one at a time, to hold few copies
         parts = [prompt_widths(batch) if key == PROMPT_WIDTH else batch[key] for batch in batches]
@@ -81,7 +72,7 @@ def rebalanced(
         sizes = prompt_lengths if is_prompt else lengths if is_per_token else np.ones_like(lengths)
         rows = [row for part in parts for row in (part if part.dim() > 1 else part[:, None])]
         local_sizes = sizes.reshape(len(summaries), -1)[place]
-        rows = [row[-size:] if is_prompt else row[:size] for row, size in zip(rows, local_sizes, strict=True)]
+        rows = [row[-used:] if is_prompt else row[:used] for row, used in zip(rows, local_sizes, strict=True)]
         received = _exchanged(rows, sizes, plan, place)
         for batch, numbers in zip(result, plan[:, place].tolist(), strict=True):
             chosen = [received[number] for number in numbers]
@@ -99,11 +90,16 @@ def _is_per_token(key: str, parts: Sequence[Tensor]) -> bool:
     return parts[0].dim() > 1 and not (key in _MAY_BE_ONE_COLUMN and all(part.size(1) == 1 for part in parts))
 
 
-def _summary(batches: Sequence[MicroBatch], skips: bool) -> _Summary | None:
+def _summary(batches: Sequence[MicroBatch], size: int, skips: bool) -> np.ndarray | None:
+    """What a rank tells the others, or None if its rollouts cannot move.
+
+    A rollout's row has a hash of the batch's keys, types and scalars, then its prompt's hash, padded width and length,
+    its completion's length, and 1 if it is live.
+    """
     parts = []
     for batch in batches:
         is_known = batch.keys() == batches[0].keys() <= _KNOWN_KEYS
-        if not is_known or len(batch["advantages"]) != len(batches[0]["advantages"]):
+        if not is_known or len(batch["advantages"]) != size:
             return None
         is_live = live_rows(batch) if skips else batch["completion_mask"][:, 0]
         parts += [batch["prompt_ids"], batch["prompt_mask"], batch["completion_mask"], prompt_widths(batch), is_live]
@@ -114,6 +110,7 @@ def _summary(batches: Sequence[MicroBatch], skips: bool) -> _Summary | None:
     for key in batches[0].keys() - scalars.keys():
         values = [batch[key] for batch in batches]
         layout[key] = (values[0].dtype, values[0].dim(), _is_per_token(key, values))
+    layout_hash = zlib.crc32(repr(sorted(layout.items())).encode())
 
     rows = []
     for _ in batches:
@@ -123,8 +120,8 @@ def _summary(batches: Sequence[MicroBatch], skips: bool) -> _Summary | None:
         numbers = torch.stack([widths, prompt_mask.sum(1), mask.sum(1), is_live], 1).tolist()
         for ids, (width, length, *rest) in zip(prompts.numpy(), numbers, strict=True):
             # With the width, since a prompt is shared only at the same positions.
-            rows.append([zlib.crc32(ids[-length:].tobytes(), width), width, length, *rest])
-    return _Summary(layout, np.array(rows))
+            rows.append([layout_hash, zlib.crc32(ids[-length:].tobytes(), width), width, length, *rest])
+    return np.array(rows)
 
 
 def _exchanged(rows: list[Tensor], sizes: np.ndarray, plan: np.ndarray, place: int) -> dict[int, Tensor]:

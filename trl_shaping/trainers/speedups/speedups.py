@@ -183,6 +183,7 @@ class Speedups:
         given = micro_batches[position : position + count]
         moved = rebalanced(
             given,
+            size=self._args.per_device_train_batch_size,
             is_exact=self._packs(setup) and setup.ignores_micro_batches and not self._changes_within_steps,
             skips=self._skips(setup),
             pad_token_id=self._pad_token_id,
