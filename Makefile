@@ -3,6 +3,9 @@ BIN := .venv/bin
 
 FAST := -m "not slow and not examples and not gpu and not vllm" -n 2 --dist loadfile
 OLDEST_TRL := 1.17.1
+# Between them, these tests reach every private member of TRL that we override or read.
+CONTRACT := $(addprefix tests/trainers/,test_contract.py test_trl_settings.py test_turns.py test_teachers.py \
+	test_dynamic_sampling.py speedups/test_changes.py speedups/test_generation.py) tests/experiments/test_agents.py
 
 .PHONY: quickstart docs test test-slow test-examples test-oldest-trl test-gpu test-vllm
 
@@ -26,7 +29,7 @@ test-examples: .venv/.installed-dev
 
 test-oldest-trl: .venv/.installed-dev
 	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)
-	PYTHONPATH=$(CURDIR)/.venv/oldest-trl EXPECTED_TRL=$(OLDEST_TRL) $(BIN)/pytest $(FAST) tests/trainers
+	PYTHONPATH=$(CURDIR)/.venv/oldest-trl EXPECTED_TRL=$(OLDEST_TRL) $(BIN)/pytest $(FAST) $(CONTRACT)
 
 # In its own environment, because vLLM chooses the versions of torch and transformers.
 test-gpu:

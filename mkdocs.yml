@@ -36,6 +36,7 @@ nav:
   - Look at results: [analysis.md, evaluation.md, sweeps.md]
   - Extend: [own-method.md, architecture.md]
   - Reference:
+      - reference/names.md
       - reference/trainers.md
       - reference/methods.md
       - reference/rewards.md

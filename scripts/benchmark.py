@@ -103,6 +103,7 @@ class Generated(NamedTuple):
 
     end_tokens: int
     cap: int
+    half_equal: bool = False
     arms: Sequence[str] = (*PLAIN, "stock, continuous")
 
 
@@ -119,7 +120,8 @@ QWEN_LENGTHS = {
 }
 TAIL = {"groups": 16, "prompt": 128, "median": 300, "cap": 1024}
 SHAPES: dict[str, Sampled | Generated | Fixed] = {
-    "generated": Generated(end_tokens=8, cap=448),
+    "generated": Generated(end_tokens=8, cap=448, half_equal=True),
+    "generated-live": Generated(end_tokens=8, cap=448),
     "generated-full": Generated(end_tokens=0, cap=96),
     "tail": Fixed(TAIL, arms=(*PLAIN, "stock, KL", "default, KL")),
     "tail-window": Fixed(TAIL, window=256),
@@ -169,7 +171,7 @@ def sampled_rounds(shape: Sampled, options: Any, folder: Path) -> Callable[[Arm,
 
 
 def generated_rounds(shape: Generated, options: Any, folder: Path) -> Callable[[Arm, int], Steps]:
-    """64 rollouts a step. Every group has a signal, so nothing is skipped."""
+    """A step has 64 rollouts."""
     words = Tokenizer(models.WordLevel(vocabulary_of(map(str, range(1022))), "<pad>"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     wrapped_tokenizer(words).save_pretrained(folder)
@@ -185,7 +187,8 @@ def generated_rounds(shape: Generated, options: Any, folder: Path) -> Callable[[
             if not arm.settings:  # continuous batching draws other random numbers
                 same = sum(map(operator.eq, sampled.setdefault(seed, completion_ids), completion_ids))
                 tqdm.write(f"Seed {seed}: {same} of 64 rollouts are those of the round's first arm.")
-            return arbitrary_reward(completion_ids)
+            rewards = arbitrary_reward(completion_ids)
+            return [0 if shape.half_equal and row // GROUP_SIZE % 2 else value for row, value in enumerate(rewards)]
 
         settings: dict[str, Any] = {"per_device_train_batch_size": 4, "gradient_accumulation_steps": 16}
         settings |= {"max_steps": 1, "seed": seed}

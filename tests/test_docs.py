@@ -6,6 +6,7 @@ import re
 
 import pytest
 
+from scripts import list_names
 from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.methods.registry import BY_NAME
 from trl_shaping.rewards import set_correctness_reward, think_answer_format_reward
@@ -57,6 +58,11 @@ def test_the_table_of_methods_has_every_method():
     assert {
         name: bool(re.search(rf"`{name}`(\]\(\S+\))?\*", table)) for name in BY_NAME if f"`{name}`" in table
     } == starred
+
+
+def test_the_list_of_names_is_current():
+    """Run `python scripts/list_names.py` to renew it."""
+    assert (ROOT / "docs/reference/names.md").read_text(encoding="utf-8") == list_names.page()
 
 
 @pytest.mark.parametrize("package", ["", *PACKAGES.split(), "experiments"])

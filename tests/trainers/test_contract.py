@@ -53,7 +53,7 @@ def test_the_declared_range_is_the_one_that_is_tested():
 
 def test_each_method_is_called_and_each_attribute_is_there(stock):
     trainer, calls = stock
-    assert set(calls) == set(contract.METHODS)
+    assert set(calls) == set(contract.METHODS) - {"_tool_call_loop"}  # test_agents.py has tools
     contract.require_attributes(trainer, [*contract.ATTRIBUTES, *contract.LOOP_ATTRIBUTES])
     steps = [name for name in calls if name in ("_generate", "_calculate_rewards", "_generate_and_score_completions")]
     assert steps == ["_generate", "_calculate_rewards", "_generate_and_score_completions"]

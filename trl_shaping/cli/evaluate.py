@@ -17,7 +17,7 @@ def show(table: Any) -> None:
         for row in rows.itertuples():
             name = f"  {row.metric}" if summary else task
             if row.metric in MEANS:
-                print(f"{name:<15}{row.value:6.3g}  [{row.low:.3g}, {row.high:.3g}], not in per cent")
+                print(f"{name:<14}{row.value:6.3g}  [{row.low:.3g}, {row.high:.3g}], not in per cent")
             else:
-                print(f"{name:<15}{100 * row.value:6.1f}  [{100 * row.low:.1f}, {100 * row.high:.1f}]")
+                print(f"{name:<14}{100 * row.value:6.1f}  [{100 * row.low:.1f}, {100 * row.high:.1f}]")
     print(f"Saved to {table.attrs['output_dir']}")

@@ -17,7 +17,7 @@ METHODS = {
     "_generate_and_score_completions": ("inputs",),
     "_generate": ("prompts",),
     "_generate_single_turn": ("prompt_ids", "images"),
-    "_tool_call_loop": (),
+    "_tool_call_loop": ("prompts",),
     "_calculate_rewards": ("inputs", "prompts", "completions", "completion_ids_list"),
     "_log_completion_extra": ("column", "values"),
     "_prepare_inputs": ("generation_batch",),

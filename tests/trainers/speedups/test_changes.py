@@ -2,6 +2,7 @@
 
 import random
 from functools import partial, wraps
+from itertools import combinations
 
 import pytest
 import torch
@@ -119,7 +120,7 @@ def test_a_hook_that_adds_noise_is_seen(compare):
 
 CHOICES = {
     "loss_type": ["grpo", "dapo", "bnpo", "dr_grpo", "cispo", "sapo", "luspo", "vespo"],
-    "beta": [0.0, 0.0, 0.04],
+    "beta": [0.0, 0.04],
     "importance_sampling_level": ["token", "sequence"],
     "scale_rewards": ["group", "batch", "none"],
     "num_iterations": [1, 2],
@@ -128,8 +129,6 @@ CHOICES = {
     "per_device_train_batch_size": [4, 6],
     "mask_truncated_completions": [False, True],
     "pad_to_multiple_of": [None, 8],
-    "entropy_coef": [0.0, 0.0, 0.0, 0.05],
-    "top_entropy_quantile": [1.0] * 7 + [0.5],
     "off_policy_mask_threshold": [None, 0.01],  # at 0, rounding would decide for on-policy rollouts
     "delta": [None, 1.5],
     "temperature": [1.0, 0.7],
@@ -137,9 +136,28 @@ CHOICES = {
 }
 
 
-@pytest.mark.parametrize("seed", [*range(8), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(8, 64))])
-def test_random_settings(compare, seed):
-    draw = random.Random(seed)
-    settings = {name: draw.choice(values) for name, values in CHOICES.items()} | {"max_steps": 3, "seed": seed}
+def covering_every_pair():
+    """A few configurations in which any two settings meet with all their values."""
+    draw = random.Random(0)
+    values = [(name, value) for name, options in CHOICES.items() for value in options]
+    missing = {(one, other) for one, other in combinations(values, 2) if one[0] != other[0]}
+    while missing:
+        candidates = [{name: draw.choice(options) for name, options in CHOICES.items()} for _ in range(100)]
+        best = max(candidates, key=lambda settings: len(missing.intersection(combinations(settings.items(), 2))))
+        missing -= set(combinations(best.items(), 2))
+        yield best
+
+
+# The last two settings turn speed-ups off, so a pair that met only beside one of them would not be tested.
+CONFIGURATIONS = list(covering_every_pair())
+CONFIGURATIONS += [settings | {"entropy_coef": 0.05} for settings in CONFIGURATIONS[:3]]
+CONFIGURATIONS += [CONFIGURATIONS[3] | {"top_entropy_quantile": 0.5}]
+
+
+@pytest.mark.parametrize(
+    "seed", [pytest.param(n, marks=pytest.mark.slow) if n >= 4 else n for n in range(len(CONFIGURATIONS))]
+)
+def test_every_pair_of_settings(compare, seed):
+    settings = CONFIGURATIONS[seed] | {"max_steps": 3, "seed": seed}
     ours, _ = compare(settings | {"max_completion_length": 24, "learning_rate": 0.01})
-    assert (ours["packed"] > 1) == (settings["top_entropy_quantile"] == 1)
+    assert (ours["packed"] > 1) == ("top_entropy_quantile" not in settings)
