@@ -108,7 +108,7 @@ def serving(llm, window=2048, others=(), key=None):
         return {"tokens": tokenizer.apply_chat_template(body["messages"], return_dict=False)}
 
     def completions(body):
-        if body["model"] in others:
+        if body.get("model") in others:
             raise ValueError("This is another model")
         prompts = body["prompt"] if isinstance(body["prompt"][0], list) else [body["prompt"]]
         if max(map(len, prompts)) + body["max_tokens"] > window:

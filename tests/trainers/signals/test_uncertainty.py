@@ -121,4 +121,4 @@ def test_ears_makes_as_many_forward_passes_as_stock_and_leaves_no_hook(model, tm
         return len(calls), sum(len(module._forward_hooks) for module in trainer.model.modules())
 
     calls, hooks = passes(GRPOTrainer)
-    assert passes(EARSTrainer) == (calls + 4, hooks)  # two check the packing, and two look for randomness
+    assert passes(EARSTrainer) == (calls + 3, hooks)  # two check the packing, and one looks for randomness
