@@ -76,6 +76,7 @@ def test_a_pages_examples_run_and_leave_the_quickstart_as_it_was(page, after_qui
     (quickstart := tmp_path / "runs/quickstart").symlink_to(after_quickstart / "runs/quickstart")
     before = {path: os.path.getmtime(path) for path in quickstart.glob("*/model.safetensors")}
     monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)  # as in a notebook, or in a script in this folder
     namespace = {"__name__": "__main__"}
     for example in examples_of(page):
         example.run(namespace)

@@ -68,12 +68,12 @@ def test_a_rollout_that_ends_on_the_limits_last_token_is_not_cut_off(build, tmp_
 
 
 @pytest.mark.examples
-@pytest.mark.parametrize("failure", [list(planted.PLANTED)[2], list(planted.PLANTED)[7]])
-def test_a_planted_failure_is_named_and_the_advice_cures_it(tmp_path_factory, tmp_path, failure):
-    """`python -m tests.planted` runs all ten."""
+@pytest.mark.parametrize(("failure", "gain"), [(list(planted.PLANTED)[2], 20), (list(planted.PLANTED)[7], 5)])
+def test_a_planted_failure_is_named_and_the_advice_cures_it(tmp_path_factory, tmp_path, failure, gain):
+    """`python -m tests.planted` runs all ten. In that study, the second failure costs only about ten points."""
     causes, run = planted.PLANTED[failure]
     starts = tmp_path_factory.getbasetemp()
     diagnosis, live, accuracy = planted.train(starts, tmp_path / "failing", 1, **run)
     assert diagnosis.troubles[0] in causes
     assert diagnosis.troubles[0] in live
-    assert planted.train(starts, tmp_path / "cured", 1, **planted.following(diagnosis, run))[2] > accuracy + 20
+    assert planted.train(starts, tmp_path / "cured", 1, **planted.following(diagnosis, run))[2] > accuracy + gain

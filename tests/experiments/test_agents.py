@@ -125,7 +125,7 @@ def test_an_environment_may_give_the_prompts_and_the_reward(keys):
 
 
 def test_preview_plays_episodes(keys):
-    result = preview(keys, num_prompts=4)
+    result = preview(keys, num_prompts=4, log_rollouts=True, log_uncertainty=True)
     assert result.best.reward > result.worst.reward
     assert result.winning_replies == []
 

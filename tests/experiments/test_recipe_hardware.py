@@ -79,7 +79,9 @@ def test_the_arithmetic_finds_layouts_that_cannot_work():
     ]
     large = vane | {"model_name_or_path": "Qwen/Qwen2.5-14B", "vllm_tensor_parallel_size": 2}
     assert list(faults(large, 8, 80, "fsdp2")) == []
-    assert list(faults(large | {"accelerator_config": ears["accelerator_config"]}, 8, 80, "fsdp2")) == ["a GPU is too small"]
+    assert list(faults(large | {"accelerator_config": ears["accelerator_config"]}, 8, 80, "fsdp2")) == [
+        "a GPU is too small"
+    ]
 
 
 def test_the_docs_launch_each_recipe_as_it_says():

@@ -26,7 +26,7 @@ def is_history_file(path: Path) -> bool:
         return True
     with path.open("rb") as file:
         start = file.read(4096)
-    return path.suffix == ".json" and '"log_history"' in start.decode(json.detect_encoding(start), "ignore")
+    return path.suffix.lower() == ".json" and '"log_history"' in start.decode(json.detect_encoding(start), "ignore")
 
 
 def read_history(path: Path, warn: Warn) -> History:

@@ -27,6 +27,7 @@ ONLY_SAMPLING: dict[str, Any] = {
     "report_to": "none",
     "log_completions": False,
     "log_rollouts": False,
+    "log_uncertainty": False,
     "dynamic_sampling": False,
 }
 

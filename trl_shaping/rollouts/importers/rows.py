@@ -61,7 +61,7 @@ def read_groups(
 
 
 def _read_table(file: Path, columns: Mapping[str, Any]) -> Table:
-    if file.suffix == ".parquet":
+    if file.suffix.lower() == ".parquet":
         return read_parquet(file)
     from ...tasks.sources import read_file  # which imports `datasets`, and that takes a while
 
