@@ -61,4 +61,5 @@ def assert_same_update(ours, stock):
     assert expected.abs().max() > 1e-4
     assert (update - expected).norm() < 1e-3 * expected.norm()
     norms = [[log["grad_norm"] for log in run["logs"]] for run in (ours, stock)]
-    torch.testing.assert_close(*norms, rtol=1e-4, atol=1e-6)
+    # A step whose true gradient is 0 has only rounding left, which grows with the size of the run's gradients.
+    torch.testing.assert_close(*norms, rtol=1e-4, atol=1e-6 * max(1, *norms[1]))

@@ -147,7 +147,7 @@ def test_no_table_of_three_runs_is_cut_off(page, tmp_path, width):
     page.set_viewport_size({"width": width, "height": 800})
     page.goto(write_report(runs, tmp_path / "report.html").as_uri())
     hidden = page.locator(".scrolls").evaluate_all("(boxes) => boxes.map((box) => box.scrollWidth - box.clientWidth)")
-    assert hidden == [0] * 5
+    assert hidden == [0] * 8  # each run also has a table of its rewards
 
 
 @pytest.fixture(params=[1280, 390])

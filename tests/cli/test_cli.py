@@ -204,7 +204,7 @@ def test_a_reader_that_stops_early_gets_no_traceback(tmp_path, lines):
     command = [sys.executable, "-m", "trl_shaping", "sweep", "--config", tmp_path / "sweep.json", "--dry_run"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:
         for _ in range(lines):
-            assert b"to run" in process.stdout.readline()
+            assert b"max_steps=1/" in process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
 

@@ -97,7 +97,7 @@ def test_a_crash_on_one_rank_ends_it_with_the_cause(tmp_path):
         "from trl_shaping.experiments.self_check import checking, check_model\n"
         "checking._SECONDS_FOR_OTHER_RANKS = 3\n"
         "if os.environ['RANK'] == '1':\n"
-        "    check_model.token_sum_reward = lambda **kwargs: 1 / 0\n"
+        "    check_model.token_sum_reward = lambda *args, **kwargs: 1 / 0\n"
         "try:\n"
         "    checking.check()\n"
         "except RuntimeError as error:\n"
