@@ -1,8 +1,10 @@
 """The trainers on the real engine."""
 
+from functools import partial
+
 import pytest
 import torch
-from trl import GRPOTrainer
+from trl import GRPOConfig, GRPOTrainer
 from trl.generation.vllm_client import VLLMClient
 
 from tests import episodes, tiny
@@ -96,11 +98,12 @@ def test_dynamic_sampling(wide_model, colocated, tmp_path):
 
 def test_sampling_ratios_are_stock_trls(wide_model, either_mode, tmp_path):
     def first_step(trainer_class):
-        settings = {"max_steps": 1, "temperature": 1.5, "skip_zero_advantage": False}
+        settings = {"max_steps": 1, "temperature": 1.5}
         settings["generation_kwargs"] = (
             {"seed": 1} if either_mode["vllm_mode"] == "server" else {}
         )  # TRL seeds the other
-        args = EARSConfig(**tiny.settings(tmp_path, **settings, **either_mode))
+        config_class = partial(EARSConfig, skip_zero_advantage=False) if trainer_class is EARSTrainer else GRPOConfig
+        args = config_class(**tiny.settings(tmp_path, **settings, **either_mode))
         trainer, seen = trainer_class(wide_model, tiny.token_reward, args, tiny.prompts()), {}
         compute_loss = trainer.compute_loss
         trainer.compute_loss = lambda model, inputs, **_: seen.update(inputs) or compute_loss(model, inputs)
