@@ -27,7 +27,7 @@ from ..sampling import LocalModel
 from ..tasks.texts import Texts
 from ..trainers.episodes import EpisodePlayer
 from .reward_grading import ENVIRONMENT, RewardGrader
-from .samples import Episodes, Question, sampling_settings
+from .samples import Episodes, Question
 from .task_entries import EvalTask
 
 _FIELDS = ("messages", "finish_reason", "reward", "turns", "failed_calls")
@@ -71,11 +71,11 @@ def _content(file: Path) -> dict[str, Any]:
     return {}
 
 
-def play(model: LocalModel, agent: EpisodeArguments, task: EvalTask, file: Path) -> Episodes:
-    """The task's episodes. Those that `file` already holds are not played again."""
+def play(model: LocalModel, agent: EpisodeArguments, task: EvalTask, file: Path, settings: dict[str, Any]) -> Episodes:
+    """The task's episodes. Those that `file` already holds are not played again. `settings` are the evaluation's."""
     # A reward may read the environment, so it cannot be given afterwards by another grader.
     grader = {"grader": task.grader.settings if isinstance(task.grader, RewardGrader) else None}
-    journal = Journal(file, sampling_settings(model) | agent.settings | grader, _FIELDS)
+    journal = Journal(file, settings | grader, _FIELDS)
     keys = _episode_keys(task.questions, task.num_samples)
     pending = [
         [(key, question.rows[0]) for key in of_question if journal.get(key) is None]
@@ -133,7 +133,7 @@ class _Game:
             settings={
                 "max_completion_length": model.max_new_tokens,
                 "max_tool_calling_iterations": agent.max_tool_calling_iterations,
-                "chat_template_kwargs": model.settings.get("chat_template_kwargs"),
+                "chat_template_kwargs": model.template_options,
             },
             reward_funcs=self._grade,
             train_dataset=Dataset.from_dict({"prompt": [task.questions[0].prompt]}),  # nothing is drawn from it

@@ -81,7 +81,8 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
     sampled = [task for task in tasks if task.samples is None]
     if len(sampled) != (len(tasks) if model.model_name_or_path else 0):
         raise InputError("Set either model_name_or_path, or completions for every task.")
-    if agent.settings and not sampled:
+    episode_settings = agent.settings
+    if episode_settings and not sampled:
         raise InputError("Episodes are played by a model, so set model_name_or_path in place of completions.")
     if sampled:
         model.prepare()
@@ -89,14 +90,15 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
             require_no_tools_in_training(model.model_name_or_path)
 
     folder = Path(args.output_dir)
-    settings = sampling_settings(model) | agent.settings if sampled else {"completions": [task.file for task in tasks]}
+    files = {"completions": [task.file for task in tasks]}
+    settings = sampling_settings(model) | episode_settings if sampled else files
     results = {}
     with write_lock(folder):
         guard_results(folder, settings)
         for task in tasks:
             file = folder / "samples" / f"{file_name(task.label)}.jsonl"
-            if agent.settings:
-                episodes = play(model, agent, task, file)
+            if episode_settings:
+                episodes = play(model, agent, task, file, settings)
                 results[task.label] = score_task(task, episodes.texts, episodes)
                 continue
             samples = task.samples or sample(model, task.questions, task.num_samples, file)

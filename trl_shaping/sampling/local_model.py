@@ -65,7 +65,7 @@ class LocalModel:
                 raise InputError("vllm_server_base_url must start with http:// or https://.")
             if self.vllm_kwargs:
                 raise InputError("vllm_kwargs does not reach a server. Give those settings to `vllm serve`.")
-        self._template_options = inline_mapping("chat_template_kwargs", self.chat_template_kwargs)
+        self.template_options = inline_mapping("chat_template_kwargs", self.chat_template_kwargs)
         self._tokenizer: Any = None
         self._engine: Engine | None = None
 
@@ -77,8 +77,8 @@ class LocalModel:
     def settings(self) -> dict[str, Any]:
         """What a finished completion depends on."""
         plain = {name: getattr(self, name) for name in ("model_name_or_path", "temperature", "top_p", "seed")}
-        if self._template_options:
-            plain["chat_template_kwargs"] = self._template_options
+        if self.template_options:
+            plain["chat_template_kwargs"] = self.template_options
         return plain | {"weights_fingerprint": weights_fingerprint(self.model_name_or_path)}
 
     @property
@@ -161,7 +161,7 @@ class LocalModel:
             return list(self._tokenizer(prompt)["input_ids"])
         if self._tokenizer.chat_template is None:
             raise InputError(f"'{self.model_name_or_path}' has no chat template, so it cannot be given chat prompts.")
-        options = {"add_generation_prompt": True, "return_dict": False} | self._template_options
+        options = {"add_generation_prompt": True, "return_dict": False} | self.template_options
         return list(self._tokenizer.apply_chat_template(prompt, **options))
 
     def _loaded(self) -> Engine:
