@@ -29,22 +29,24 @@ plugins:
             show_source: false
 
 nav:
-  - Start: [index.md, trainers.md, command-line.md, python.md, glossary.md]
-  - Choose a method: [diagnosis.md, choosing.md, methods.md, ears.md, vane.md, process-reward.md, results.md]
-  - Bring data and rewards: [own-data.md, tasks.md, rewards.md, composing.md, mixed-data.md, agents.md]
-  - Scale: [scale.md, async.md, performance.md, papers.md]
-  - Look at results: [analysis.md, evaluation.md, sweeps.md]
+  - Start: [index.md, glossary.md]
+  - Train with a method: [trainers.md, command-line.md, ears.md, process-reward.md, vane.md, methods.md, own-data.md, agents.md]
+  - Compose rewards: [composing.md, rewards.md, mixed-data.md]
+  - Diagnose a run: [diagnosis.md, choosing.md, analysis.md]
+  - Scale: [scale.md, async.md, performance.md]
+  - Compare: [evaluation.md, sweeps.md, results.md, papers.md]
   - Extend: [own-method.md, architecture.md]
   - Reference:
       - reference/names.md
-      - reference/trainers.md
+      - reference/commands.md
+      - reference/tasks.md
       - reference/methods.md
       - reference/rewards.md
-      - reference/jobs.md
-      - reference/functional.md
       - reference/metrics.md
       - reference/troubles.md
       - reference/reading.md
       - reference/formats.md
       - reference/compatibility.md
+      - reference/speedups.md
       - reference/benchmarks.md
+      - reference/api.md
