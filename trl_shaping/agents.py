@@ -22,14 +22,14 @@ class ToolArguments:
     )
 
     @staticmethod
-    def check_values(values: Mapping[str, Any], mistakes: Mistakes) -> None:
+    def check_values(values: Mapping[str, object], mistakes: Mistakes) -> None:
         with mistakes.noted():
             _tools(values.get("tools"))
         with mistakes.noted():
             _environments(values.get("environment_factory"))
 
     def trainer_arguments(self) -> dict[str, Any]:
-        """Those that are set, so it is empty for a policy that is no agent."""
+        """The arguments that are set. There are none for a policy that is no agent."""
         arguments = {"tools": _tools(self.tools), "environment_factory": _environments(self.environment_factory)}
         return {name: value for name, value in arguments.items() if value}
 
@@ -45,13 +45,17 @@ def function_at(kind: str, name: object) -> Callable[..., Any]:
 
 
 def _tools(entries: object) -> list[Callable[..., Any]]:
-    names = [name for entry in as_list(entries or ()) for name in as_list(inline_list(entry))]
-    return [function_at("tool", name) for name in names]
+    tools = []
+    for entry in as_list(entries or ()):
+        for name in as_list(inline_list(entry)):
+            tools.append(function_at("tool", name))
+    return tools
 
 
 def _environments(entry: object) -> Factory | dict[str, Factory] | None:
     entry = inline_yaml(entry)
-    if isinstance(entry, Mapping) and "name" not in entry:  # each row's `environment` column chooses one
+    # A mapping with no `name` lists several environments, and each row's `environment` column chooses one.
+    if isinstance(entry, Mapping) and "name" not in entry:
         return {str(label): _factory(part) for label, part in entry.items()}
     return None if entry is None else _factory(entry)
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -18,9 +19,11 @@ if TYPE_CHECKING:
 __all__ = ["SentenceEmbedder"]
 
 DEFAULT_EMBEDDING_MODEL = "Qwen/Qwen3-Embedding-0.6B"
-POLICY = "policy"  # in place of a model's name: the trainer embeds with the model that it trains
+# With this in place of a model's name, the trainer embeds with the model that it trains.
+POLICY = "policy"
 
-Embedder = Callable[[list[str]], Any]  # returns a tensor or an array shaped [texts, dim]
+# An embedder returns a tensor or an array shaped [texts, dim].
+Embedder = Callable[[list[str]], Any]
 
 
 class SentenceEmbedder:
@@ -48,26 +51,28 @@ class SentenceEmbedder:
         self.batch_size = batch_size
 
     def __call__(self, texts: Sequence[str]) -> Tensor:
-        """[texts, dim], in float32 on the CPU."""
+        """The vectors, shaped [texts, dim], in float32 on the CPU."""
         if not texts:
             return torch.empty(0, 0)
         windows = {text: self._windows(text) for text in dict.fromkeys(texts)}
-        flat = [window for parts in windows.values() for window, _ in parts]
+        flat = []
+        for parts in windows.values():
+            flat += [window for window, _ in parts]
         with without_cudnn_attention():
             vectors = self.model.encode(
                 flat, batch_size=self.batch_size, convert_to_tensor=True, show_progress_bar=False
             )
         per_text = vectors.float().cpu().split([len(parts) for parts in windows.values()])
-        pooled = {
-            text: _average(rows, [tokens for _, tokens in parts])
-            for (text, parts), rows in zip(windows.items(), per_text, strict=True)
-        }
+        pooled = {}
+        for (text, parts), rows in zip(windows.items(), per_text, strict=True):
+            pooled[text] = _average(rows, [tokens for _, tokens in parts])
         return torch.stack([pooled[text] for text in texts])
 
     def _windows(self, text: str) -> list[tuple[str, int]]:
         """Pieces of the text that each fit the model, with their token counts."""
         limit = self.model.max_seq_length
-        if limit is None or math.isinf(limit):  # static embeddings have no window
+        # A model of static embeddings has no window.
+        if limit is None or math.isinf(limit):
             return [(text, 1)]
         tokenizer = self.model.tokenizer
         prefix = self.model.prompts.get(self.model.default_prompt_name) or ""
@@ -79,8 +84,10 @@ class SentenceEmbedder:
         starts = {_word_start(spans, i * len(spans) // count) for i in range(1, count)}
         cuts = sorted(starts - {0, len(text)}) or [len(text) // 2]
         # A piece can come out longer on its own than in context, so each one is measured again.
-        pieces = [text[start:end] for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True)]
-        return [window for piece in pieces for window in self._windows(piece)]
+        windows = []
+        for start, end in pairwise([0, *cuts, len(text)]):
+            windows += self._windows(text[start:end])
+        return windows
 
 
 def as_embedder(
@@ -100,7 +107,7 @@ def _once_each(embed: Embedder, texts: list[str]) -> Tensor:
     return vectors[[places[text] for text in texts]]
 
 
-def _load(name: str, device: torch.device | None, dtype: Any) -> "SentenceTransformer":
+def _load(name: str, device: torch.device | None, dtype: str | torch.dtype) -> "SentenceTransformer":
     from sentence_transformers import SentenceTransformer
 
     try:

@@ -5,9 +5,9 @@ import pytest
 from tests.files import cases
 from trl_shaping.answers.free_choices import extract_free_choices
 from trl_shaping.rewards import set_correctness_reward
+from trl_shaping.tasks.files import read_file
 from trl_shaping.tasks.prompts import PromptStyle
 from trl_shaping.tasks.published import choice_items
-from trl_shaping.tasks.sources import read_file
 
 TEN = "ABCDEFGHIJ"
 OPTIONS = ["AB", "III only", "E. coli", "Both A and B.\nC. is not", "I"]

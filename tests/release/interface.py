@@ -17,7 +17,7 @@ from trl_shaping import experiments
 from trl_shaping.cli import COMMANDS, main
 from trl_shaping.evaluation.task_entries import Entry
 from trl_shaping.methods.registry import BY_NAME
-from trl_shaping.reward_model.traces.sources import _SOURCES
+from trl_shaping.reward_model.traces.providers import _PROVIDERS
 from trl_shaping.rewards.from_config import built_in_rewards
 from trl_shaping.runs.sweep_plan import _KEYS as SWEEP_KEYS
 from trl_shaping.tasks.catalogue import TASKS
@@ -98,7 +98,7 @@ def flags(command):
 
 def words():
     """The names and keys that stand inside a config's values."""
-    sources = {key: [field.name for field in fields(source)] for key, source in _SOURCES.items()}
+    sources = {key: [field.name for field in fields(source)] for key, source in _PROVIDERS.items()}
     return {
         "methods": sorted(BY_NAME),
         "rewards": sorted(name for name, reward in built_in_rewards().items() if "trl_shaping" in reward.__module__),

@@ -19,7 +19,7 @@ from tests.processes import ROOT, error_of
 from trl_shaping.cli import main
 from trl_shaping.reward_model import similarity_targets
 from trl_shaping.reward_model.targets import read_targets
-from trl_shaping.reward_model.traces.sources import build_source
+from trl_shaping.reward_model.traces.providers import build_provider
 from trl_shaping.sampling import engines
 from trl_shaping.sampling.replies import Reply
 
@@ -365,4 +365,4 @@ def test_a_mistake_stops_the_run_before_any_call(command, server, capsys, endpoi
 
 def test_the_papers_config_has_four_endpoints_with_keys_from_the_environment():
     entries = yaml.safe_load((ROOT / "configs/process_reward/2_traces.yaml").read_text())["teachers"]
-    assert [build_source("teacher", entry)[1].api_key_env[-8:] for entry in entries] == ["_API_KEY"] * 4
+    assert [build_provider("teacher", entry)[1].api_key_env[-8:] for entry in entries] == ["_API_KEY"] * 4

@@ -73,7 +73,7 @@ class TestMCTACO:
     def test_downloads_from_its_source(self, folder, monkeypatch, tmp_path_factory):
         with ThreadingHTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=folder)) as server:
             threading.Thread(target=server.serve_forever, daemon=True).start()
-            monkeypatch.setattr(mctaco, "SOURCE", f"http://127.0.0.1:{server.server_port}")
+            monkeypatch.setattr(mctaco, "URL", f"http://127.0.0.1:{server.server_port}")
             monkeypatch.setattr(datasets.config, "DOWNLOADED_DATASETS_PATH", tmp_path_factory.mktemp("downloads"))
             try:
                 assert load_task("mctaco")[:] == load_task("mctaco", path=folder)[:]

@@ -12,12 +12,15 @@ T = TypeVar("T")
 
 
 def in_background(coroutine: Coroutine[Any, Any, T]) -> Future[T]:
-    """Starts it at once. Cancelling the future cancels it, and it never keeps the process from ending."""
+    """Starts the coroutine at once. Cancelling the future cancels it, and it never keeps the process alive."""
     return asyncio.run_coroutine_threadsafe(coroutine, _event_loop(os.getpid()))
 
 
 def in_own_thread(function: Callable[[], T]) -> Future[T]:
-    """Unlike a pool's threads, it never queues behind others, and the process does not wait for it as it ends."""
+    """Runs the function in a new thread.
+
+    A pool would queue it behind other calls, and would make the process wait for it at exit.
+    """
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 
@@ -33,7 +36,7 @@ def in_own_thread(function: Callable[[], T]) -> Future[T]:
 
 @cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One that lasts, since a client is tied to the loop that it first ran in. A fork needs its own."""
+    """The process's one loop. A client is tied to the loop that it first ran in, and a fork needs its own."""
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, daemon=True).start()
     return loop

@@ -11,7 +11,10 @@ from torch import Tensor
 
 @contextmanager
 def without_cudnn_attention() -> Iterator[None]:
-    """For shapes that change at every pass. On an H100 sdpa goes to cuDNN, which takes a second to plan each shape."""
+    """Turns cuDNN's attention off, for shapes that change at every pass.
+
+    On an H100 sdpa goes to cuDNN, which takes a second to plan each shape.
+    """
     was_enabled = torch.backends.cuda.cudnn_sdp_enabled()
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
@@ -21,19 +24,19 @@ def without_cudnn_attention() -> Iterator[None]:
 
 
 def sent_to(device: torch.device | str, values: np.ndarray) -> Tensor:
-    """The host does not wait for the device's queue to run empty."""
+    """Copies an array to the device, without waiting for the device to finish its work."""
     return torch.from_numpy(values).to(device, non_blocking=True)
 
 
 def fetched(tensors: Sequence[Tensor]) -> list[Tensor]:
-    """Tensors of whole numbers as int64 on the host, for one wait."""
+    """Copies tensors of whole numbers to the host as int64. They go together, so the host waits only once."""
     flat = torch.cat([tensor.long().flatten() for tensor in tensors]).cpu()
     parts = flat.split([tensor.numel() for tensor in tensors])
     return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
 
-def on_host(values: Any) -> Any:
-    """With every tensor inside on the CPU. Another rank would unpickle a tensor onto the sender's device."""
+def on_host(values: object) -> Any:
+    """Moves every tensor inside to the CPU. Another rank would otherwise unpickle it onto the sender's device."""
     from accelerate.utils import recursively_apply
 
     return recursively_apply(lambda tensor: tensor.cpu(), values)

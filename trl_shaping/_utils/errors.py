@@ -24,7 +24,7 @@ def printable(text: str) -> str:
 
 @contextmanager
 def errors_without_secrets(url: str | None) -> Iterator[None]:
-    """For a library's client, whose errors may hold the URL that it was given."""
+    """Takes the URL's secrets out of any error. A library's client may repeat the URL in its messages."""
     try:
         yield
     except Exception as error:
@@ -50,11 +50,14 @@ def require_known(kind: str, name: object, known: Collection[str]) -> None:
 
 
 def require_positive(kind: type[int] | type[float], *, or_zero: bool = False, **settings: object) -> None:
+    noun = "whole number" if kind is int else "number"
+    bound = "of at least 0" if or_zero else "above 0"
     for name, value in settings.items():
+        # A bool is an int in Python, but nobody means `true` as a number.
         is_number = isinstance(value, int | kind) and not isinstance(value, bool)
-        if not (is_number and isinstance(value, int | float) and (value > 0 or (or_zero and value == 0))):
-            wanted = f"{'whole ' * (kind is int)}number {'of at least' if or_zero else 'above'} 0"
-            raise InputError(f"{name} must be a {wanted}, but got {value!r}.")
+        is_in_range = isinstance(value, int | float) and (value > 0 or (or_zero and value == 0))
+        if not (is_number and is_in_range):
+            raise InputError(f"{name} must be a {noun} {bound}, but got {value!r}.")
 
 
 def require_column(names: Collection[str], columns: Collection[str], needed_by: str) -> None:
@@ -62,6 +65,9 @@ def require_column(names: Collection[str], columns: Collection[str], needed_by: 
     if any(name in columns for name in names):
         return
     wanted = " or ".join(f"'{name}'" for name in names)
-    near = [(match, name) for name in names for match in difflib.get_close_matches(name, columns, n=1)]
-    hint = f" Is '{near[0][0]}' meant to be '{near[0][1]}'?" if near else ""
+    hint = ""
+    for name in names:
+        if nearest := difflib.get_close_matches(name, columns, n=1):
+            hint = f" Is '{nearest[0]}' meant to be '{name}'?"
+            break
     raise InputError(f"{needed_by} needs a column {wanted}, but the data has: {', '.join(columns) or 'none'}.{hint}")

@@ -10,8 +10,10 @@ from pathlib import Path
 
 from .errors import InputError
 
-_UNFINISHED = ".unfinished-"  # the dot makes readers of a Parquet folder pass over it
-# By their text, since safetensors, tokenizers and torch raise no OSError. torch does not even name the cause.
+# The dot makes the readers of a Parquet folder skip it.
+_UNFINISHED = ".unfinished-"
+# Faults are known by their text, because safetensors, tokenizers and torch raise no OSError. torch does not even name
+# the cause.
 _STORAGE_FAULTS = {
     **{text: text for text in map(os.strerror, (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES))},
     **dict.fromkeys(("iostream error", "file write failed"), "A file was cut short, as on a full disk,"),
@@ -46,7 +48,7 @@ def files_written_whole(folder: Path) -> Iterator[Path]:
 
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
-    """Gives the path to write one file to."""
+    """Gives a temporary path to write to. The file takes the place of `path` only if the block succeeds."""
     path = path.resolve() if path.is_symlink() else path
     with files_written_whole(path.parent) as staging:
         yield staging / path.name
@@ -72,17 +74,21 @@ def require_writable(folder: Path, size: int = 0) -> None:
         disk = shutil.disk_usage(nearest)
     except OSError as error:
         raise InputError(f"Cannot write in '{folder}': {error.strerror}.") from error
-    if disk.total and disk.free < size:  # a mounted bucket may report no size at all
+    # A mounted bucket may report no size at all.
+    if disk.total and disk.free < size:
         raise InputError(f"'{folder}' has {disk.free / 1e6:,.1f} MB free, but saving takes {size / 1e6:,.1f} MB.")
 
 
 def storage_fault(error: BaseException | None) -> str | None:
-    """One line, if a full disk or a folder's rights caused the error."""
+    """A one-line message if a full disk or a folder's permissions caused the error, and otherwise None."""
     places: list[str] = []
     while error is not None:
         places += [note for note in getattr(error, "__notes__", ()) if note.startswith("while writing")]
-        for cause in (cause for sign, cause in _STORAGE_FAULTS.items() if sign in str(error)):
-            places += [f"at '{error.filename}'"] if isinstance(error, OSError) and error.filename else []
+        for sign, cause in _STORAGE_FAULTS.items():
+            if sign not in str(error):
+                continue
+            if isinstance(error, OSError) and error.filename:
+                places.append(f"at '{error.filename}'")
             return " ".join([cause, *places[:1]]).rstrip(",") + "."
         error = error.__cause__ or error.__context__
     return None

@@ -22,6 +22,7 @@ def bootstrap_interval(tasks: Sequence[ArrayLike]) -> Interval:
     rng = np.random.default_rng(0)
     means = []
     for task in map(np.asarray, tasks):
+        # Resamples are drawn 100 at a time, so that a large task needs little memory.
         batches = [rng.choice(task, (100, len(task))).mean(1) for _ in range(_RESAMPLES // 100)]
         means.append(np.concatenate(batches))
     low, high = np.quantile(np.mean(means, axis=0), (0.025, 0.975))

@@ -19,7 +19,8 @@ import weakref
 from collections.abc import Callable
 from typing import IO, Any
 
-_START_TIMEOUT = 300.0  # imports from a cluster's shared file system can take minutes
+# Imports from a cluster's shared file system can take minutes.
+_START_TIMEOUT = 300.0
 
 
 class WorkerDiedError(RuntimeError):
@@ -30,7 +31,7 @@ class LimitedProcess:
     """One worker. It is not thread-safe, and of no further use once `ask` has returned None or raised.
 
     Args:
-        module: One that calls `serve` when it is run.
+        module: A module that calls `serve` when it is run.
     """
 
     def __init__(self, module: str, timeout: float, memory_bytes: int) -> None:
@@ -45,7 +46,8 @@ class LimitedProcess:
                 stderr=errors,
                 text=True,
                 env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
-                start_new_session=True,  # interrupting a notebook cell must not count as a failed answer
+                # Ctrl-C in a notebook must not reach the worker, or it would count as a failed answer.
+                start_new_session=True,
             )
             self.stop = weakref.finalize(self, _stop, self._process, self._owner)
             threading.Thread(target=_forward, args=(self._process.stdout, self._replies), daemon=True).start()
@@ -74,18 +76,20 @@ class LimitedProcess:
                     raise WorkerDiedError
                 reply = json.loads(line)
         finally:
-            if reply is None:  # after an interrupt too, or a late reply would be taken for the next request's
+            # The worker is stopped after an interrupt too, or its late reply would answer the next request.
+            if reply is None:
                 self.stop()
         return reply
 
 
 def serve(answer: Callable[..., object]) -> None:
-    """The worker's side. Its reply is null if a request ran out of memory."""
+    """Answers requests inside the worker. The reply is null if a request ran out of memory."""
     timeout = float(sys.argv[1])
     memory_bytes = int(sys.argv[2])
     replies = sys.stdout
     sys.stdout = sys.stderr
-    with contextlib.suppress(ImportError, ValueError, OSError):  # Windows and macOS have only the time limit
+    # Windows and macOS cannot limit the memory, so they have only the time limit.
+    with contextlib.suppress(ImportError, ValueError, OSError):
         import resource
 
         resource.setrlimit(resource.RLIMIT_AS, (memory_bytes, memory_bytes))
@@ -115,7 +119,8 @@ def _forward(stream: IO[str], replies: queue.SimpleQueue[str]) -> None:
 
 
 def _stop(process: subprocess.Popen[str], owner: int) -> None:
-    if os.getpid() != owner:  # a forked child leaves its parent's worker alone
+    # A forked child must not stop its parent's worker.
+    if os.getpid() != owner:
         return
     process.kill()
     process.wait()

@@ -3,17 +3,21 @@
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 
 from .errors import InputError, require_known
 
-_DTYPES = {"auto": "auto", "float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+_DTYPES: dict[str, str | torch.dtype] = {
+    "auto": "auto",
+    "float32": torch.float32,
+    "bfloat16": torch.bfloat16,
+    "float16": torch.float16,
+}
 _LOAD_ON_RANK_0_ONLY = "FSDP_CPU_RAM_EFFICIENT_LOADING"
 
 
-def as_dtype(dtype: str | torch.dtype) -> Any:
+def as_dtype(dtype: str | torch.dtype) -> str | torch.dtype:
     if isinstance(dtype, torch.dtype):
         return dtype
     require_known("dtype", dtype, _DTYPES)

@@ -19,7 +19,8 @@ _OTHER_NAMES = {
 }
 _TASK_OPTIONS = ("system_prompt", "chat", "template", "columns", "answer_format", "decimal", "encoding", "split_by")
 _LAUNCHER_KEYS = ("num_processes", "num_machines", "accelerate_config", "config_file", "mixed_precision")
-_LEAST_LIKENESS = 0.85  # that of a slip of the finger. Keys that only share a word, or a prefix, fall short of it
+# A typing slip is at least this similar to its key. Keys that only share a word or a prefix are less so.
+_LEAST_LIKENESS = 0.85
 
 
 class Mistakes:
@@ -30,7 +31,7 @@ class Mistakes:
 
     @contextmanager
     def noted(self) -> Iterator[None]:
-        """An `InputError` ends only this block."""
+        """Records an `InputError` from the block, and carries on after the block."""
         try:
             yield
         except InputError as error:

@@ -1,15 +1,18 @@
-"""Standing in for an object's attributes for the length of one call."""
+"""Replacing an object's attributes for the length of one call."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 
 @contextmanager
-def patched(target: object, **attributes: Any) -> Iterator[None]:
-    """Sets them on the instance, and afterwards restores any that it had, such as accelerate's `forward`."""
+def patched(target: object, **attributes: object) -> Iterator[None]:
+    """Sets the attributes on the instance.
+
+    Afterwards it restores any that the instance had, such as accelerate's `forward`.
+    """
     for name in attributes:
-        if not hasattr(target, name):  # a stand-in for a member that a library has renamed would never be used
+        # If a library has renamed the member, the patch would silently never be used.
+        if not hasattr(target, name):
             owner = getattr(target, "__name__", type(target).__name__)
             raise AttributeError(f"{owner} has no '{name}'. This release of its library is not supported.")
     members = vars(target)

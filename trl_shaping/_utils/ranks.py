@@ -30,7 +30,7 @@ def gather(items: list[T]) -> list[T]:
 
 
 def gather_numbers(values: np.ndarray, device: torch.device) -> np.ndarray:
-    """[ranks, ...] from arrays of one shape. It waits for the device once, and `gather` does so eight times."""
+    """Stacks every rank's array of one shape. It waits for the device once, where `gather` waits eight times."""
     if world_size() == 1:
         return values[None]
     own = sent_to(device, values)
@@ -40,14 +40,14 @@ def gather_numbers(values: np.ndarray, device: torch.device) -> np.ndarray:
 
 
 def from_first_rank(value: T) -> T:
-    """Every rank must call this."""
+    """The first rank's value, on every rank. Every rank must call this."""
     holder = [value]
     if world_size() > 1:
         dist.broadcast_object_list(holder)
     return holder[0]
 
 
-def all_to_all(values: Any, sent: list[int], received: list[int]) -> Any:
+def all_to_all(values: torch.Tensor, sent: list[int], received: list[int]) -> torch.Tensor:
     """Sends `sent[r]` entries of a tensor to rank r, and joins what the ranks send here. Every rank must call this."""
     result = values.new_empty(sum(received), *values.shape[1:])
     dist.all_to_all_single(result, values, received, sent)

@@ -2,7 +2,6 @@
 
 import json
 from functools import lru_cache
-from typing import Any
 
 import jsonschema
 import referencing
@@ -12,7 +11,7 @@ from .limited_process import serve
 
 
 def fits(text: str, schema: str) -> bool | str:
-    """A text says why the schema cannot be used."""
+    """Whether the text is JSON that fits the schema. If the schema cannot be used, it returns the reason."""
     try:
         return bool(_validator(schema).is_valid(json.loads(text, parse_constant=_refuse)))
     except Unresolvable as error:
@@ -22,7 +21,7 @@ def fits(text: str, schema: str) -> bool | str:
 
 
 @lru_cache(1024)
-def _validator(text: str) -> Any:
+def _validator(text: str) -> jsonschema.protocols.Validator:
     schema = json.loads(text)
     # With the default registry, a `$ref` to a URL would be fetched.
     return jsonschema.validators.validator_for(schema)(schema, registry=referencing.Registry())

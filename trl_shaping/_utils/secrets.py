@@ -10,14 +10,16 @@ from urllib.parse import quote_plus, unquote
 
 from .patching import patched
 
-HIDDEN = "[hidden"  # how every stand-in starts
-SHORTEST_SECRET = 8  # a placeholder such as "x" must not be redacted from a text
+# Every text that stands in for a secret starts with this.
+HIDDEN = "[hidden"
+# A shorter value may be a placeholder such as "x", which must not be redacted from a text.
+SHORTEST_SECRET = 8
 
 _SPECIAL_TOKENS = "".join(f"(?<!{name}_)" for name in ("bos", "eos", "pad", "unk"))
 _KEY = r"(?:api|access|secret|private)[_-]?key|password|credentials?|authorization"
 _NAME = rf"(?:{_KEY}|{_SPECIAL_TOKENS}token|secret)"
 _SECRET_NAME = re.compile(rf"{_NAME}$", re.IGNORECASE)
-# A named value in a mapping that is written as text.
+# This finds a secret inside a mapping that is written as text, as in a flag.
 _SECRET_IN_TEXT = re.compile(
     rf"""([\w-]{{0,40}}?{_NAME})["']?\s*[:=]\s*["']?(?:Bearer )?(?!{re.escape(HIDDEN)})([^\s"',&}}]+)""", re.IGNORECASE
 )
@@ -33,7 +35,7 @@ _CREDENTIAL = re.compile(r"(?:hf_|sk-)\S+|(?=.*\d)[\w.=+/-]{20,}")
 _CHECKSUM = re.compile(rf"(?<={re.escape(HIDDEN)}) [0-9a-f]{{4}}(?=\])")
 
 
-def without_secrets(settings: Any) -> Any:
+def without_secrets(settings: object) -> Any:
     """A copy to store. All values under `env` are hidden, since a variable's name may not show that it is a secret."""
     hidden = _each_secret(settings, lambda text, stand_in: stand_in)
     if isinstance(hidden, dict) and isinstance(hidden.get("env"), dict):
@@ -61,20 +63,22 @@ def without_checksums(text: str) -> str:
     return _CHECKSUM.sub("", text)
 
 
-def changed_settings(saved: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
+def changed_settings(saved: Mapping[str, object], wanted: Mapping[str, object]) -> list[str]:
     """The keys that differ between two stored copies. A checksum that an older release did not store is no change."""
 
-    def differs(old: Any, new: Any) -> bool:
+    def differs(old: object, new: object) -> bool:
         if isinstance(old, dict) and isinstance(new, dict):
             return any(key in old or key != "value_checksum" for key in changed_settings(old, new))
         if isinstance(old, list) and isinstance(new, list):
             return len(old) != len(new) or any(map(differs, old, new))
-        return old not in (new, without_checksums(new) if isinstance(new, str) else new)
+        if isinstance(new, str) and old == without_checksums(new):
+            return False
+        return bool(old != new)
 
     return sorted(key for key in {*saved, *wanted} if differs(saved.get(key), wanted.get(key)))
 
 
-def redact(text: str, settings: Any) -> str:
+def redact(text: str, settings: object) -> str:
     """The text without the secrets that the settings hold. A server may echo a part of a URL, such as its query."""
     secrets = _secrets(settings)
     parts = [part for secret in secrets for part in _url_parts(secret)]
@@ -84,31 +88,36 @@ def redact(text: str, settings: Any) -> str:
     return without_url_secrets(text)
 
 
-def hidden_in_pickles(args: Any) -> AbstractContextManager[None]:
+def hidden_in_pickles(args: object) -> AbstractContextManager[None]:
     """transformers pickles a trainer's arguments beside a model. Meanwhile their secrets work, but are not pickled."""
     return patched(args, **_secret_attributes(args, _Unpickled))
 
 
-def hidden_from_readers(args: Any) -> AbstractContextManager[None]:
-    """For a tracker, which stores the arguments. transformers itself hides those that end in `_token`."""
+def hidden_from_readers(args: object) -> AbstractContextManager[None]:
+    """Hides the secrets while a tracker stores the arguments. transformers itself hides those that end in `_token`."""
     hidden = _secret_attributes(args, lambda text, stand_in: stand_in)
     return patched(args, **{name: value for name, value in hidden.items() if not name.endswith("_token")})
 
 
-def _secret_attributes(args: Any, replace: Callable[[str, str], Any]) -> dict[str, Any]:
+def _secret_attributes(args: object, replace: Callable[[str, str], Any]) -> dict[str, Any]:
     return {name: _each_secret(value, replace, name) for name, value in vars(args).items() if _secrets({name: value})}
 
 
 def _url_parts(text: str) -> list[str]:
     """The secrets of the URLs in the text, as they are written and as a client would send them."""
-    user_parts = _USER_PART.findall(text)
-    parts = [part for user_part in user_parts for part in user_part.split(":", 1)]
-    parts += [value for _, query in _URL_QUERY.findall(text) for _, value in _QUERY_VALUE.findall(query)]
-    sent = [base64.b64encode(unquote(part if ":" in part else f"{part}:").encode()).decode() for part in user_parts]
-    return [*parts, *map(unquote, parts), *(quote_plus(unquote(part)) for part in parts), *sent]
+    written = []
+    basic_credentials = []
+    for user_part in _USER_PART.findall(text):
+        written += user_part.split(":", 1)
+        pair = user_part if ":" in user_part else f"{user_part}:"
+        basic_credentials.append(base64.b64encode(unquote(pair).encode()).decode())
+    for _, query in _URL_QUERY.findall(text):
+        written += [value for _, value in _QUERY_VALUE.findall(query)]
+    unquoted = list(map(unquote, written))
+    return [*written, *unquoted, *map(quote_plus, unquoted), *basic_credentials]
 
 
-def _secrets(settings: Any) -> list[str]:
+def _secrets(settings: object) -> list[str]:
     found: list[str] = []
     _each_secret(settings, lambda secret, _: found.append(secret))
     return found
@@ -125,7 +134,9 @@ class _Unpickled(str):
         return secret
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return (type(None), ()) if self.stand_in.startswith(HIDDEN) else (str, (self.stand_in,))
+        if self.stand_in.startswith(HIDDEN):
+            return type(None), ()
+        return str, (self.stand_in,)
 
     def __deepcopy__(self, memo: object = None) -> Self:
         return self
@@ -133,7 +144,7 @@ class _Unpickled(str):
     __copy__ = __deepcopy__
 
 
-def _each_secret(value: Any, replace: Callable[[str, str], Any], path: str = "") -> Any:
+def _each_secret(value: object, replace: Callable[[str, str], Any], path: str = "") -> Any:
     """A copy with `replace(text, stand_in)` for each text that is a secret or holds one."""
     if isinstance(value, dict):
         return {key: _each_secret(part, replace, f"{path}.{key}") for key, part in value.items()}

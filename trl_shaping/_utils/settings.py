@@ -16,11 +16,12 @@ from .secrets import HIDDEN
 from .yaml_text import inline_mapping, read_config
 
 Config = str | os.PathLike[str] | Mapping[str, Any] | None  # a YAML file or its content
-_MAY_BE_EMPTY = ("reward_funcs", "test_split_size")  # None is their default in `trl grpo`
+# These may be left empty, because None is their default in `trl grpo`.
+_MAY_BE_EMPTY = ("reward_funcs", "test_split_size")
 
 
-def setting(default: Any, help: str, **flag_options: Any) -> Any:
-    """A dataclass field that is also a config key and a flag. `--help` reads the text from the source."""
+def setting(default: object, help: str, **flag_options: object) -> Any:
+    """A dataclass field that is also a config key and a flag. `--help` reads the text from the code."""
     if isinstance(default, list):
         return field(default_factory=default.copy, metadata={"help": help, **flag_options})
     return field(default=default, metadata={"help": help, **flag_options})
@@ -30,13 +31,13 @@ def setting_names(types: Sequence[type]) -> list[str]:
     return [declared.name for settings in types for declared in fields(settings) if declared.init]
 
 
-def flag_parser(types: Sequence[type], **options: Any) -> Any:
-    """Two of the dataclasses may share a key, and both then get its value."""
+def flag_parser(types: Sequence[type], **options: object) -> HfArgumentParser:
+    """A parser for the dataclasses' keys. If two of them share a key, both get its value."""
     return HfArgumentParser(types, conflict_handler="resolve", **options)
 
 
 def read_settings(
-    types: Sequence[type], config: Config, keywords: Mapping[str, Any], mistakes: Mistakes
+    types: Sequence[type], config: Config, keywords: Mapping[str, object], mistakes: Mistakes
 ) -> dict[str, Any]:
     """The values that were given and are sound, converted as their flags would be. A keyword wins over the config.
 
@@ -44,7 +45,8 @@ def read_settings(
     """
     is_file = isinstance(config, str | os.PathLike)
     given = read_config(Path(config)) if isinstance(config, str | os.PathLike) else inline_mapping("config", config)
-    actions = {action.dest: action for action in reversed(flag_parser(types)._actions)}  # --x before --no_x
+    # `--x` and `--no_x` share a destination. The reversed order lets `--x` win.
+    actions = {action.dest: action for action in reversed(flag_parser(types)._actions)}
     known = ["env", *setting_names(types)]
     values = {}
     for key, value in (given | dict(keywords)).items():
@@ -78,12 +80,12 @@ def build_settings(types: Sequence[type], values: Mapping[str, Any], mistakes: M
     return settings
 
 
-def load_settings(types: Sequence[type], config: Config, keywords: Mapping[str, Any]) -> list[Any]:
+def load_settings(types: Sequence[type], config: Config, keywords: Mapping[str, object]) -> list[Any]:
     mistakes = Mistakes()
     return build_settings(types, read_settings(types, config, keywords, mistakes), mistakes)
 
 
-def _converted(action: argparse.Action, value: Any) -> Any:
+def _converted(action: argparse.Action, value: object) -> Any:
     key = action.dest
     kind = action.type
     if value is None:
@@ -92,7 +94,8 @@ def _converted(action: argparse.Action, value: Any) -> Any:
         return None
     if action.nargs == "+":
         return as_list(value)
-    if isinstance(value, os.PathLike) or (kind is str and type(value) in (int, float)):  # as in `output_dir: 2026`
+    # YAML reads a text such as the 2026 of `output_dir: 2026` as a number.
+    if isinstance(value, os.PathLike) or (kind is str and type(value) in (int, float)):
         return str(value)
     if kind in (int, float):
         return _number(key, value, is_whole=kind is int)
@@ -109,4 +112,5 @@ def _number(key: str, value: Any, is_whole: bool) -> float:
             return int(number) if is_whole else number
     except (ValueError, TypeError, OverflowError):
         pass
-    raise InputError(f"'{key}' must be a {'whole ' * is_whole}number, but got {value!r}.")
+    noun = "whole number" if is_whole else "number"
+    raise InputError(f"'{key}' must be a {noun}, but got {value!r}.")

@@ -16,7 +16,7 @@ _FACTORIES = _KINDS | {"int": int, "float": float}
 
 
 def to_tagged(value: Any) -> Any:
-    """Raises a TypeError for an object of any other type."""
+    """The value as JSON data that names each container's type. Any other type of object raises a TypeError."""
     if isinstance(value, np.generic):
         value = value.item()
     kind = type(value).__name__
@@ -30,14 +30,21 @@ def to_tagged(value: Any) -> Any:
         return {"bytes": _as_text(value)}
     factory = getattr(value, "default_factory", int)
     if _KINDS.get(kind) is not type(value) or factory not in _FACTORIES.values():
-        raise TypeError(f"a {kind}{'' if factory is int else f' of {factory!r}'} cannot be saved")
-    if not isinstance(value, dict):
-        return {kind: list(map(to_tagged, value))} | ({"maxlen": value.maxlen} if kind == "deque" else {})
-    items = [[to_tagged(key), to_tagged(part)] for key, part in value.items()]
-    return {kind: items} | ({"factory": factory.__name__} if kind == "defaultdict" else {})
+        description = kind if factory is int else f"{kind} of {factory!r}"
+        raise TypeError(f"a {description} cannot be saved")
+    tagged: dict[str, object] = {}
+    if isinstance(value, dict):
+        tagged[kind] = [[to_tagged(key), to_tagged(part)] for key, part in value.items()]
+    else:
+        tagged[kind] = list(map(to_tagged, value))
+    if kind == "deque":
+        tagged["maxlen"] = value.maxlen
+    if kind == "defaultdict":
+        tagged["factory"] = factory.__name__
+    return tagged
 
 
-def from_tagged(data: Any) -> Any:
+def from_tagged(data: object) -> Any:
     if not isinstance(data, dict):
         return data
     kind, content = next(iter(data.items()))

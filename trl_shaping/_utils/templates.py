@@ -1,4 +1,4 @@
-"""Prompt templates. Not `str.format`, since prompts are full of LaTeX braces."""
+"""Filling in prompt templates. `str.format` would not do, because prompts are full of LaTeX braces."""
 
 import re
 from collections.abc import Collection
@@ -6,11 +6,12 @@ from collections.abc import Collection
 from .errors import InputError, suggest
 
 _FIELD = re.compile(r"\{([a-z_]+)\}")
-_LIKELY_FIELD = re.compile(r"(?<![A-Za-z}])\{([A-Za-z_]{3,})\}")  # not the argument of a LaTeX command
+# Braces after a letter or a brace are the argument of a LaTeX command, and no field.
+_LIKELY_FIELD = re.compile(r"(?<![A-Za-z}])\{([A-Za-z_]{3,})\}")
 
 
 def fill(template: str, **values: str) -> str:
-    """In one pass, so that braces in a value stay as they are."""
+    """Fills in all fields in one pass, so that braces in a value stay as they are."""
     return _FIELD.sub(lambda field: values.get(field[1], field[0]), template)
 
 

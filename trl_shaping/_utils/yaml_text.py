@@ -19,19 +19,19 @@ class _DatesAsText(SafeConstructor):
 _DatesAsText.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)
 
 
-def inline_yaml(value: Any) -> Any:
+def inline_yaml(value: object) -> Any:
     """A mapping that was given in a flag, such as '{name: x, weight: 0.5}'. Anything else comes back as it is."""
     if not (isinstance(value, str) and value.lstrip().startswith("{")):
         return value
     return load_yaml(value, f"'{value}'")
 
 
-def inline_list(value: Any) -> Any:
+def inline_list(value: object) -> Any:
     """A list that was given in a flag, such as '[a, b]'. Anything else comes back as it is."""
     return load_yaml(value, f"'{value}'") if isinstance(value, str) and value.lstrip().startswith("[") else value
 
 
-def inline_mapping(setting: str, value: Any) -> dict[str, Any]:
+def inline_mapping(setting: str, value: object) -> dict[str, Any]:
     mapping = inline_yaml(value) or {}
     if not isinstance(mapping, Mapping):
         raise InputError(f"{setting} must be a mapping, but got {mapping!r:.100}.")
@@ -48,16 +48,18 @@ def read_config(path: Path) -> dict[str, Any]:
     return config
 
 
-def load_yaml(text: str, source: str) -> Any:
-    yaml = YAML(typ="safe", pure=True)  # the C parser implements 1.1
+def load_yaml(text: str, origin: str) -> Any:
+    # The C parser implements YAML 1.1, so we need the pure one.
+    yaml = YAML(typ="safe", pure=True)
     yaml.Constructor = _DatesAsText
     try:
         return yaml.load(text)
     except YAMLError as error:
-        reason = str(error).partition("\nTo suppress this check")[0]  # advice for programmers, not for users
-        raise InputError(f"{source} is not valid YAML: {reason}") from error
+        # The end of ruamel's message is advice for programmers, and would confuse a user.
+        reason = str(error).partition("\nTo suppress this check")[0]
+        raise InputError(f"{origin} is not valid YAML: {reason}") from error
 
 
-def write_config(path: Path, config: Mapping[str, Any]) -> None:
+def write_config(path: Path, config: Mapping[str, object]) -> None:
     with atomic_write(path) as unfinished:
         YAML().dump(dict(config), unfinished)

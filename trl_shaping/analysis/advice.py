@@ -22,11 +22,12 @@ def advice_for(task: str) -> list[str]:
     table = _evidence(None).loc[task].drop([START, BASELINE])
     lines = []
     for method, row in table.sort_values(["seeds", "difference"], key=abs, ascending=False).iterrows():
-        if verdict_of(task, row["low"], row["high"]) > 0 and cost[task, method] <= _AFFORDABLE_LOSS:
-            harmed = [name for name, loser in losses.index if loser == method and cost[name, method] > _AFFORDABLE_LOSS]
-            harm = f". It lost accuracy on {', '.join(harmed)}" if harmed else ""
-            measure = MEASURES[SUITE[task].measure]
-            lines.append(f"{method}: {gap_text(row)} in {measure} on the task {task}, {row['seeds']:.0f} seeds{harm}")
+        if verdict_of(task, row["low"], row["high"]) <= 0 or not cost[task, method] <= _AFFORDABLE_LOSS:
+            continue
+        harmed = [name for name, loser in losses.index if loser == method and cost[name, method] > _AFFORDABLE_LOSS]
+        harm = f". It lost accuracy on {', '.join(harmed)}" if harmed else ""
+        measure = MEASURES[SUITE[task].measure]
+        lines.append(f"{method}: {gap_text(row)} in {measure} on the task {task}, {row['seeds']:.0f} seeds{harm}")
     if not lines:
         return [f"No method beat GRPO on the task {task}."]
     return [_INTRODUCTION, *lines[:_MOST_NAMED]]

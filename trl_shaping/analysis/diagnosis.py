@@ -16,7 +16,8 @@ from .diagnosis_result import Diagnosis, Finding
 if TYPE_CHECKING:
     from ..answers.identity import AnswerExtractor
 
-_FEWEST_MEASURED = 5  # troubles, for an all-clear
+# A run is called healthy only if its log can show at least this many troubles.
+_FEWEST_MEASURED = 5
 
 
 def diagnose(
@@ -61,7 +62,8 @@ def diagnose(
 
 
 def _of_rollouts(run: Run) -> Diagnosis:
-    from ..symptoms.counts import Symptoms  # which imports the readers of answers, and those take half a second
+    # This imports the readers of answers, which take half a second and which metrics alone do not need.
+    from ..symptoms.counts import Symptoms
 
     symptoms = Symptoms(run.history.settings.get("max_completion_length"))
     for batch in run.batches("Diagnosing"):
@@ -111,7 +113,8 @@ def _advice(name: str, verdict: Verdict, fault: str | None) -> list[str]:
         return [f"This may follow from {fault}, so mend that first."]
     if trouble.task is None:
         return [f"What to change: {verdict.remedy}"]
-    from .advice import advice_for  # which imports SciPy
+    # This imports SciPy, which is slow, so it waits until it is needed.
+    from .advice import advice_for
 
     return advice_for(trouble.task)
 

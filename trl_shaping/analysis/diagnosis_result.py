@@ -78,8 +78,11 @@ class Diagnosis:
     @property
     def next_step(self) -> str:
         """What to do now: the first advice for the likeliest cause, or else the headline."""
-        found = [finding for part in (self, *self.sources.values()) for finding in part.found]
-        return next((advice for finding in found for advice in finding.advice), self.headline)
+        for part in (self, *self.sources.values()):
+            for finding in part.found:
+                if finding.advice:
+                    return finding.advice[0]
+        return self.headline
 
     @property
     def reward_texts(self) -> pd.DataFrame:
@@ -127,7 +130,8 @@ class Diagnosis:
         return self.as_text()
 
     def _repr_html_(self) -> str:
-        import jinja2  # here, so that the command starts at once
+        # jinja2 is imported here, so that the command starts at once.
+        import jinja2
 
         templates = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
         page = templates.from_string('{% from "diagnosis.html" import diagnosed %}{{ diagnosed(diagnosis) }}')

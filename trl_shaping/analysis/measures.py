@@ -1,9 +1,9 @@
 """A run's curves and tables. Each reads only the few columns of numbers that it needs."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,8 @@ from ..rollouts.opening import open_run
 from ..rollouts.run import PathLike, Run
 from ..runs.history import LENGTH, reward_metric
 
-_PARTIAL = -0.5  # `set_correctness_reward` for a strict subset of the gold
+# `set_correctness_reward` gives this for a strict subset of the gold.
+_PARTIAL = -0.5
 _FROM_HEADER = {"shaping/k_eff": "k_eff", "shaping/coverage": "coverage", "ears/alpha": "alpha"}
 _FROM_TRL = {
     "reward": "reward",
@@ -44,7 +45,7 @@ def curves(run: PathLike | Run, source: str | None = None) -> pd.DataFrame:
 
 
 def curves_by_source(run: Run) -> dict[str | None, pd.DataFrame]:
-    """None stands for the whole run."""
+    """The curves of each source, and under None those of the whole run."""
     sums = defaultdict(list)
     counts = defaultdict(list)
     for batch in run.batches("Averaging"):
@@ -52,24 +53,24 @@ def curves_by_source(run: Run) -> dict[str | None, pd.DataFrame]:
         values["accuracy"] = batch.judged()[1]
         if len(batch.reward_names) > 1:
             values |= {REWARD_PREFIX + name: batch.grouped(REWARD_PREFIX + name) for name in batch.reward_names}
-        parts = {
-            source: {name: values[name][groups] for name in values} for source, groups in batch.by_source().items()
-        }
+        parts = {}
+        for name_of_source, groups in batch.by_source().items():
+            parts[name_of_source] = {name: column[groups] for name, column in values.items()}
         values |= {name: np.array(batch.header.metrics.get(key), float) for key, name in _FROM_HEADER.items()}
         for source, part in [(None, values), *parts.items()]:
             sums[source].append({"step": batch.step} | {name: np.nansum(part[name], dtype=float) for name in part})
             counts[source].append({"step": batch.step} | {name: np.sum(~np.isnan(part[name])) for name in part})
-    tables = {
-        source: (_by_step(sums[source]).sum() / _by_step(counts[source]).sum()).dropna(axis=1, how="all")
-        for source in [None, *sorted(filter(None, sums))]
-    }
+    tables: dict[str | None, pd.DataFrame] = {}
+    for source in [None, *sorted(filter(None, sums))]:
+        means = _sum_by_step(sums[source]) / _sum_by_step(counts[source])
+        tables[source] = means.dropna(axis=1, how="all")
     from_trl = _trl_log(run).drop(columns=list(tables[None]), errors="ignore")
     whole = pd.concat([tables[None], from_trl], axis=1).sort_index().dropna(axis=1, how="all")
     return tables | {None: whole.set_axis(whole.index.astype(int))}
 
 
-def _by_step(rows: list[dict[str, Any]]) -> Any:
-    return pd.DataFrame(rows or {"step": []}).groupby("step")
+def _sum_by_step(rows: list[dict[str, float]]) -> pd.DataFrame:
+    return pd.DataFrame(rows or {"step": []}).groupby("step").sum()
 
 
 def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame:
@@ -88,7 +89,7 @@ def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame
     for batch in open_run(run).batches("Ranking"):
         if batch.step >= steps:
             break
-        (scores, exact) = batch.judged()
+        scores, exact = batch.judged()
         uncertainty = batch.grouped("uncertainty")
         if (known := ~np.isnan(exact + uncertainty)).any():
             uncertainties.append(uncertainty[known])
@@ -99,7 +100,7 @@ def uncertainty_quantiles(run: PathLike | Run, steps: int = 200) -> pd.DataFrame
     if count < 5:
         return pd.DataFrame(columns=[*names, "rollouts"])
     ordered = np.concatenate(kinds)[np.concatenate(uncertainties).argsort(kind="stable")]
-    fifths = np.split(ordered, [-(-count * fifth // 5) for fifth in range(1, 5)])
+    fifths = np.split(ordered, [math.ceil(count * fifth / 5) for fifth in range(1, 5)])
     labels = pd.Index([f"{20 * i}% to {20 * i + 20}%" for i in range(5)], name="uncertainty")
     table = pd.DataFrame([np.bincount(fifth, minlength=3) / len(fifth) for fifth in fifths], labels, names)
     table.attrs["steps"] = (covered[0], covered[-1])
@@ -117,7 +118,8 @@ def pass_at_k(run: PathLike | Run, last_share: float = 0.2) -> pd.Series:
 
 
 def pass_at_k_of(groups: pd.DataFrame) -> pd.Series:
-    from ..evaluation.metrics.pass_at_k import pass_chances  # which imports torch, and `curves` must not
+    # This imports torch, which `curves` must be able to do without.
+    from ..evaluation.metrics.pass_at_k import pass_chances
 
     copies = groups.value_counts(["rollouts", "right"])
     counts = [(int(size), int(right)) for size, right in copies.index]

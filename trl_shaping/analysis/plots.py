@@ -83,7 +83,8 @@ def _style(number: int) -> dict[str, Any]:
 
 
 def _legend(figure: Figure, names: Iterable[str]) -> None:
-    labels = [" " + name.replace("$", r"\$") for name in names]  # or matplotlib reads maths, and hides "_name"
+    # matplotlib would read "$" as maths, and would hide a label that starts with an underscore.
+    labels = [" " + name.replace("$", r"\$") for name in names]
     lines = [Line2D([], [], **_style(number)) for number in range(len(labels))]
     figure.legend(lines, labels, loc="outside lower center", ncols=min(len(labels), 4), frameon=False)
 
@@ -93,9 +94,8 @@ def plot_differences(comparison: pd.DataFrame) -> Figure:
     names = list(comparison.dropna(subset="difference")["setting"].unique())
     panels = comparison.groupby(["task", "metric"], sort=False)
     figure = Figure(figsize=(2 + 2.6 * len(panels), 1.4 + 0.24 * len(names)), layout="constrained")
-    for axes, ((task, metric), rows) in zip(
-        figure.subplots(1, len(panels), sharey=True, squeeze=False)[0], panels, strict=True
-    ):
+    all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
+    for axes, ((task, metric), rows) in zip(all_axes, panels, strict=True):
         points = 100 * rows.set_index("setting").reindex(names).select_dtypes("number")
         for over, width, colour in (("questions", 6, "0.8"), ("seeds", 1.5, "C0")):
             axes.hlines(range(len(names)), points[f"{over}_low"], points[f"{over}_high"], color=colour, linewidth=width)

@@ -1,10 +1,12 @@
 """What `replay` returns. It holds the advantages, and reads the rollouts' texts only when they are asked for."""
 
 import math
+from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -18,10 +20,10 @@ TURN_VALUES = pa.list_(pa.float32())
 
 class ReplayedRollouts(NamedTuple):
     run: Run
-    advantages: dict[str, list[NDArray[Any]]]  # by column, for each batch
+    advantages: dict[str, list[NDArray[np.float32]]]  # by column, for each batch
     turn_advantages: dict[str, dict[int, pa.Array]]  # by column and by the batch's number
 
-    def tables(self, doing: str) -> Any:
+    def tables(self, doing: str) -> Iterator[pa.Table]:
         for number, batch in enumerate(self.run.batches(doing)):
             table = batch.table()
             table = table.drop_columns([name for name in table.column_names if self._is_replayed(name)])
@@ -32,7 +34,7 @@ class ReplayedRollouts(NamedTuple):
             yield table
 
     def empty(self) -> pa.Table:
-        """With the columns of every batch, since a method's may be missing from some."""
+        """A table with no rows and the columns of every batch, since a method's columns may be missing from some."""
         stored = pa.unify_schemas([batch.schema for batch in self.run.batches("Opening")])
         added = dict.fromkeys(self.advantages, pa.float32()) | dict.fromkeys(self.turn_advantages, TURN_VALUES)
         return pa.schema([*(field for field in stored if field.name not in added), *added.items()]).empty_table()
@@ -77,7 +79,8 @@ class Replay:
                 writer.write_table(pa.concat_tables([empty, table], promote_options="default"))
 
     def __getstate__(self) -> dict[str, Any]:
-        self._replayed.run.hold_if_under(math.inf)  # a pickle must not depend on the log's files
+        # A pickle must not depend on the log's files.
+        self._replayed.run.hold_if_under(math.inf)
         return vars(self)
 
     def __repr__(self) -> str:

@@ -87,18 +87,24 @@ def replay(
         for name in sorted(entry.sources or ()):
             require_known("source", name, run.sources)
     # One way to tell answers apart serves all rows, so that their K_eff can be compared.
-    settings = SignalSettings(run.source, embedding_model, by_value=any("answers" in entry.needs for entry in entries))
+    settings = SignalSettings(run.path, embedding_model, by_value=any("answers" in entry.needs for entry in entries))
     for together in _without_shared_state(rows):
         groups, rollouts = _one_pass(run, together, settings, may_leave_out=not methods)
-    summary = pd.DataFrame({row.label: row.summary() for row in rows if not row.lack}).T
+    summaries = {}
+    advantages = {}
+    by_turn = {}
+    left_out = {}
+    for row in rows:
+        if row.lack:
+            left_out[row.label] = row.lack
+            continue
+        summaries[row.label] = row.summary()
+        advantages[f"advantage/{row.label}"] = row.advantages
+        if row.turn_advantages:
+            by_turn[f"turn_advantages/{row.label}"] = row.turn_advantages
+    summary = pd.DataFrame(summaries).T
     summary.attrs = {"groups": groups, "rollouts": rollouts}
-    advantages = {f"advantage/{row.label}": row.advantages for row in rows if not row.lack}
-    by_turn = {
-        f"turn_advantages/{row.label}": row.turn_advantages for row in rows if row.turn_advantages and not row.lack
-    }
-    return Replay(
-        summary, ReplayedRollouts(run, advantages, by_turn), {row.label: row.lack for row in rows if row.lack}
-    )
+    return Replay(summary, ReplayedRollouts(run, advantages, by_turn), left_out)
 
 
 class _Row:
@@ -112,7 +118,7 @@ class _Row:
         self.label = label
         self.lack = ""
         self.stack = MethodStack([] if choice == AS_LOGGED else list(map(method_entry, as_list(choice))))
-        self.advantages: list[NDArray[Any]] = []
+        self.advantages: list[NDArray[np.float32]] = []
         self.turn_advantages: dict[int, pa.Array] = {}  # by the batch's number
         self._is_as_logged = choice == AS_LOGGED
         self._logged_methods: Sequence[Mapping[str, Any]] | None = []
@@ -125,7 +131,8 @@ class _Row:
         groups, shaped = self._shaped(batch, signals)
         advantages = shaped.advantages
         by_turn = shaped.turn_advantages
-        every = np.zeros((batch.group_count, batch.group_size), np.float32)  # a dropped group stays at 0
+        # A group that dynamic sampling dropped stays at 0.
+        every = np.zeros((batch.group_count, batch.group_size), np.float32)
         every[: len(advantages)] = advantages.detach().float().numpy()
         self.advantages.append(every.ravel())
         self._count(groups, advantages, advantages if by_turn is None else by_turn)
@@ -152,7 +159,8 @@ class _Row:
     def _shaped(self, batch: StoredBatch, signals: StoredSignals) -> tuple[Groups, Shaped]:
         if self._is_as_logged and batch.header.format_version < _METHODS_AS_TODAY:
             return signals.as_trained()
-        if self._is_as_logged and batch.header.methods != self._logged_methods:  # a resumed run may have changed them
+        # A resumed run may have changed its methods.
+        if self._is_as_logged and batch.header.methods != self._logged_methods:
             self._take_methods(batch.header)
         per_token = None if self._is_as_logged else self.stack.token_method
         if per_token and describe(per_token.method, per_token.sources) not in self._first_methods:
@@ -173,7 +181,8 @@ class _Row:
         methods = None if header.methods is None else rebuild(header.methods)
         if methods is None:
             raise MissingSignalError("needs the run's methods, which are not the built-in ones. Name them yourself.")
-        stack = MethodStack(methods)  # the log has the advantages from before any per-token hook
+        # The log has the advantages from before any per-token hook, so that hook is not run.
+        stack = MethodStack(methods)
         if stack.stateful and header.shaped_one_at_a_time:
             raise MissingSignalError(
                 f"needs the order in which an async run's groups met {next(iter(stack.stateful))}."
@@ -200,20 +209,23 @@ def _without_shared_state(rows: Sequence[_Row]) -> Iterator[list[_Row]]:
 
 
 def _one_pass(run: Run, rows: Sequence[_Row], settings: SignalSettings, may_leave_out: bool) -> tuple[int, int]:
-    """Gives the numbers of groups and of rollouts."""
-    groups = rollouts = 0
+    """Gives every batch of the log to each row, and returns the numbers of groups and of rollouts."""
+    groups = 0
+    rollouts = 0
     with ExitStack() as restoring:
         for row in rows:
             restoring.enter_context(row.stack.state_restored())
         for batch in run.batches("Replaying"):
             signals = StoredSignals(batch, settings)
-            for row in (row for row in rows if not row.lack):
+            for row in rows:
+                if row.lack:
+                    continue
                 try:
                     row.add(batch, signals)
                 except MissingSignalError as error:
                     if not may_leave_out:
                         raise InputError(f"{row.label} {error}") from None
                     row.lack = str(error)
-            groups = groups + batch.group_count
-            rollouts = rollouts + batch.group_count * batch.group_size
+            groups += batch.group_count
+            rollouts += batch.group_count * batch.group_size
     return groups, rollouts

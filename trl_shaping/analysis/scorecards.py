@@ -56,7 +56,8 @@ class Scorecard:
 
     def plot(self) -> "Figure":
         """A panel for each task, with each method's difference from GRPO and its interval."""
-        from matplotlib.figure import Figure  # here, since `diagnose` reads the scores and must start at once
+        # matplotlib is imported here, because `diagnose` reads the scores and must start at once.
+        from matplotlib.figure import Figure
 
         table = self.table().drop(START, level="method", errors="ignore")
         tasks = table.index.unique("task")

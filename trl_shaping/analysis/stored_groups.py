@@ -30,17 +30,17 @@ class MissingSignalError(InputError):
 
 @dataclass
 class SignalSettings:
-    """How all batches of a source are read.
+    """How all batches of a log are read.
 
     Attributes:
         by_value: Whether maths answers are compared by value, and not only by their spelling.
         embedders: The models that are loaded so far.
     """
 
-    source: Path
+    path: Path
     embedding_model: str | Embedder | None
     by_value: bool
-    embedders: dict[Any, Embedder] = field(default_factory=dict)
+    embedders: dict[str | int, Embedder] = field(default_factory=dict)
 
 
 class StoredSignals:
@@ -52,10 +52,10 @@ class StoredSignals:
         self._settings = settings
         self._count = batch.header.trained_groups or batch.group_count
         self._known_answers: dict[int, tuple[list[int], list[int]]] = {}
-        self._known_vectors: dict[tuple[Any, int], Tensor] = {}
+        self._known_vectors: dict[tuple[str | int, int], Tensor] = {}
 
     def groups(self, stack: MethodStack) -> Groups:
-        """With the signals that these methods need."""
+        """The groups, with the signals that these methods need."""
         header = self._header
         groups = self._scored_groups(needs_correctness="correct" in stack.needs)
         needs = stack.needs_at(groups.step, groups.total_steps)
@@ -148,16 +148,16 @@ class StoredSignals:
         ids = self._batch.of_group("answer_id", group)
         keys = self._batch.of_group("answer_key", group)
         texts = self._batch.of_group("answer", group)
-        if "answer" in self._batch.names and set(texts) == {
-            None
-        }:  # before version 4, such a group was stored with one id
+        # Before version 4, a group with no readable answer was stored with one id for all its rollouts.
+        if "answer" in self._batch.names and set(texts) == {None}:
             text_keys = list(map(text_key, self._batch.of_group("completion", group)))
             ids, keys = answer_ids_and_keys(answers_or_texts(texts, text_keys), by_value=False)
         elif None in ids or None in keys:
             are_maths = self._header.answers_are_maths
             answers: list[Hashable] = [MathAnswer(text) if are_maths and text is not None else text for text in texts]
             computed_ids, keys = answer_ids_and_keys(answers, self._settings.by_value)
-            ids = computed_ids if None in ids else ids
+            if None in ids:
+                ids = computed_ids
         self._known_answers[group] = ids, keys
         return ids, keys
 
@@ -175,9 +175,10 @@ class StoredSignals:
     def _embeddings(self, stack: MethodStack, groups: list[int]) -> Tensor:
         requested = stack.embedding_model
         logged = self._header.embedding_model
-        model = self._settings.embedding_model or (
-            None if requested in (DEFAULT_EMBEDDING_MODEL, logged) else requested
-        )
+        model = self._settings.embedding_model
+        # A method that names no embedder of its own gets the run's embeddings.
+        if not model and requested not in (DEFAULT_EMBEDDING_MODEL, logged):
+            model = requested
         if model is not None and model != POLICY:
             return self._embedded(model, groups)
         products = [self._batch.of_group("embedding_products", group) for group in groups]
@@ -196,11 +197,11 @@ class StoredSignals:
         known = self._known_vectors
         if key not in embedders:
             embedders[key] = as_embedder(model, None)
-        for group in tqdm(
-            [g for g in groups if (key, g) not in known], "Embedding", unit="group", delay=2, leave=False
-        ):
-            known[key, group] = torch.as_tensor(embedders[key](self._batch.of_group("completion", group))).float().cpu()
+        missing = [group for group in groups if (key, group) not in known]
+        for group in tqdm(missing, "Embedding", unit="group", delay=2, leave=False):
+            texts = self._batch.of_group("completion", group)
+            known[key, group] = torch.as_tensor(embedders[key](texts)).float().cpu()
         return torch.stack([known[key, group] for group in groups])
 
     def _lacks(self, what: str, remedy: str) -> MissingSignalError:
-        return MissingSignalError(f"needs {what}, which '{self._settings.source}' lacks. {remedy}.")
+        return MissingSignalError(f"needs {what}, which '{self._settings.path}' lacks. {remedy}.")

@@ -19,7 +19,7 @@ _FILLER = frozenset(
 )
 _ASIDE = re.compile(r"\(([^()\n]*)\)")
 
-# ASCII classes in place of \b, which finds no boundary between a letter and a Han character.
+# These stand in for \b, which finds no boundary between a letter and a Han character.
 _START = r"(?<![A-Za-z0-9])"
 _END = r"(?![A-Za-z0-9])"
 _CAPITALS = re.compile(rf"{_START}(?<![A-Za-z]\.)[A-Z]+(?![A-Za-z0-9]|['’][a-z]|\.[A-Z]\.|-[a-z])")
@@ -75,7 +75,9 @@ def named_choices(text: str, letters: str, prompt: Text | None = None) -> frozen
     letters = letters.upper()
     text = without_option_texts(text, prompt)
     listed = read_bare_list(text, letters)
-    return frozenset(letters) & (frozenset(_named_in_prose(plain_text(text), letters)) if listed is None else listed)
+    if listed is None:
+        listed = frozenset(_named_in_prose(plain_text(text), letters))
+    return frozenset(letters) & listed
 
 
 def read_bare_list(text: str, letters: str) -> frozenset[str] | None:
@@ -107,8 +109,9 @@ def option_letters(gold: frozenset[str]) -> str:
 
 def _hedges(text: str, letters: str, named: frozenset[str]) -> bool:
     """Whether the text names an option, and then offers another in its place."""
-    if not named or not _OFFER.search(text := _REJECTED.sub("~", plain_text(text))):
+    if not named:
         return False
+    text = _REJECTED.sub("~", plain_text(text))
     for offer in islice(_OFFER.finditer(text), len(letters)):
         offered = offer["letters"].upper()
         # In "vitamin C or D deficiency", the letter is part of an option's text.
@@ -136,9 +139,8 @@ def _named_in_prose(text: str, letters: str) -> Iterator[str]:
                 continue
             is_label = len(run) == 1 and _LABEL_MARK.match(line, match.end()) is not None
             is_bracketed = len(run) == 1 and line.startswith((")", "]"), match.end())
-            is_alternative = line.endswith((" or ", "~ and ", "~, "), 0, match.start()) and not line[
-                match.end() :
-            ].strip(" .")
+            is_last = not line[match.end() :].strip(" .")
+            is_alternative = is_last and line.endswith((" or ", "~ and ", "~, "), 0, match.start())
             if is_label or is_bracketed or is_alternative or not in_option_text:
                 yield from run
             in_option_text = in_option_text or is_label

@@ -14,8 +14,10 @@ from .math.extraction import extract_math_answer
 from .math.grader import MathClass, shared_grader, spelling_class
 from .parts import CALL, REPLY, texts_of
 from .tags import answer_block
+from .transcript import Text
 
-AnswerExtractor = Callable[[str], Hashable]  # text to answer, or to None; equal values are the same answer
+# It gives a text's answer, or None. Equal values are the same answer.
+AnswerExtractor = Callable[[str], Hashable]
 
 
 @dataclass(frozen=True)
@@ -30,23 +32,31 @@ class Reading(NamedTuple):
     has_gold_option: bool | None = None  # None unless the gold is an option set
 
 
-AnswerReader = Callable[[str, object, Any], Reading]  # from a completion's text, its gold and its prompt
+# It is called with a completion's text, its gold and its prompt.
+AnswerReader = Callable[[str, object, Any], Reading]
 
 
 def answer_reader(extractor: str | AnswerExtractor) -> AnswerReader:
     """The reader for "auto", "choices", "math", "actions", an extractor, or the dotted path of one."""
-    built_in: dict[str, AnswerReader] = {"auto": _read_either, "choices": _read_choices, "math": _read_math}
-    built_in["actions"] = _read_actions
+    built_in: dict[str, AnswerReader] = {
+        "auto": _read_either,
+        "choices": _read_choices,
+        "math": _read_math,
+        "actions": _read_actions,
+    }
     if isinstance(extractor, str) and extractor in built_in:
         return built_in[extractor]
     extract = resolve("answer_extractor", extractor, built_in)
     if not callable(extract):
         raise InputError(f"answer_extractor must be {', '.join(built_in)} or a function, but got {extractor!r}.")
 
-    def read(text: str, gold: object, prompt: Any = None) -> Reading:
+    def read(text: str, gold: object, prompt: Text | None = None) -> Reading:
         answer = extract(text)
-        if isinstance(answer, set | list):
-            answer = frozenset(answer) if isinstance(answer, set) else tuple(answer)
+        # Answers are compared by hashing.
+        if isinstance(answer, set):
+            answer = frozenset(answer)
+        elif isinstance(answer, list):
+            answer = tuple(answer)
         options = _gold_options(gold)
         if options is None:
             return Reading(answer)
@@ -85,7 +95,9 @@ def answers_or_texts(answers: Sequence[Hashable], text_keys: Sequence[int]) -> S
 def answer_as_text(answer: Hashable) -> str | None:
     if isinstance(answer, frozenset):
         return ", ".join(sorted(map(str, answer)))
-    return None if answer is None else answer.text if isinstance(answer, MathAnswer) else str(answer)
+    if isinstance(answer, MathAnswer):
+        return answer.text
+    return None if answer is None else str(answer)
 
 
 def _spelt_class(text: str) -> MathClass:
@@ -94,22 +106,22 @@ def _spelt_class(text: str) -> MathClass:
 
 
 def text_key(name: str | None) -> int:
-    """52 bits, which a float64 column of the rollout log holds exactly."""
+    """A hash of the text. It has 52 bits, which a float64 column of the rollout log holds exactly."""
     return 0 if name is None else int(hashlib.sha256(name.encode(errors="replace")).hexdigest()[:13], 16)
 
 
-def _read_choices(text: str, gold: object, prompt: Any = None) -> Reading:
+def _read_choices(text: str, gold: object, prompt: Text | None = None) -> Reading:
     options = _gold_options(gold)
     chosen = extract_choices(text, option_letters(options) if options else TEN_OPTIONS, prompt)
     return Reading(chosen or None, bool(chosen & options) if options else None)
 
 
-def _read_math(text: str, gold: object, prompt: Any = None) -> Reading:
+def _read_math(text: str, gold: object, prompt: Text | None = None) -> Reading:
     answer = extract_math_answer(text)
     return Reading(None if answer is None else MathAnswer(answer))
 
 
-def _read_actions(text: str, gold: object, prompt: Any = None) -> Reading:
+def _read_actions(text: str, gold: object, prompt: Text | None = None) -> Reading:
     """The tool calls in order. An episode of several turns with no calls, as in a text game, acts by its replies."""
     replies = texts_of(text, REPLY)
     actions = texts_of(text, CALL) or (replies if len(replies) > 1 else [])
@@ -117,15 +129,16 @@ def _read_actions(text: str, gold: object, prompt: Any = None) -> Reading:
 
 
 def _canonical_call(call: str) -> str:
-    """Without differences in spacing, or in the order of JSON's keys."""
+    """The call in one spelling, whatever its spacing and the order of its JSON keys."""
     name, brace, arguments = call.partition("{")
     with suppress(ValueError, RecursionError):
         call = name + json.dumps(json.loads(brace + arguments), sort_keys=True, ensure_ascii=False)
     return " ".join(call.split())
 
 
-def _read_either(text: str, gold: object, prompt: Any = None) -> Reading:
+def _read_either(text: str, gold: object, prompt: Text | None = None) -> Reading:
     answer = extract_math_answer(text) or ""
+    # A gold such as "ab" is a product of variables, and not the options A and B.
     is_variable = isinstance(gold, str) and gold.isalpha() and gold.islower()
     options = None if is_variable else _gold_options(gold)
     if options:

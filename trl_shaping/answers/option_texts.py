@@ -31,7 +31,11 @@ def without_option_texts(answer: str, prompt: Text | None) -> str:
     position = 0
     while label := _LABEL_IN_ANSWER.search(text, position):
         start = label.end()
-        copied = next((len(option) for option in options.get(label[1], ()) if _stands_at(text, start, option)), 0)
+        copied = 0
+        for option in options.get(label[1], ()):
+            if _stands_at(text, start, option):
+                copied = len(option)
+                break
         kept += [text[position : label.start()], f"{label[1]}. ~" if copied else label[0]]
         position = start + copied
     return "".join([*kept, text[position:]])
@@ -60,7 +64,8 @@ def _options(prompt: str) -> dict[str, list[str]]:
     options: dict[str, list[str]] = defaultdict(list)
     next_start: dict[str, int] = {}
     for label in reversed(labels):
-        lines = text[label.end() : next_start.get(chr(ord(label[1]) + 1))].lower().split("\n", 50)
+        next_letter = chr(ord(label[1]) + 1)
+        lines = text[label.end() : next_start.get(next_letter)].lower().split("\n", 50)
         options[label[1]] += [" ".join(lines[: count + 1]).rstrip(" .,;") for count in range(len(lines))]
         next_start[label[1]] = label.start()
     return {letter: sorted(filter(None, texts), key=len, reverse=True) for letter, texts in options.items()}

@@ -39,22 +39,30 @@ _CHANNEL_END = rf"{_MESSAGE_END}|(?={re.escape(_FINAL)})"
 _STRIPPED_CHANNELS = re.compile(r"analysis(?=[^\sa-z,.:;])(.*?)(?:assistantfinal(.*))?", re.DOTALL)
 # Mistral's call has no closing mark once its end token is gone, so a result ends any call.
 _RESULTS = "|".join(re.escape(start) for kind, start, _ in _PLAIN_MARKS if kind == RESULT)
-_MARKS = [
-    (kind, re.compile(start), re.compile(end))
-    for kind, start, end in [
-        *((kind, re.escape(a), re.escape(b) + f"|(?={_RESULTS})" * (kind == CALL)) for kind, a, b in _PLAIN_MARKS),
-        (REASONING, re.escape(_ANALYSIS), _CHANNEL_END),
-        (CALL, r"to=(?=[\w.-]{1,80} ?<\|channel\|>)", _CHANNEL_END),
-        (CALL, r"<\|channel\|>(?=commentary|analysis to=)", _CHANNEL_END),
-        (RESULT, r"<\|start\|>(?!assistant)", _MESSAGE_END),
-        (REPLY, rf"<\|start\|>assistant|{re.escape(_FINAL)}|<\|return\|>", ""),
-    ]
+
+
+def _closing_pattern(kind: str, end: str) -> str:
+    if kind == CALL:
+        return f"{re.escape(end)}|(?={_RESULTS})"
+    return re.escape(end)
+
+
+_MARK_PATTERNS = [
+    *((kind, re.escape(start), _closing_pattern(kind, end)) for kind, start, end in _PLAIN_MARKS),
+    (REASONING, re.escape(_ANALYSIS), _CHANNEL_END),
+    (CALL, r"to=(?=[\w.-]{1,80} ?<\|channel\|>)", _CHANNEL_END),
+    (CALL, r"<\|channel\|>(?=commentary|analysis to=)", _CHANNEL_END),
+    (RESULT, r"<\|start\|>(?!assistant)", _MESSAGE_END),
+    (REPLY, rf"<\|start\|>assistant|{re.escape(_FINAL)}|<\|return\|>", ""),
 ]
+_MARKS = [(kind, re.compile(start), re.compile(end)) for kind, start, end in _MARK_PATTERNS]
 _OPENINGS = (*(start for kind, start, _ in _PLAIN_MARKS if kind == REASONING), _ANALYSIS)
 _CLOSINGS = tuple(end for kind, _, end in _PLAIN_MARKS if kind == REASONING)
 _REASONING_MARK = re.compile("|".join(map(re.escape, (*_OPENINGS, *_CLOSINGS))))
 _ANY_MARK = re.compile("|".join([*(start.pattern for _, start, _ in _MARKS), *map(re.escape, _CLOSINGS)]))
-_MARK_HINTS = re.compile(r"<[\w|｜/]"), re.compile(r"\[/?T")  # far faster to rule out than the marks
+# A text with neither of these has no mark, and they are far faster to search for.
+_ANGLE_HINT = re.compile(r"<[\w|｜/]")
+_BRACKET_HINT = re.compile(r"\[/?T")
 
 
 class Part(NamedTuple):
@@ -75,12 +83,10 @@ class ParsedText(str):
 
 
 def parts_of(completion: str) -> tuple[Part, ...]:
-    """In order, and without a reply that is only white space."""
+    """The completion's parts in order, leaving out any reply that is only white space."""
     if isinstance(completion, ParsedText):
         return completion.parts
-    if not (
-        _MARK_HINTS[0].search(completion) or _MARK_HINTS[1].search(completion) or completion.startswith("analysis")
-    ):
+    if not (_ANGLE_HINT.search(completion) or _BRACKET_HINT.search(completion) or completion.startswith("analysis")):
         return (Part(REPLY, completion),) if completion.strip() else ()
     return tuple(part for part in _split(completion) if part.kind != REPLY or part.text.strip())
 
@@ -119,7 +125,7 @@ def after_prompt(prompt_tail: str, text: str) -> str:
 
 
 def message_parts(message: Mapping[str, Any], content: str) -> Iterator[Part]:
-    """Of a chat message, in which a tokenizer's response template has put reasoning and tool calls into fields."""
+    """The parts of a chat message, in which a response template has put reasoning and tool calls into fields."""
     if message.get("role", "assistant") != "assistant":
         yield Part(RESULT, content)
         return
@@ -132,16 +138,22 @@ def message_parts(message: Mapping[str, Any], content: str) -> Iterator[Part]:
 
 def parsed_reasoning(message: Mapping[str, Any]) -> str | None:
     blocks = message["content"] if isinstance(message.get("content"), list) else ()
-    fields = (source.get(name) for source in (message, *blocks) for name in ("reasoning_content", "thinking"))
-    return next((field for field in fields if isinstance(field, str)), None)
+    for block in (message, *blocks):
+        for name in ("reasoning_content", "thinking"):
+            reasoning = block.get(name)
+            if isinstance(reasoning, str):
+                return reasoning
+    return None
 
 
 def _split(text: str) -> Iterator[Part]:
-    if channels := _STRIPPED_CHANNELS.fullmatch(text):  # gpt-oss, decoded without its special tokens
+    # gpt-oss keeps only its channels' names if it is decoded without its special tokens.
+    if channels := _STRIPPED_CHANNELS.fullmatch(text):
         text = f"{_ANALYSIS}{channels[1]}" + ("" if channels[2] is None else f"{_FINAL}{channels[2]}")
     position = 0
     first = _REASONING_MARK.search(text)
-    if first and first[0] in _CLOSINGS:  # a prompt that we cannot see has opened it
+    # If reasoning closes before it opens, the prompt must have opened it.
+    if first and first[0] in _CLOSINGS:
         yield Part(REASONING, text[: first.start()], is_whole=False)
         position = first.end()
     while mark := _ANY_MARK.search(text, position):

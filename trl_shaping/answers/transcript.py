@@ -12,7 +12,8 @@ if TYPE_CHECKING:
 
 Text = str | Sequence[Mapping[str, Any]]  # a string or chat messages
 
-_PROMPT_TAIL_TOKENS = 40  # enough for a mark and line breaks, even at one character a token
+# This is enough for a mark and line breaks, even at one character a token.
+_PROMPT_TAIL_TOKENS = 40
 
 
 def decode_completions(
@@ -33,7 +34,7 @@ def exact_decoder(tokenizer: "PreTrainedTokenizerBase") -> Callable[[tuple[int, 
 
 
 def joined_turns(turns: Sequence[str]) -> str:
-    """A tool call or reasoning ends with its turn, also where its closing mark was an end token."""
+    """The turns as one text. A tool call or reasoning ends with its turn, also if its closing mark was dropped."""
     return turns[0] if len(turns) == 1 else ParsedText("".join(turns), chain(*map(parts_of, turns)))
 
 
@@ -54,17 +55,17 @@ def rebuild_completion(prompt: Text | None, completion: Text) -> str:
         tail = message_text(prompt[-1]) if prompt and prompt[-1].get("role") == "assistant" else ""
     if isinstance(completion, str):
         return after_prompt(tail, completion)
-    if len(completion) == 1 and completion[0] == {
-        "role": "assistant",
-        "content": (text := message_text(completion[0])),
-    }:
-        return after_prompt(tail, text)
+    if len(completion) == 1:
+        text = message_text(completion[0])
+        if completion[0] == {"role": "assistant", "content": text}:
+            return after_prompt(tail, text)
     text = ""
-    parts = list[Part]()
+    parts: list[Part] = []
     for message in completion:
         reasoning = parsed_reasoning(message)
         content = message_text(message)
-        content = content if parts or reasoning is not None else after_prompt(tail, content)
+        if not parts and reasoning is None:
+            content = after_prompt(tail, content)
         parts += message_parts(message, content)
         if message.get("role", "assistant") == "assistant":
             text += content if reasoning is None else f"<think>{reasoning}</think>{content}"
@@ -77,7 +78,7 @@ def message_text(message: Mapping[str, Any]) -> str:
 
 
 def prompt_as_text(prompt: object) -> str:
-    """For people to read. In a chat of several messages, each starts with its role."""
+    """The prompt as a text for people to read. In a chat of several messages, each starts with its role."""
     if not (isinstance(prompt, list | tuple) and all(isinstance(message, Mapping) for message in prompt)):
         return "" if prompt is None else str(prompt)
     if len(prompt) == 1:

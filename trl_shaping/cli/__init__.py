@@ -13,7 +13,7 @@ from .config_commands import ConfigCommand, end_training
 
 __all__ = ["main"]
 
-# Each is given a parser with its name and summary, and the arguments after its name.
+# A command has a summary and a function. The function gets its parser and the arguments after its name.
 COMMANDS: dict[str, tuple[str, Callable[[argparse.ArgumentParser, Sequence[str]], None]]] = {
     "train": (
         "Train with GRPO, EARS, VANE or your own method.",
@@ -75,9 +75,11 @@ def main(argv: Sequence[str] | None = None) -> None:
                 _run(list(sys.argv[1:] if argv is None else argv))
             finally:
                 sys.stdout.flush()
-    except BrokenPipeError:  # the reader has gone, as with `| head`. Python would flush again on exit
+    except BrokenPipeError:
+        # The reader has gone, as with `| head`, and Python would fail again when it flushes on exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        raise SystemExit(141) from None  # as for a process that SIGPIPE ends
+        # This is the exit code of a process that SIGPIPE ends.
+        raise SystemExit(141) from None
 
 
 def _run(arguments: list[str]) -> None:
@@ -95,5 +97,7 @@ def _run(arguments: list[str]) -> None:
     try:
         run(parser, rest)
     except SystemExit as stop:
-        if stop.code or not {"-h", "--help"} & set(rest):  # help returns, so that a caller in Python goes on
+        # Help returns and does not exit, so that a caller in Python goes on.
+        asked_for_help = "-h" in rest or "--help" in rest
+        if stop.code or not asked_for_help:
             raise

@@ -1,9 +1,12 @@
 """What `trl-shaping check` prints."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-def show(table: Any) -> None:
+def show(table: "pd.DataFrame") -> None:
     import torch.distributed as dist
 
     if table.attrs["is_main_process"]:
@@ -12,7 +15,8 @@ def show(table: Any) -> None:
         for row in table.itertuples():
             print(f"{row.check:<{width}}  {row.result:<13}  {row.detail}", flush=True)
     if dist.is_initialized():
-        dist.barrier()  # the launcher stops every rank once one has failed
+        # The launcher stops every rank once one has failed, so none may exit before the table is printed.
+        dist.barrier()
         dist.destroy_process_group()
     if (table["result"] == "fail").any():
         raise SystemExit(1)

@@ -4,10 +4,13 @@ import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._utils.files import atomic_write, require_writable
 from .sweep import add_plan_flags
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 _LEGEND = """Scores are in per cent, as the mean ± the standard deviation over seeds. A difference is from the baseline.
 Its 95% intervals are paired: a bootstrap over the questions with these seeds, and Student's t over the seeds with these
@@ -28,12 +31,16 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     from ..evaluation import compare
     from ..evaluation.results import MEANS
 
-    sources, shows_training, plot = (options.pop(name) for name in ("sources", "training", "plot"))
+    sources = options.pop("sources")
+    shows_training = options.pop("training")
+    plot = options.pop("plot")
     if plot:
         require_writable(plot.parent)
-    if len(sources) > 1:
-        options["baseline"] = options["baseline"] or (sources[0].parent if sources[0].is_file() else sources[0])
-    table = compare(sources if len(sources) > 1 else sources[0], **{k: v for k, v in options.items() if v})
+    if len(sources) > 1 and not options["baseline"]:
+        first = sources[0]
+        options["baseline"] = first.parent if first.is_file() else first
+    given = {key: value for key, value in options.items() if value}
+    table = compare(sources if len(sources) > 1 else sources[0], **given)
     for (task, metric), rows in table.groupby(["task", "metric"], sort=False):
         header = ["Setting", "Seeds", "Score", "Difference", "Over questions", "Over seeds"]
         scale = ", times 100" if metric in MEANS else ""
@@ -41,11 +48,7 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     print(_LEGEND)
     if shows_training:
         means = training_means(table.attrs["runs"])
-        lines = [
-            [name, *(_number("{:.2f}", by_seed[c].mean()) + _number(" ± {:.2f}", by_seed[c].std()) for c in by_seed)]
-            for name, by_seed in means.groupby(level=0, sort=False)
-        ]
-        print(f"\nIn training, as means over the logged steps\n\n{_markdown([['Setting', *means], *lines])}")
+        print(f"\nIn training, as means over the logged steps\n\n{_training_table(means)}")
     if plot:
         with atomic_write(plot) as unfinished:
             plot_differences(table).savefig(unfinished)
@@ -58,7 +61,19 @@ def _cells(row: Any) -> list[str]:
     return [row.setting, str(row.seeds), score, _number("{:+.1f}", 100 * row.difference), *intervals]
 
 
+def _training_table(means: "pd.DataFrame") -> str:
+    """Each setting's mean and standard deviation over its seeds."""
+    rows = [["Setting", *means.columns]]
+    for setting, by_seed in means.groupby(level=0, sort=False):
+        cells = [setting]
+        for _, values in by_seed.items():
+            cells.append(_number("{:.2f}", values.mean()) + _number(" ± {:.2f}", values.std()))
+        rows.append(cells)
+    return _markdown(rows)
+
+
 def _number(template: str, value: float) -> str:
+    """The formatted value, or nothing for a figure that the data does not give."""
     return "" if math.isnan(value) else template.format(value)
 
 

@@ -6,10 +6,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._utils.errors import InputError
 from .._utils.mistakes import Mistakes, hint_for_key
+
+if TYPE_CHECKING:
+    from transformers import Trainer
 
 _PACKAGE = Path(__file__).parent.parent
 _NOT_GIVEN = object()
@@ -37,7 +40,7 @@ class ConfigCommand:
             self.show(result)
 
 
-def end_training(trainer: Any) -> None:
+def end_training(trainer: "Trainer") -> None:
     trainer.accelerator.print(f"Saved to {trainer.args.output_dir}")
     trainer.end()
 
@@ -48,38 +51,64 @@ def _parse_keys(command: argparse.ArgumentParser, types: Sequence[type], flags: 
 
     names = setting_names(types)
     parser = flag_parser(types, prog=command.prog, usage=command.usage, allow_abbrev=False)
+    # argparse fills in a default only where the namespace has no value yet.
     given, unknown = parser.parse_known_args(flags, argparse.Namespace(**dict.fromkeys(names, _NOT_GIVEN)))
     if unknown and not unknown[0].startswith("--"):
         raise InputError(f"Unexpected argument '{unknown[0]}'. A config file is given as --config FILE.")
     mistakes = Mistakes()
-    for flag in (word.partition("=")[0] for word in unknown if word.startswith("--")):
-        hint = hint_for_key(flag.removeprefix("--"), ["config", *names], prefix="--")
-        mistakes.messages.append(f"Unknown flag '{flag}'. {hint}".strip())
+    for word in unknown:
+        if word.startswith("--"):
+            flag = word.partition("=")[0]
+            hint = hint_for_key(flag.removeprefix("--"), ["config", *names], prefix="--")
+            mistakes.messages.append(f"Unknown flag '{flag}'. {hint}".strip())
     mistakes.raise_any()
     return {key: value for key, value in vars(given).items() if value is not _NOT_GIVEN}
 
 
 def _add_declared_settings(parser: argparse.ArgumentParser, module: str) -> None:
-    """Adds our own settings for `--help`. They are read from the source, because importing them takes seconds."""
-    sources = [file.read_text("utf-8") for file in _PACKAGE.rglob("*.py")]
-    nodes = [node for source in sources if " = setting(" in source for node in ast.parse(source).body]
-    classes = {node.name: node for node in nodes if isinstance(node, ast.ClassDef)}
+    """Adds our own settings for `--help`. They are read from the code, because importing them takes seconds."""
+    classes = _settings_classes()
     declared: dict[str, ast.Call] = {}
-
-    def add(name: str) -> None:
-        for base in reversed(classes[name].bases):
-            if ast.unparse(base) in classes:
-                add(ast.unparse(base))
-        for node in classes[name].body:
-            if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Call):
-                declared[ast.unparse(node.target)] = node.value
-
-    job = ast.parse(_PACKAGE.joinpath(*module.split(".")).with_suffix(".py").read_text("utf-8"))
-    (listed,) = (n.value for n in job.body if isinstance(n, ast.Assign) and ast.unparse(n.targets[0]) == "SETTINGS")
-    for name in (node.id for node in ast.walk(listed) if isinstance(node, ast.Name)):
+    for name in _names_in_settings(module):
         if name in classes:
-            add(name)
+            declared |= _fields(name, classes)
         else:
             parser.epilog = "TRL's keys work too, such as --model_name_or_path, --output_dir and --use_peft."
     for key, call in declared.items():
-        parser.add_argument(f"--{key}", metavar="", help=ast.literal_eval(call.args[1]).replace("%", "%%"))
+        # The call is `setting(default, help)`, and argparse reads a per cent sign as a format.
+        text = ast.literal_eval(call.args[1])
+        parser.add_argument(f"--{key}", metavar="", help=text.replace("%", "%%"))
+
+
+def _settings_classes() -> dict[str, ast.ClassDef]:
+    """The classes of the modules that declare a setting, by name."""
+    classes = {}
+    for file in _PACKAGE.rglob("*.py"):
+        code = file.read_text("utf-8")
+        if " = setting(" not in code:
+            continue
+        for node in ast.parse(code).body:
+            if isinstance(node, ast.ClassDef):
+                classes[node.name] = node
+    return classes
+
+
+def _names_in_settings(module: str) -> list[str]:
+    """The names of the classes that a job's module lists in `SETTINGS`."""
+    file = _PACKAGE.joinpath(*module.split(".")).with_suffix(".py")
+    for node in ast.parse(file.read_text("utf-8")).body:
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "SETTINGS":
+            return [name.id for name in ast.walk(node.value) if isinstance(name, ast.Name)]
+    raise LookupError(f"'{file}' has no SETTINGS.")
+
+
+def _fields(name: str, classes: dict[str, ast.ClassDef]) -> dict[str, ast.Call]:
+    """The call that declares each field of a dataclass. Inherited fields come first, as in the dataclass itself."""
+    fields: dict[str, ast.Call] = {}
+    for base in reversed(classes[name].bases):
+        if ast.unparse(base) in classes:
+            fields |= _fields(ast.unparse(base), classes)
+    for node in classes[name].body:
+        if isinstance(node, ast.AnnAssign) and isinstance(node.value, ast.Call):
+            fields[ast.unparse(node.target)] = node.value
+    return fields

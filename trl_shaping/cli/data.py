@@ -3,10 +3,13 @@
 import argparse
 from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from .._utils.errors import printable
 from .._utils.yaml_text import inline_mapping
+
+if TYPE_CHECKING:
+    from datasets import Dataset
 
 
 def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
@@ -27,7 +30,8 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     lines = [f"{name}: {_counts(rows)}" for name, rows in splits.items()]
     rows = next(iter(splits.values()))
     lines.append(f"Columns: {', '.join(rows.column_names)}")
-    for number, row in enumerate(rows.select(range(min(max(args.show, 0), len(rows)))), start=1):
+    shown = min(max(args.show, 0), len(rows))
+    for number, row in enumerate(rows.select(range(shown)), start=1):
         lines.append(f"\n--- Row {number}\n{_rendered(row['prompt'])}")
         for column in ("reasoning", "answer"):
             if row.get(column) is not None:
@@ -35,16 +39,20 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     print(printable("\n".join(lines)))
 
 
-def _counts(rows: Any) -> str:
-    counts = f"{len(rows):,} rows, {len(set(map(repr, rows['prompt']))):,} distinct prompts"
+def _counts(rows: "Dataset") -> str:
+    # A list of messages cannot be hashed, but its `repr` can.
+    distinct = len(set(map(repr, rows["prompt"])))
+    counts = f"{len(rows):,} rows, {distinct:,} distinct prompts"
     if "answer" not in rows.column_names:
         return f"{counts}, no answers"
     common = Counter(map(str, rows["answer"])).most_common(3)
-    return f"{counts}. Commonest answers: {'; '.join(f'{answer:.30} ({count:,})' for answer, count in common)}"
+    listed = "; ".join(f"{answer:.30} ({count:,})" for answer, count in common)
+    return f"{counts}. Commonest answers: {listed}"
 
 
 def _rendered(prompt: str | list[dict[str, Any]]) -> str:
-    from ..answers.transcript import message_text  # here, since every command would wait for it
+    # This is imported here, or every command would wait for it.
+    from ..answers.transcript import message_text
 
     if isinstance(prompt, str):
         return prompt

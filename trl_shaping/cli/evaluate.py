@@ -1,19 +1,27 @@
 """What `trl-shaping eval` prints."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-def show(table: Any) -> None:
+def show(table: "pd.DataFrame") -> None:
     from ..evaluation.results import MEANS
 
     print("In per cent, with 95% intervals")
     for task, rows in table.groupby("task", sort=False):
-        summary = table.attrs["tasks"].get(task)  # None for an average over tasks
+        # An average over tasks has no summary.
+        summary = table.attrs["tasks"].get(task)
         if summary:
-            notes = [f"{summary[key]:.1%} {key.replace('_', ' ')}" for key in ("unreadable", "cut_off") if summary[key]]
+            parts = [f"{task}: {summary['questions']} questions", f"{summary['samples']} samples"]
+            if summary["unreadable"]:
+                parts.append(f"{summary['unreadable']:.1%} unreadable")
+            if summary["cut_off"]:
+                parts.append(f"{summary['cut_off']:.1%} cut off")
             if summary["grader_failures"]:
-                notes.append(f"{summary['grader_failures']} could not be graded")
-            print(", ".join([f"{task}: {summary['questions']} questions", f"{summary['samples']} samples", *notes]))
+                parts.append(f"{summary['grader_failures']} could not be graded")
+            print(", ".join(parts))
         for row in rows.itertuples():
             name = f"  {row.metric}" if summary else task
             if row.metric in MEANS:

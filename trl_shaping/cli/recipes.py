@@ -9,7 +9,8 @@ from pathlib import Path
 from .._utils.errors import InputError
 from .._utils.files import atomic_write, require_writable
 
-CONFIGS = Path(__file__).parent.parent / "configs"  # in the repository, a link to the folder at its root
+# In the repository, this is a link to the folder at its root.
+CONFIGS = Path(__file__).parent.parent / "configs"
 _HEADER = re.compile(r"# (?P<title>.*)\n# Hardware: (?P<hardware>.*)\.\n(?:# Command: (?P<command>.*)\.\n)?")
 
 
@@ -24,23 +25,36 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
         print(f"Copied {len(files)} files to {folder}")
         return
     for _, in_folder in groupby(files, key=lambda file: file.parent):
-        print(*filter(None, map(_entry, in_folder)), sep="\n", end="\n\n")
+        for file in in_folder:
+            entry = _entry(file)
+            if entry:
+                print(entry)
+        print()
     print("To use them, run `trl-shaping recipes --copy configs`, and give one to its command as --config.")
 
 
 def _entry(file: Path) -> str | None:
-    """None for a file that only other recipes read."""
+    """A recipe's lines in the list, or None for a file that only other recipes read."""
     text = (CONFIGS / file).read_text(encoding="utf-8")
-    if header := _HEADER.match(text):
-        return header["command"] and "{}: {command}, on {hardware}\n    {title}".format(file, **header.groupdict())
-    return f"{file}\n    {next(line[2:] for line in text.splitlines() if line.startswith('# '))}"
+    header = _HEADER.match(text)
+    if header is None:
+        # A launcher's config or a Slurm script is described by its first comment.
+        comment = next(line for line in text.splitlines() if line.startswith("# "))
+        return f"{file}\n    {comment[2:]}"
+    if not header["command"]:
+        return None
+    return f"{file}: {header['command']}, on {header['hardware']}\n    {header['title']}"
 
 
 def _copy(files: Sequence[Path], folder: Path) -> None:
-    contents = {folder / file: (CONFIGS / file).read_bytes() for file in files}
-    missing = {target: content for target, content in contents.items() if not target.exists()}
-    for target, content in contents.items():
-        if target not in missing and not (target.is_file() and target.read_bytes() == content):
+    # Every file is checked before any is written, so that a user's edits are never lost.
+    missing = {}
+    for file in files:
+        target = folder / file
+        content = (CONFIGS / file).read_bytes()
+        if not target.exists():
+            missing[target] = content
+        elif not target.is_file() or target.read_bytes() != content:
             raise InputError(f"'{target}' differs from the recipe, so nothing was copied. Choose another folder.")
     for parent in {target.parent for target in missing}:
         require_writable(parent)

@@ -25,11 +25,10 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     options = parse_with_log_flags(parser, arguments)
     from ..analysis import replay
 
-    if options.output and (
-        options.output.suffix != ".parquet" or options.output.resolve() == Path(options.source).resolve()
-    ):
-        raise InputError(f"--output must be a .parquet file other than the source, but got '{options.output}'.")
     if options.output:
+        overwrites_log = options.output.resolve() == Path(options.source).resolve()
+        if options.output.suffix != ".parquet" or overwrites_log:
+            raise InputError(f"--output must be a .parquet file other than the source, but got '{options.output}'.")
         require_writable(options.output.parent)
     result = replay(
         options.source,

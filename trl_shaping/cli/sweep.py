@@ -18,15 +18,20 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     from ..experiments import sweep
 
     table = sweep(**vars(options))
-    jobs = table.drop_duplicates("folder")  # runs share steps
-    for job in jobs.itertuples() if options.dry_run else ():
-        print(f"{job.command:<13}{job.folder}: {job.state}" + (f", because {job.reason}" if job.reason else ""))
+    # Several runs may share a job, such as one fine-tuning.
+    jobs = table.drop_duplicates("folder")
+    if options.dry_run:
+        for job in jobs.itertuples():
+            reason = f", because {job.reason}" if job.reason else ""
+            print(f"{job.command:<13}{job.folder}: {job.state}{reason}")
     runs = len(table.drop_duplicates(["labels", "seed"]))
     finished = (jobs["state"] == "finished").sum()
     print(f"{runs} run(s) in {len(jobs)} job(s), of which {finished} are finished")
-    if len(failed := jobs[jobs["state"] == "failed"]):
+    failed = jobs[jobs["state"] == "failed"]
+    if len(failed):
         print(f"\n{len(failed)} job(s) failed, and what needs them was not run:", file=sys.stderr)
-        print("\n".join(f"  {job.folder}: {job.reason}" for job in failed.itertuples()), file=sys.stderr)
+        for job in failed.itertuples():
+            print(f"  {job.folder}: {job.reason}", file=sys.stderr)
         raise SystemExit(1)
     if options.dry_run and (jobs["state"] == "cannot run").any():
         raise SystemExit(1)

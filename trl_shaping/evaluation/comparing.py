@@ -56,12 +56,15 @@ def compare(
         intervals of the difference are `questions_low` to `questions_high`, and `seeds_low` to `seeds_high`.
     """
     is_config = sources is None or _is_sweep_config(sources)
-    for key in () if is_config else keys.keys() - {"seeds", "output_dir"}:
-        require_known("argument", key, ("baseline", "metrics"))
+    if not is_config:
+        for key in keys.keys() - {"seeds", "output_dir"}:
+            require_known("argument", key, ("baseline", "metrics"))
     if is_config:
         plan = read_plan(sources, keys, only, set, dataset_path)
-        jobs = [(run, job) for run in plan.runs for job in run.jobs if job.command == "eval"]
-        evaluated = _finished(Evaluated(run.labels, run.seed, job.folder) for run, job in jobs)
+        planned = []
+        for run in plan.runs:
+            planned += [Evaluated(run.labels, run.seed, job.folder) for job in run.jobs if job.command == "eval"]
+        evaluated = _finished(planned)
         default = plan.baseline
     elif isinstance(sources, pd.DataFrame) and "command" in sources:
         rows = sources[sources["command"] == "eval"].itertuples()
@@ -81,19 +84,19 @@ def compare(
     for one in evaluated:
         for column, values in columns_of(results[one.folder]).items():
             scores[column][one.labels][one.seed] = values
-    table = pd.DataFrame(
-        {"task": task, "metric": metric, "setting": name, **_cells(summary)}
-        for task, metric in _shown(list(scores), as_list(metrics or ()))
-        for name, summary in _summaries(scores[task, metric], baseline_label).items()
-    )
+    rows_of_table = []
+    for task, metric in _shown(list(scores), as_list(metrics or ())):
+        for name, summary in _summaries(scores[task, metric], baseline_label).items():
+            rows_of_table.append({"task": task, "metric": metric, "setting": name, **_cells(summary)})
+    table = pd.DataFrame(rows_of_table)
     table.attrs["runs"] = [(" ".join(one.labels), str(one.folder.parent)) for one in evaluated]
     return table
 
 
-def _is_sweep_config(source: Any) -> bool:
-    if isinstance(source, str | os.PathLike):
-        return Path(source).is_file() and Path(source).name != RESULTS_FILE
-    return isinstance(source, Mapping) and bool({"grid", "extends"} & source.keys())
+def _is_sweep_config(location: object) -> bool:
+    if isinstance(location, str | os.PathLike):
+        return Path(location).is_file() and Path(location).name != RESULTS_FILE
+    return isinstance(location, Mapping) and bool({"grid", "extends"} & location.keys())
 
 
 def _finished(planned: Iterable[Evaluated]) -> list[Evaluated]:
@@ -106,24 +109,26 @@ def _finished(planned: Iterable[Evaluated]) -> list[Evaluated]:
 
 
 def _of_folders(sources: Any) -> list[Evaluated]:
-    def folder_of(source: Any) -> Path:
-        if _is_sweep_config(source):
+    def folder_of(location: Any) -> Path:
+        if _is_sweep_config(location):
             raise InputError("Give one sweep's config, or the output folders of `eval`.")
-        path = Path(source.attrs["output_dir"] if isinstance(source, pd.DataFrame) else source)
+        path = Path(location.attrs["output_dir"] if isinstance(location, pd.DataFrame) else location)
         return path.parent if path.is_file() else path
 
     if isinstance(sources, Mapping):
-        return [Evaluated((str(name),), 0, folder_of(source)) for name, source in sources.items()]
-    folders = [
-        folder_of(source) for source in ([sources] if isinstance(sources, pd.DataFrame) else as_list(sources or ()))
-    ]
+        return [Evaluated((str(name),), 0, folder_of(location)) for name, location in sources.items()]
+    given = [sources] if isinstance(sources, pd.DataFrame) else as_list(sources or ())
+    folders = list(map(folder_of, given))
     if not folders:
         raise InputError("Give a sweep, or the output folders of `eval`.")
     of_a_sweep = sorted(folders[0].glob(f"**/seed-[0-9]*/*/{RESULTS_FILE}")) if len(folders) == 1 else []
-    return [
-        Evaluated(file.relative_to(folders[0]).parts[:-3], int(file.parts[-3].removeprefix("seed-")), file.parent)
-        for file in of_a_sweep
-    ] or [Evaluated((str(folder),), 0, folder) for folder in folders]
+    if not of_a_sweep:
+        return [Evaluated((str(folder),), 0, folder) for folder in folders]
+    evaluated = []
+    for file in of_a_sweep:
+        *labels, seed, _, _ = file.relative_to(folders[0]).parts
+        evaluated.append(Evaluated(tuple(labels), int(seed.removeprefix("seed-")), file.parent))
+    return evaluated
 
 
 def label_names(label: str) -> set[str]:
@@ -133,9 +138,9 @@ def label_names(label: str) -> set[str]:
 
 def _baseline_label(evaluated: Sequence[Evaluated], name: str, is_required: bool) -> str:
     labels = sorted({label for one in evaluated for label in one.labels})
-    found = [label for label in labels if Path(label) == Path(name)] or [
-        label for label in labels if name in label_names(label)
-    ]
+    found = [label for label in labels if Path(label) == Path(name)]
+    if not found:
+        found = [label for label in labels if name in label_names(label)]
     if len(found) > 1:
         raise InputError(f"The baseline '{name}' could be {' or '.join(found)}. Name one of them.")
     if is_required and not found:
@@ -154,10 +159,8 @@ def _shown(columns: Sequence[Column], metrics: Sequence[str]) -> list[Column]:
     for task in dict.fromkeys(task for task, _ in columns):
         of_task = [metric for name, metric in columns if name == task]
         highest = [metric for metric in of_task if metric.startswith("pass@")][-1:]
-        shown += [
-            (task, metric)
-            for metric in dict.fromkeys([of_task[0], *(m for m in of_task if m in ("f1", *MEANS)), *highest])
-        ]
+        means = [metric for metric in of_task if metric in ("f1", *MEANS)]
+        shown += [(task, metric) for metric in dict.fromkeys([of_task[0], *means, *highest])]
     return shown
 
 

@@ -1,6 +1,7 @@
 """Settings against a baseline, over the same questions and several seeds."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from .metrics.pass_at_k import pass_chances
 from .metrics.set_match import set_f1
 from .results import MEANS, VANE_AVERAGES
 
-Values = list[NDArray[np.float64]]  # for each task that a column averages, a value for each question
+# For each task that a column averages, this has a value for each question.
+Values = list[NDArray[np.float64]]
 
 
 class Summary(NamedTuple):
@@ -56,9 +58,9 @@ def columns_of(results: Mapping[str, Any]) -> dict[tuple[str, str], Values]:
     return columns
 
 
-def require_same_questions(results: Mapping[Any, Mapping[str, Any]]) -> None:
+def require_same_questions(results: Mapping[Path, Mapping[str, Any]]) -> None:
     """The keys of `results` are the names to show in an error."""
-    first: dict[str, tuple[Any, list[tuple[str, str]]]] = {}
+    first: dict[str, tuple[Path, list[tuple[str, str]]]] = {}
     for name, result in results.items():
         for task, questions in result["questions"].items():
             asked = [(question["question"], question["gold"]) for question in questions]
@@ -76,7 +78,9 @@ def summarise(setting: Mapping[int, Values], baseline: Mapping[int, Values] | No
     seeds = sorted(setting.keys() & (baseline or {}).keys())
     if baseline is None or not seeds:
         return summary
-    by_seed = [[ours - theirs for ours, theirs in zip(setting[seed], baseline[seed], strict=True)] for seed in seeds]
+    by_seed = []
+    for seed in seeds:
+        by_seed.append([ours - theirs for ours, theirs in zip(setting[seed], baseline[seed], strict=True)])
     gaps = list(map(_score, by_seed))
     over_seeds = None
     if len(gaps) > 1:

@@ -2,15 +2,15 @@
 
 import hashlib
 import json
-import math
 import random
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from datasets import Dataset
 from tqdm.auto import tqdm
 from transformers import set_seed
@@ -21,17 +21,17 @@ from .._utils.settings import setting
 from ..agents import ToolArguments
 from ..answers.transcript import rebuild_completion
 from ..rollouts.record import Rollouts
-from ..runs.folder import RUN_FILE, STATE_FILE
+from ..runs.folder import RUN_FILE, STATE_FILE, read_record
 from ..runs.journal import Journal, Record
 from ..sampling import LocalModel
-from ..tasks.texts import Texts
 from ..trainers.episodes import EpisodePlayer
 from .reward_grading import ENVIRONMENT, RewardGrader
 from .samples import Episodes, Question
 from .task_entries import EvalTask
 
 _FIELDS = ("messages", "finish_reason", "reward", "turns", "failed_calls")
-_FAILED_CALL = "{'error': "  # how TRL starts the result of a call that raised
+# TRL starts the result of a call that raised with this.
+_FAILED_CALL = "{'error': "
 
 
 @dataclass
@@ -57,18 +57,13 @@ def require_no_tools_in_training(checkpoint: str) -> None:
     """Without its tools an agent fails every task, and the score would look like a result."""
     folder = Path(checkpoint)
     run = folder.parent if folder.name.startswith("checkpoint-") else folder
-    history = _content(folder / STATE_FILE).get("log_history", ())  # a stock run has only this
-    if _content(run / RUN_FILE).get("tools") or any("tools/call_frequency" in logged for logged in history):
+    # A stock run has no run.json, but its metrics show whether it had tools.
+    history = read_record(folder / STATE_FILE).get("log_history", ())
+    if read_record(run / RUN_FILE).get("tools") or any("tools/call_frequency" in logged for logged in history):
         raise InputError(
             f"'{checkpoint}' was trained with tools, but none are given. Set tools or environment_factory as in "
             "training. To score it without them, set tools to []."
         )
-
-
-def _content(file: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError):  # a model needs neither file
-        return dict(json.loads(file.read_bytes()))
-    return {}
 
 
 def play(model: LocalModel, agent: EpisodeArguments, task: EvalTask, file: Path, settings: dict[str, Any]) -> Episodes:
@@ -77,32 +72,32 @@ def play(model: LocalModel, agent: EpisodeArguments, task: EvalTask, file: Path,
     grader = {"grader": task.grader.settings if isinstance(task.grader, RewardGrader) else None}
     journal = Journal(file, settings | grader, _FIELDS)
     keys = _episode_keys(task.questions, task.num_samples)
-    pending = [
-        [(key, question.rows[0]) for key in of_question if journal.get(key) is None]
-        for question, of_question in zip(task.questions, keys, strict=True)
-    ]
-    pending = [of_question for of_question in pending if of_question]
+    pending = []
+    for question, of_question in zip(task.questions, keys, strict=True):
+        if missing := [(key, question.rows[0]) for key in of_question if journal.get(key) is None]:
+            pending.append(missing)
     total = len(keys) * task.num_samples
-    size = max(model.rows_a_batch // task.num_samples, 1)  # a group reward needs all of a question's episodes
+    # A batch holds whole questions, because a group reward needs all of a question's episodes.
+    size = max(model.rows_a_batch // task.num_samples, 1)
     with tqdm(desc=file.stem, total=total, initial=total - sum(map(len, pending)), unit="episode") as progress:
         game = _Game(model, agent, task)
         for start in range(0, len(pending), size):
-            batch = dict(episode for of_question in pending[start : start + size] for episode in of_question)
+            batch = dict(chain(*pending[start : start + size]))
             seed = (model.seed + int(next(iter(batch))[:8], 16)) % 2**32
             played = game.play(list(batch.values()), seed)
             journal.save(*({"key": key} | record for key, record in zip(batch, played, strict=True)))
             progress.update(len(batch))
 
-    records = [[journal.get(key) or {} for key in of_question] for of_question in keys]
-
-    def column(name: str) -> list[list[Any]]:
-        return [[record[name] for record in of_question] for of_question in records]
-
-    texts: list[Texts] = [
-        [(rebuild_completion(None, record["messages"]), record["finish_reason"]) for record in of_question]
-        for of_question in records
-    ]
-    return Episodes(texts, column("reward"), {name: column(name) for name in ("turns", "failed_calls")})
+    episodes = Episodes([], [], {"turns": [], "failed_calls": []})
+    for of_question in keys:
+        records = [journal.get(key) or {} for key in of_question]
+        episodes.texts.append(
+            [(rebuild_completion(None, record["messages"]), record["finish_reason"]) for record in records]
+        )
+        episodes.rewards.append([record["reward"] for record in records])
+        for name, counts in episodes.counts.items():
+            counts.append([record[name] for record in records])
+    return episodes
 
 
 def _episode_keys(questions: Sequence[Question], count: int) -> list[list[str]]:
@@ -136,13 +131,15 @@ class _Game:
                 "chat_template_kwargs": model.template_options,
             },
             reward_funcs=self._grade,
-            train_dataset=Dataset.from_dict({"prompt": [task.questions[0].prompt]}),  # nothing is drawn from it
+            # TRL wants a data set, although nothing is drawn from it.
+            train_dataset=Dataset.from_dict({"prompt": [task.questions[0].prompt]}),
             **agent.trainer_arguments(),
         )
 
     def play(self, rows: Sequence[Mapping[str, Any]], seed: int) -> list[Record]:
         self._seeds.seed(seed)
-        set_seed(seed)  # so that an environment draws the same tasks for every model, and after a restart
+        # With this seed, an environment draws the same tasks for every model, and again after a restart.
+        set_seed(seed)
         rollouts = self._player.sample(rows, group_size=1)
         is_own = isinstance(self._grader, RewardGrader) and self._grader.name == ENVIRONMENT
         rewards = _environments_rewards(rollouts) if is_own else self._rewards
@@ -176,9 +173,12 @@ def _environments_rewards(rollouts: Rollouts) -> list[float | None]:
     """TRL adds a reward function for each class of environment, which scores only its own episodes."""
     assert rollouts.scores is not None
     # The shortest decimal undoes the rounding to float32, which could take a reward below the threshold.
-    by_class = rollouts.scores[:, 1:].numpy()
-    return [next((float(str(value)) for value in row if not math.isnan(value)), None) for row in by_class]
+    rewards = []
+    for by_class in rollouts.scores[:, 1:].numpy():
+        given = by_class[~np.isnan(by_class)]
+        rewards.append(float(str(given[0])) if len(given) else None)
+    return rewards
 
 
-def _is_failed_call(message: Mapping[str, Any]) -> bool:
+def _is_failed_call(message: Mapping[str, object]) -> bool:
     return message.get("role") == "tool" and str(message["content"]).startswith(_FAILED_CALL)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 
@@ -56,7 +55,7 @@ class EvalModel(LocalModel):
 SETTINGS = (EvalArguments, EpisodeArguments, EvalModel)
 
 
-def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
+def evaluate(config: Config = None, **keys: object) -> pd.DataFrame:
     """Sample a model or an adapter on tasks, or score existing completions, and save the results in `output_dir`.
 
     With `tools` or `environment_factory`, a sample is a whole episode.
@@ -109,10 +108,13 @@ def evaluate(config: Config = None, **keys: Any) -> pd.DataFrame:
         save_results(folder, settings, results, overall)
     model.unload()
     summaries = {name: result.summary for name, result in results.items()}
-    rows = [
-        {"task": t, "metric": m, **value} for t, summary in summaries.items() for m, value in summary["metrics"].items()
-    ]
-    table = pd.DataFrame([*rows, *({"task": name, "metric": "accuracy", **value} for name, value in overall.items())])
+    rows = []
+    for name, summary in summaries.items():
+        for metric, value in summary["metrics"].items():
+            rows.append({"task": name, "metric": metric, **value})
+    for name, value in overall.items():
+        rows.append({"task": name, "metric": "accuracy", **value})
+    table = pd.DataFrame(rows)
     table.attrs = {"output_dir": str(folder), "tasks": summaries}
     return table
 
@@ -133,7 +135,8 @@ def _load_tasks(args: EvalArguments, agent: EpisodeArguments, model: LocalModel)
     if has_own_reward:
         defaults.setdefault("grader", ENVIRONMENT)
     if given:
-        defaults["chat"] = True  # TRL finds tool calls only in the reply to a chat
+        # TRL finds tool calls only in the reply to a chat.
+        defaults["chat"] = True
     elif lacks_chat_template(model.model_name_or_path or None, model.trust_remote_code):
         defaults["chat"] = False
     defaults |= inline_mapping("dataset_options", args.dataset_options)

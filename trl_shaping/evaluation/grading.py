@@ -32,9 +32,10 @@ def grader_for(golds: Sequence[str]) -> str:
 
 
 def check_golds(grader: str, golds: Sequence[str], task: str) -> None:
+    read = gold_math_answer if grader == "math" else gold_choices
     for number, gold in enumerate(golds, start=1):
         try:
-            (gold_math_answer if grader == "math" else gold_choices)(gold)
+            read(gold)
         except InputError as error:
             raise InputError(f"{task}, question {number}: {error}") from error
 
@@ -45,7 +46,10 @@ def grade(
     rows = tqdm(zip(questions, texts, strict=True), f"Grading {task}", len(questions), delay=2)
     if grader == "math":
         return [_grade_maths(question, row, strict) for question, row in rows]
-    return [[_grade_options(question, text, is_strict=grader == "set") for text in row] for question, row in rows]
+    graded = []
+    for question, row in rows:
+        graded.append([_grade_options(question, text, is_strict=grader == "set") for text in row])
+    return graded
 
 
 def _grade_maths(question: Question, texts: Sequence[str], strict: bool) -> list[Graded]:
@@ -56,5 +60,6 @@ def _grade_maths(question: Question, texts: Sequence[str], strict: bool) -> list
 def _grade_options(question: Question, text: str, is_strict: bool) -> Graded:
     options = gold_choices(question.gold)
     letters = "".join(question.letters or option_letters(options)).upper()
-    chosen = (extract_choices if is_strict else extract_free_choices)(text, letters, question.prompt)
+    extract = extract_choices if is_strict else extract_free_choices
+    chosen = extract(text, letters, question.prompt)
     return Graded(", ".join(sorted(chosen)) or None, chosen == options)

@@ -1,7 +1,7 @@
 """95% confidence intervals. The question is the unit, since one question's samples are not independent."""
 
 from collections.abc import Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from scipy import stats
@@ -23,18 +23,19 @@ def estimate(*tasks: Sequence[float]) -> Estimate:
     (Zou and Donner's MOVER), so a task with no correct answer still adds its doubt.
     """
     means, lows, highs = np.array([_of_one_task(np.asarray(values, dtype=float)) for values in tasks]).T
-    below, above = (float(np.linalg.norm(margins)) / len(tasks) for margins in (means - lows, highs - means))
+    below = float(np.linalg.norm(means - lows)) / len(tasks)
+    above = float(np.linalg.norm(highs - means)) / len(tasks)
     value = float(means.mean())
     return {"value": value, "low": max(value - below, 0.0), "high": min(value + above, 1.0)}
 
 
 def mean_estimate(values: Sequence[float]) -> Estimate:
-    """For values on any scale, such as rewards, by the bootstrap alone."""
+    """The mean of values on any scale, such as rewards, with a bootstrap interval."""
     low, high = bootstrap_interval([values]) if len(set(values)) > 1 else (values[0], values[0])
     return {"value": float(np.mean(values)), "low": float(low), "high": float(high)}
 
 
-def _of_one_task(values: Any) -> tuple[float, float, float]:
+def _of_one_task(values: np.ndarray) -> tuple[float, float, float]:
     mean = values.mean()
     count = len(values)
     if np.isin(values, (0, 1)).all() or np.ptp(values) < 1e-12:

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -23,7 +24,7 @@ from .task_entries import EvalTask
 
 RESULTS_FILE = "results.json"
 FORMAT_VERSION = 2
-# The metrics that are means and not shares, each with the key under which a question lists its samples' values.
+# These metrics are means and not shares. Each has the key under which a question lists its samples' values.
 MEANS = {"reward": "rewards", "turns": "turns", "failed_calls": "failed_calls"}
 
 OTHER_MULTI_ANSWER_TASK = {"mctaco": "mmlu_multi", "mmlu_multi": "mctaco"}
@@ -61,8 +62,8 @@ def score_task(task: EvalTask, samples: Sequence[Texts], episodes: Episodes | No
     if grader == "set":
         values = _set_metrics(golds, graded) | (values if most > 1 else {})
 
-    flat = [one for row in graded for one in row]
-    endings = [ending for row in samples for _, ending in row]
+    flat = list(chain(*graded))
+    endings = [ending for _, ending in chain(*samples)]
     summary: dict[str, Any] = {
         "grader": grader if isinstance(grader, str) else grader.name,
         **({"strict": True} if task.strict and grader == "math" else {}),
@@ -73,32 +74,36 @@ def score_task(task: EvalTask, samples: Sequence[Texts], episodes: Episodes | No
         "grader_failures": sum(one.is_correct is None for one in flat),
         "metrics": {metric: estimate(column) for metric, column in values.items()},
     }
-    details = [
-        {
-            "question": question_of(q.prompt),
-            "gold": as_plain(q.gold),
-            "answers": [one.answer for one in row],
-            "correct": correct,
-        }
-        for q, row, correct in zip(questions, graded, verdicts, strict=True)
-    ]
+    details = []
+    for question, row, correct in zip(questions, graded, verdicts, strict=True):
+        answers = [one.answer for one in row]
+        details.append(
+            {
+                "question": question_of(question.prompt),
+                "gold": as_plain(question.gold),
+                "answers": answers,
+                "correct": correct,
+            }
+        )
     means: dict[str, Any] = {} if isinstance(grader, str) else {"reward": rewards}
     for metric, rows in (means | (episodes.counts if episodes else {})).items():
         # None counts as 0, as in TRL's sum of rewards.
         summary["metrics"][metric] = mean_estimate([fmean(value or 0 for value in row) for row in rows])
-        for detail, row in zip(details, rows, strict=True):
-            detail[MEANS[metric]] = row
+        for detail, of_question in zip(details, rows, strict=True):
+            detail[MEANS[metric]] = of_question
     return TaskResult(summary, values | {"avg": average}, details)
 
 
 def averages(results: Mapping[str, TaskResult], trained_on: str | None) -> dict[str, Estimate]:
     """The papers' averages over tasks, each only if all of its tasks were evaluated. Avg@n equals Pass@1."""
-    groups = dict(VANE_AVERAGES) | ({"em_ood": (OTHER_MULTI_ANSWER_TASK[trained_on],)} if trained_on else {})
-    return {
-        name: estimate(*(results[task].per_question["avg"] for task in tasks))
-        for name, tasks in groups.items()
-        if all(task in results for task in tasks)
-    }
+    groups: dict[str, tuple[str, ...]] = dict(VANE_AVERAGES)
+    if trained_on:
+        groups["em_ood"] = (OTHER_MULTI_ANSWER_TASK[trained_on],)
+    found = {}
+    for name, tasks in groups.items():
+        if all(task in results for task in tasks):
+            found[name] = estimate(*(results[task].per_question["avg"] for task in tasks))
+    return found
 
 
 def read_results(folder: Path) -> dict[str, Any]:
@@ -131,10 +136,14 @@ def save_results(
 
 def _set_metrics(golds: Sequence[str], graded: Sequence[Sequence[Graded]]) -> dict[str, list[float]]:
     """A question's value is the mean over its samples."""
-    values = load_metric("set_match").compute(
-        predictions=[one.answer.split(", ") if one.answer else [] for row in graded for one in row],
-        references=[sorted(gold_choices(gold)) for gold, row in zip(golds, graded, strict=True) for _ in row],
-        per_question=True,
-    )
-    streams = {metric: iter(column) for metric, column in values.items()}
-    return {metric: [fmean(next(stream) for _ in row) for row in graded] for metric, stream in streams.items()}
+    predictions = []
+    references = []
+    for gold, row in zip(golds, graded, strict=True):
+        predictions += [one.answer.split(", ") if one.answer else [] for one in row]
+        references += [sorted(gold_choices(gold))] * len(row)
+    values = load_metric("set_match").compute(predictions=predictions, references=references, per_question=True)
+    means = {}
+    for metric, column in values.items():
+        stream = iter(column)
+        means[metric] = [fmean(islice(stream, len(row))) for row in graded]
+    return means

@@ -22,7 +22,8 @@ from ..rewards.results import checked_scores, totals
 from .grading import GRADERS, Graded
 from .samples import Question
 
-ENVIRONMENT = "environment"  # the grader that is an environment's own `get_reward`
+# This names the grader that is an environment's own `get_reward`.
+ENVIRONMENT = "environment"
 _QUESTIONS_A_CALL = 32
 
 Rewards = list[list[float | None]]  # for each question, those of its samples
@@ -32,7 +33,8 @@ class RewardGrader:
     """Calls the function as TRL does, with the data's columns. A reward of at least `threshold` is correct."""
 
     def __init__(self, entry: object, threshold: float) -> None:
-        if entry == ENVIRONMENT:  # TRL calls `get_reward` itself
+        # TRL calls `get_reward` itself, so we need no function.
+        if entry == ENVIRONMENT:
             entry = {"name": no_reward, "label": ENVIRONMENT}
         elif isinstance(name := split_entry("grader", entry)[0], str) and "." not in name:
             require_known("grader", name, [*GRADERS, ENVIRONMENT, *built_in_rewards()])
@@ -64,9 +66,10 @@ class RewardGrader:
         return [list(map(self._verdict, of_question)) for of_question in rewards]
 
     def score(self, arguments: dict[str, Any]) -> list[float | None]:
-        """From the arguments that TRL gives a reward function."""
+        """The rewards, from the arguments that TRL gives a reward function."""
         count = len(arguments["prompts"])
-        if attribute_of(self._function, "reference_column"):  # a score must not depend on the other samples
+        # With a reference, a judge scores each sample alone, so that the score does not depend on the others.
+        if attribute_of(self._function, "reference_column"):
             arguments = arguments | {GROUP_SIZE: 1}
         if not any(p.kind is p.VAR_KEYWORD for p in inspect.signature(self._function).parameters.values()):
             arguments = {name: value for name, value in arguments.items() if name in named_parameters(self._function)}

@@ -4,6 +4,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +15,10 @@ from .._utils.errors import InputError
 from ..answers.transcript import Text, rebuild_completion
 from ..runs.journal import Journal
 from ..sampling import LocalModel, Request
+from ..tasks.files import existing, read_file
 from ..tasks.layouts import Layout, matchable, questions_in, user_rows
 from ..tasks.prompts import PromptStyle, question_of
 from ..tasks.roles import has_questions, mapped_names
-from ..tasks.sources import existing, read_file
 from ..tasks.table import Table
 from ..tasks.texts import COMPLETION_COLUMNS, Texts, text_column, texts_in
 
@@ -42,10 +43,11 @@ class Episodes:
 
 
 def questions_of(rows: Dataset, keeps_rows: bool) -> list[Question]:
-    golds, letters = (rows[name] if name in rows.column_names else [None] * len(rows) for name in ("answer", "letters"))
-    return list(
-        map(Question, rows["prompt"], golds, letters, ([row] for row in rows) if keeps_rows else ([] for _ in golds))
-    )
+    blank = [None] * len(rows)
+    golds = rows["answer"] if "answer" in rows.column_names else blank
+    letters = rows["letters"] if "letters" in rows.column_names else blank
+    kept = [[row] for row in rows] if keeps_rows else [[] for _ in blank]
+    return list(map(Question, rows["prompt"], golds, letters, kept))
 
 
 def sampling_settings(model: LocalModel) -> dict[str, Any]:
@@ -59,20 +61,26 @@ def token_limits(model: LocalModel, questions: Sequence[Question]) -> dict[str, 
 def sample(model: LocalModel, questions: Sequence[Question], count: int, file: Path) -> list[Texts]:
     """`count` completions for each question. Those that `file` already holds are not made again."""
     journal = Journal(file, sampling_settings(model), ("completion", "finish_reason"))
-    requests = [[Request(question_of(q.prompt), q.prompt, draw) for draw in range(count)] for q in questions]
-    distinct = {request.key: request for row in requests for request in row}
+    requests = []
+    for question in questions:
+        text = question_of(question.prompt)
+        requests.append([Request(text, question.prompt, draw) for draw in range(count)])
+    distinct = {request.key: request for request in chain(*requests)}
     pending = [request for key, request in distinct.items() if journal.get(key) is None]
     with tqdm(desc=file.stem, total=len(distinct), initial=len(distinct) - len(pending), unit="sample") as progress:
         for batch in model.sample(pending):
-            journal.save(
-                *(
+            records = []
+            for request, (text, ending) in batch:
+                records.append(
                     {"key": request.key, "prompt": request.prompt, "completion": text, "finish_reason": ending}
-                    for request, (text, ending) in batch
                 )
-            )
+            journal.save(*records)
             progress.update(len(batch))
-    records = [[journal.get(request.key) or {} for request in row] for row in requests]
-    return [[(record["completion"], record["finish_reason"]) for record in row] for row in records]
+    samples = []
+    for row in requests:
+        saved = [journal.get(request.key) or {} for request in row]
+        samples.append([(record["completion"], record["finish_reason"]) for record in saved])
+    return samples
 
 
 def read_user_task(file: str, column: str | None, layout: Layout) -> tuple[Dataset, list[Texts]]:

@@ -12,16 +12,17 @@ from .._utils.errors import InputError, require_known, require_positive
 from .._utils.names import call_with, split_entry
 from ..tasks import load_task
 from ..tasks.catalogue import TASKS
+from ..tasks.files import is_file_name
 from ..tasks.layouts import Layout
 from ..tasks.loading import OPTIONS
-from ..tasks.sources import is_file_name
 from ..tasks.texts import Texts
 from ..tasks.worked import GENERATED
 from .grading import GRADERS, check_golds, grader_for
 from .reward_grading import RewardGrader
 from .samples import Question, merge_samples, questions_of, read_for, read_user_task
 
-_PAPERS_SAMPLES = {"aime24": 32, "aime25": 32, "amc": 32}  # the VANE paper's Avg@32
+# The VANE paper reports Avg@32 on these tasks.
+_PAPERS_SAMPLES = {"aime24": 32, "aime25": 32, "amc": 32}
 
 
 @dataclass(kw_only=True)
@@ -86,6 +87,7 @@ def load_entry(entry: object, defaults: dict[str, Any], agent: Collection[str]) 
     if texts is not None:
         questions, samples = merge_samples(questions, texts)
 
+    # With a fixed shuffle, a larger max_questions keeps every question of a smaller one.
     order = list(range(len(questions)))
     random.Random(0).shuffle(order)
     kept = sorted(order[: parsed.max_questions])

@@ -1,7 +1,5 @@
 """The `train-async` job."""
 
-from typing import Any
-
 from trl import ModelConfig
 
 from .._utils.errors import InputError
@@ -15,7 +13,7 @@ from .training import ShapingArguments, shaping_inputs
 SETTINGS = (ShapingArguments, MixedDataArguments, FolderArguments, ModelConfig, AsyncShapedGRPOConfig)
 
 
-def train_async(config: Config = None, **keys: Any) -> AsyncShapedGRPOTrainer:
+def train_async(config: Config = None, **keys: object) -> AsyncShapedGRPOTrainer:
     """Train a policy with TRL's async trainer, which samples from a running vLLM server, and return the trainer.
 
     Args:

@@ -28,7 +28,7 @@ class _SFTTrainer(ResumableTrainer, SFTTrainer):
     pass
 
 
-def sft(config: Config = None, **keys: Any) -> SFTTrainer:
+def sft(config: Config = None, **keys: object) -> SFTTrainer:
     """Fine-tune a model on a task's traces and answers, save it in `output_dir`, and return the trainer.
 
     Args:
@@ -39,13 +39,15 @@ def sft(config: Config = None, **keys: Any) -> SFTTrainer:
     return train_and_save(build_sft_trainer(config, **keys))
 
 
-def build_sft_trainer(config: Config = None, **keys: Any) -> SFTTrainer:
+def build_sft_trainer(config: Config = None, **keys: object) -> SFTTrainer:
     data, batch, folder, model, args = training_settings(SETTINGS, config, keys)
     as_strings = not args.chat_template_path and lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
-    train, test = load_splits(data, args.eval_strategy != "no" or args.eval_on_start, as_strings)
-    trainer = _SFTTrainer(
-        train_dataset=with_targets(train), eval_dataset=test and with_targets(test), **trainer_arguments(model, args)
-    )
+    evaluates = args.eval_strategy != "no" or args.eval_on_start
+    train, test = load_splits(data, evaluates, as_strings)
+    train = with_targets(train)
+    if test:
+        test = with_targets(test)
+    trainer = _SFTTrainer(train_dataset=train, eval_dataset=test, **trainer_arguments(model, args))
     record_settings(trainer, data, batch, folder, model)
     return trainer
 
@@ -53,10 +55,12 @@ def build_sft_trainer(config: Config = None, **keys: Any) -> SFTTrainer:
 def with_targets(rows: Dataset) -> Dataset:
     """TRL's prompt-completion layout. A row's target is its trace, or an empty think block, and then its gold."""
     require_column(["completion", "answer"], rows.column_names, "sft")
-    if "completion" in rows.column_names:
-        is_half_chat = isinstance(rows[0]["completion"], str) and not isinstance(rows[0]["prompt"], str)
-        return rows.map(lambda row: _completion(row, row["completion"])) if is_half_chat else rows
-    return rows.map(_target, with_indices=True, desc="Writing targets")
+    if "completion" not in rows.column_names:
+        return rows.map(_target, with_indices=True, desc="Writing targets")
+    # TRL needs a prompt and its completion to be both strings or both messages.
+    if isinstance(rows[0]["completion"], str) and not isinstance(rows[0]["prompt"], str):
+        return rows.map(lambda row: _completion(row, row["completion"]))
+    return rows
 
 
 def _target(row: dict[str, Any], index: int) -> dict[str, Any]:
@@ -67,4 +71,6 @@ def _target(row: dict[str, Any], index: int) -> dict[str, Any]:
 
 
 def _completion(row: dict[str, Any], text: str) -> dict[str, Any]:
-    return {"completion": text if isinstance(row["prompt"], str) else [{"role": "assistant", "content": text}]}
+    if isinstance(row["prompt"], str):
+        return {"completion": text}
+    return {"completion": [{"role": "assistant", "content": text}]}

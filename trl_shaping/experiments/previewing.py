@@ -15,6 +15,7 @@ import pandas as pd
 import torch
 from datasets import Dataset
 from tqdm.auto import tqdm
+from transformers import PreTrainedTokenizerBase
 from trl import ModelConfig
 
 from .._utils.errors import InputError, require_positive
@@ -52,7 +53,7 @@ SETTINGS = (
 )
 
 
-def preview(config: Config = None, **keys: Any) -> Preview:
+def preview(config: Config = None, **keys: object) -> Preview:
     """Sample from a config's starting policy, and say what its rewards would pay. It trains and saves nothing.
 
     It also scores cheap replies, such as an empty one or only the tags, beside the policy's own.
@@ -93,17 +94,19 @@ def _sampler(values: dict[str, Any], folder: str) -> tuple[RolloutSampler, int, 
     if not (inputs["reward_funcs"] or shaping.environment_factory):
         raise InputError("reward_funcs is not set, so there is nothing to preview.")
     inputs |= {"methods": [], "callbacks": []}
-    if inputs["train_dataset"] is None:  # the environment's `reset` gives the prompts
+    # With no data, the environment's `reset` gives the prompts.
+    if inputs["train_dataset"] is None:
         inputs["train_dataset"] = Dataset.from_dict({"prompt": [[{"role": "user", "content": ""}]] * own.num_prompts})
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Not used, because")  # the methods' settings, since no method runs
+        # No method runs here, so a warning about their unused settings would mislead.
+        warnings.filterwarnings("ignore", "Not used, because")
         sampler = RolloutSampler(**inputs, **trainer_arguments(model, args))
     return sampler, own.num_prompts, max(rollouts // group_size, 1)
 
 
 def _score_cheap_replies(sampler: RolloutSampler, batch: Rollouts, scores: dict[str, list[dict[str, float]]]) -> None:
-    """They join the policy's rollouts in each group, since a judge scores a group's members against each other."""
-    tokenizer: Any = getattr(sampler.processing_class, "tokenizer", sampler.processing_class)
+    """Scores them inside the policy's groups, since a judge compares a group's members with each other."""
+    tokenizer: PreTrainedTokenizerBase = getattr(sampler.processing_class, "tokenizer", sampler.processing_class)
     limit = sampler.args.max_completion_length or 256
     size = batch.group_size
     replies = [cheap_replies(prompt, limit) for prompt in batch.prompts[::size]]
@@ -111,9 +114,8 @@ def _score_cheap_replies(sampler: RolloutSampler, batch: Rollouts, scores: dict[
     for group, by_name in enumerate(replies):
         first_turns += [rollout.turns[0][1] for rollout in batch.tokens[group * size : (group + 1) * size]]
         for text in by_name.values():
-            first_turns.append(
-                [*tokenizer.encode(text or "", add_special_tokens=False), tokenizer.eos_token_id][:limit]
-            )
+            ids = [*tokenizer.encode(text or "", add_special_tokens=False), tokenizer.eos_token_id]
+            first_turns.append(ids[:limit])
 
     groups = groups_of(sampler.sample(batch.rows[::size], size + len(replies[0]), first_turns))
     total = sampler.scoring.total(groups.rewards_by_function)
@@ -161,6 +163,7 @@ def _as_shown(batches: Sequence[Rollouts], rewards: Sequence[float]) -> list[Sho
     for batch in batches:
         prompts += batch.prompt_texts
         for text, completion in zip(batch.texts, batch.completions, strict=True):
-            is_episode = not isinstance(completion, str) and len(completion) > 1  # only the messages hold the results
+            # For an episode, only the messages hold the tools' results.
+            is_episode = not isinstance(completion, str) and len(completion) > 1
             texts.append(with_tool_use(rebuild_completion(None, completion)) if is_episode else str(text))
     return list(map(ShownRollout, prompts, texts, rewards))

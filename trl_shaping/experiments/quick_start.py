@@ -37,7 +37,8 @@ def quickstart(output_dir: str | os.PathLike[str] = "runs/quickstart", seed: int
         output_dir: It gets the configs, the models, `summary.json`, `quickstart.png` and `report.html`.
         seed: The seed of the model, its training and its evaluation.
     """
-    with write_lock(folder := Path(output_dir)):
+    folder = Path(output_dir)
+    with write_lock(folder):
         return _compare_methods(folder, seed)
 
 
@@ -61,8 +62,10 @@ def _compare_methods(folder: Path, seed: int) -> pd.DataFrame:
 
 
 def _exact_match(model: Path, seed: int) -> float:
-    """The results go where the report finds them, in place of those of an earlier quickstart."""
-    shutil.rmtree(results := model / "quickstart-eval", ignore_errors=True)
+    """The model's sampled exact match on the test prompts."""
+    # The report finds the results here. Those of an earlier quickstart belong to other weights.
+    results = model / "quickstart-eval"
+    shutil.rmtree(results, ignore_errors=True)
     sampling = {"max_new_tokens": MAX_NEW_TOKENS, "temperature": 1, "top_p": 1, "seed": seed, "batch_size": 250}
     scores = evaluate(sampling, model_name_or_path=model, tasks=["number_sets"], output_dir=results)
     return float(scores.set_index("metric")["value"]["exact_match"])
@@ -72,12 +75,16 @@ def _plot(histories: dict[str, list[dict[str, Any]]], summary: dict[str, dict[st
     figure = Figure(figsize=(9, 3.4), layout="constrained")
     curves, bars = figure.subplots(1, 2, width_ratios=(3, 2))
     for method, history in histories.items():
-        logs = [log for log in history if "reward" in log]
-        curves.plot([log["step"] for log in logs], [log["reward"] for log in logs], label=method.upper())
+        logs = pd.DataFrame(history).dropna(subset="reward")
+        curves.plot(logs["step"], logs["reward"], label=method.upper())
     curves.set(xlabel="Step", ylabel="Reward before shaping (at most 2)", title="Training")
     curves.legend()
-    scores = {"Warm start": summary["grpo"]["before"]} | {name.upper(): s["after"] for name, s in summary.items()}
+    percent = {"Warm start": 100 * summary["grpo"]["before"]}
+    for method, scores in summary.items():
+        percent[method.upper()] = 100 * scores["after"]
+    # The warm start is grey, and each method has the colour of its curve.
     colours = ["0.6", *(line.get_color() for line in curves.lines)]
-    bars.bar_label(bars.bar(list(scores), [100 * score for score in scores.values()], color=colours), fmt="%.1f")
+    drawn = bars.bar(list(percent), list(percent.values()), color=colours)
+    bars.bar_label(drawn, fmt="%.1f")
     bars.set(ylabel="Sampled exact match (%)", ylim=(0, 108), title="Test prompts")
     return figure

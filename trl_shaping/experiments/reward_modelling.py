@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset, concatenate_datasets
 from trl import ModelConfig
@@ -14,7 +13,7 @@ from ..reward_model.model_card import results_table
 from ..reward_model.scores import find_teachers, read_scores
 from ..reward_model.targets import TARGETS_FILE, read_targets
 from ..reward_model.trainer import ProcessRewardTrainer
-from ..tasks.sources import existing, is_file_name, read_file, read_hub
+from ..tasks.files import existing, is_file_name, read_file, read_hub
 from ..tasks.splits import hold_out
 from .running import (
     BatchArguments,
@@ -35,7 +34,7 @@ class TargetArguments:
 SETTINGS = (TargetArguments, BatchArguments, FolderArguments, ModelConfig, ProcessRewardConfig)
 
 
-def train_reward_model(config: Config = None, **keys: Any) -> ProcessRewardTrainer:
+def train_reward_model(config: Config = None, **keys: object) -> ProcessRewardTrainer:
     """Train the process reward model, save it with its errors on held-out questions, and return the trainer.
 
     Args:
@@ -52,11 +51,15 @@ def train_reward_model(config: Config = None, **keys: Any) -> ProcessRewardTrain
     return trainer
 
 
-def build_reward_model_trainer(config: Config = None, **keys: Any) -> ProcessRewardTrainer:
+def build_reward_model_trainer(config: Config = None, **keys: object) -> ProcessRewardTrainer:
     data, batch, folder, model, args = training_settings(SETTINGS, config, keys)
-    rows = _read(data.dataset_name)
-    read_scores(rows, find_teachers(rows, args.teachers))  # before the split, so that an error has the file's row
-    train, test = hold_out(rows, "question", data.test_split_size) if data.test_split_size else (rows, None)
+    rows = _read_rows(data.dataset_name)
+    # The scores are checked before the split, so that an error names the row of the user's file.
+    read_scores(rows, find_teachers(rows, args.teachers))
+    train = rows
+    test = None
+    if data.test_split_size:
+        train, test = hold_out(rows, "question", data.test_split_size)
     if test is None and args.eval_strategy != "no":
         raise InputError("eval_strategy is set, but test_split_size is 0.")
     trainer = ProcessRewardTrainer(train_dataset=train, eval_dataset=test, **trainer_arguments(model, args))
@@ -64,7 +67,8 @@ def build_reward_model_trainer(config: Config = None, **keys: Any) -> ProcessRew
     return trainer
 
 
-def _read(name: str | None) -> Dataset:
+def _read_rows(name: str | None) -> Dataset:
+    """The rows to train on, from a folder of `traces`, a file or the Hub."""
     if name is None:
         raise InputError("dataset_name is not set.")
     path = Path(name).expanduser()

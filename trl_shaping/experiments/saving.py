@@ -19,22 +19,25 @@ def require_room(trainer: Trainer) -> None:
     """Checks for the least that the save will take, which is the weights that are trained."""
     if trainer.args.should_save:
         run = Path(trainer.args.output_dir)
-        weights = trainer.model.parameters()
+        trained = [weight for weight in trainer.model.parameters() if weight.requires_grad]
+        size = sum(weight.numel() * weight.element_size() for weight in trained)
         remove_unfinished(run)
-        require_writable(run, sum(weight.numel() * weight.element_size() for weight in weights if weight.requires_grad))
+        require_writable(run, size)
 
 
 def save_whole_model(trainer: Trainer) -> None:
-    """Every rank must call this."""
+    """Saves the model in `output_dir`, and pushes it to the Hub if that was asked for. Every rank must call this."""
     run = Path(trainer.args.output_dir)
     args = trainer.args
     with files_written_whole(run) if args.should_save else nullcontext() as staging:
+        # A rank that saves nothing still passes a folder, so it takes the first rank's.
         first = gather([staging])[0]
         with saving_whole(trainer), patched(trainer, push_to_hub=_nothing):
             trainer.save_model(str(staging or first))
         trainer.accelerator.wait_for_everyone()
         if staging:
             trainer.state.save_to_json(staging / STATE_FILE)
+            # An adapter that is saved into its base model's folder needs the weights that are there.
             is_base = run.resolve() == Path(trainer.model.config.name_or_path).resolve()
             _remove_older_model(run, keeps_base=is_base and not holds(staging, _MODEL_FILES))
     if args.should_save:
@@ -46,11 +49,14 @@ def save_whole_model(trainer: Trainer) -> None:
 
 
 def _nothing(*args: object, **kwargs: object) -> None:
-    """In transformers, `save_model` and `push_to_hub` each call the other."""
+    """Stands in for `save_model` or `push_to_hub`, since in transformers each of them calls the other."""
 
 
 def _remove_older_model(folder: Path, keeps_base: bool) -> None:
-    """transformers would load an old adapter onto new weights, or old weights under a new adapter."""
-    for pattern in _ADAPTER_FILES + (() if keeps_base else _MODEL_FILES):
+    """Removes the old model, or transformers would load an old adapter onto new weights, or the reverse."""
+    patterns = list(_ADAPTER_FILES)
+    if not keeps_base:
+        patterns.extend(_MODEL_FILES)
+    for pattern in patterns:
         for file in folder.glob(pattern):
             file.unlink()

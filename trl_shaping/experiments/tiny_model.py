@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
@@ -22,11 +21,15 @@ _CHAT_TEMPLATE = (
 
 
 def tiny_tokenizer(task: str, traces: Sequence[Item]) -> PreTrainedTokenizerFast:
+    """A tokenizer with one token for each word of the task and of its traces."""
     splitter = pre_tokenizers.Split(Regex(_WORD), behavior="isolated")
-    texts = [
-        question_of(PromptStyle().ask(item.question, item.options)) + think_answer(item.reasoning or "", item.answer)
-        for item in (*TASKS[task].items(task, "train", None), *TASKS[task].items(task, "test", None), *traces)
-    ]
+    train = TASKS[task].items(task, "train", None)
+    test = TASKS[task].items(task, "test", None)
+    texts = []
+    for item in (*train, *test, *traces):
+        prompt = PromptStyle().ask(item.question, item.options)
+        texts.append(question_of(prompt))
+        texts.append(think_answer(item.reasoning or "", item.answer))
     words = sorted({word for word, _ in splitter.pre_tokenize_str("".join(texts))})
     vocabulary = vocabulary_of(["<unk>", "<reply>", *words])
     tokenizer = Tokenizer(models.WordLevel(vocabulary, unk_token="<unk>"))
@@ -44,9 +47,9 @@ def save_tiny_model(folder: Path, seed: int, task: str, traces: Sequence[Item]) 
 
 
 def tiny_llama(
-    tokenizer: PreTrainedTokenizerFast, seed: int, layers: int, intermediate_size: int, window: int, **more: Any
+    tokenizer: PreTrainedTokenizerFast, seed: int, layers: int, intermediate_size: int, window: int, **more: object
 ) -> LlamaForCausalLM:
-    """`more` are further keys of `LlamaConfig`."""
+    """A Llama with random weights from `seed`. `more` are further keys of `LlamaConfig`."""
     config = LlamaConfig(
         vocab_size=len(tokenizer),
         intermediate_size=intermediate_size,
@@ -62,7 +65,7 @@ def tiny_llama(
 
 
 def wrapped_tokenizer(tokenizer: Tokenizer, **more: str) -> PreTrainedTokenizerFast:
-    """For a vocabulary that starts with `SPECIAL_TOKENS`."""
+    """Wraps a tokenizer for transformers. Its vocabulary must start with `SPECIAL_TOKENS`."""
     pad_token, eos_token = SPECIAL_TOKENS
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, pad_token=pad_token, eos_token=eos_token, **more)
 

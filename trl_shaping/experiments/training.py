@@ -71,7 +71,7 @@ class ShapingArguments(ToolArguments):
 SETTINGS = (ShapingArguments, MixedDataArguments, BatchArguments, FolderArguments, ModelConfig, AllMethodsConfig)
 
 
-def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
+def train(config: Config = None, **keys: object) -> ShapedGRPOTrainer:
     """Train a policy with GRPO and any shaping methods, save it in `output_dir`, and return the trainer.
 
     Args:
@@ -86,11 +86,12 @@ def train(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
     return train_and_save(build_trainer(config, **keys))
 
 
-def build_trainer(config: Config = None, **keys: Any) -> ShapedGRPOTrainer:
+def build_trainer(config: Config = None, **keys: object) -> ShapedGRPOTrainer:
     shaping, data, batch, folder, model, args = training_settings(SETTINGS, config, keys)
     inputs = shaping_inputs(shaping, data, model, args)
     prompts_per_batch = args.generation_batch_size // args.num_generations
     rows = inputs["train_dataset"]
+    # TRL's sampler drops an incomplete batch, so with too few prompts it would train on nothing.
     if isinstance(rows, Dataset) and len(rows) < prompts_per_batch:
         raise InputError(f"A generation batch takes {prompts_per_batch} prompts, but the data has only {len(rows)}.")
     trainer = ShapedGRPOTrainer(**inputs, **trainer_arguments(model, args))
@@ -117,15 +118,20 @@ def shaping_inputs(
     rows, test = _load_data(data, model, args, has_tools=bool(agent))
     if shaping.rollout_func:
         agent["rollout_func"] = function_at("rollout_func", shaping.rollout_func)
-    mistakes = Mistakes()  # all before the model loads
+    # These checks come before the model loads, and their mistakes are reported together.
+    mistakes = Mistakes()
     with mistakes.noted():
         check_sources(args, methods, rewards, rows)
-    for split in [first_rows(split) for split in (rows, test) if split is not None]:
+    for split in (rows, test):
+        if split is None:
+            continue
+        sample = first_rows(split)
         for reward in rewards:
             with mistakes.noted():
-                check_data(reward, split, args.source_column)
+                check_data(reward, sample, args.source_column)
     mistakes.raise_any()
     return {
+        # The weights are in `args` by now, and the trainer refuses to be given them twice.
         "reward_funcs": [replace(reward, weight=None) for reward in rewards],
         "methods": methods,
         "train_dataset": rows,
@@ -138,13 +144,16 @@ def shaping_inputs(
 def _load_data(
     data: MixedDataArguments, model: ModelConfig, args: GRPOConfig, has_tools: bool
 ) -> tuple[Rows | None, Rows | None]:
-    if not (data.dataset_name or data.datasets):  # the environment's `reset` gives the prompts
+    """The rows to train on and the rows to evaluate on."""
+    # With no dataset, the environment's `reset` gives the prompts.
+    if not (data.dataset_name or data.datasets):
         return None, None
-    is_trls = is_in_trls_form(data.datasets)
-    if has_tools and not (is_trls or data.dataset_streaming):  # TRL finds tool calls only in the reply to a chat
+    is_trl_mixture = is_in_trls_form(data.datasets)
+    # TRL finds tool calls only in the reply to a chat.
+    if has_tools and not (is_trl_mixture or data.dataset_streaming):
         options = {"chat": True} | inline_mapping("dataset_options", data.dataset_options)
         data = replace(data, dataset_options=cast(str, options))
-    if data.datasets and not is_trls:
+    if data.datasets and not is_trl_mixture:
         args.source_column = args.source_column or "source"
     as_strings = lacks_chat_template(model.model_name_or_path, args.trust_remote_code)
     evaluates = args.eval_strategy != "no" or args.eval_on_start
@@ -152,12 +161,16 @@ def _load_data(
 
 
 def _reward_entries(values: Mapping[str, Any]) -> list[object]:
+    entries = list(values.get("reward_funcs", ()))
     model = values.get("reward_model_name_or_path")
-    first = [RewardEntry(model, reward_name(model))] if model else []
-    return [*first, *values.get("reward_funcs", ())]
+    if model:
+        # `trl grpo` also puts the reward model first, so `reward_weights` mean the same in both.
+        entries.insert(0, RewardEntry(model, reward_name(model)))
+    return entries
 
 
 def _callback_maker(entry: object) -> Callable[[], object]:
+    """Checks a callback's entry, and returns a function that builds it. A check of a config then builds nothing."""
     name, arguments = split_entry("callback", entry)
     target = resolve("callback", name, {"DiagnosisCallback": DiagnosisCallback})
     if isinstance(target, TrainerCallback) and not arguments:

@@ -53,11 +53,11 @@ SETTINGS = (WarmStartArguments,)
 
 
 class _BarOnly(ProgressCallback):
-    def on_log(self, *args: Any, **kwargs: Any) -> None:
+    def on_log(self, *args: object, **kwargs: object) -> None:
         """The logs would bury the bar."""
 
 
-def warm_start(config: Config = None, **keys: Any) -> Path:
+def warm_start(config: Config = None, **keys: object) -> Path:
     """Make a tiny model to experiment with on a CPU, and return its folder, which is `output_dir/warm-start`.
 
     `output_dir` also gets four files of correct traces, which can stand in for teachers. With

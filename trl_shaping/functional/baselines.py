@@ -21,5 +21,6 @@ def token_covariance(advantages: Tensor, logps: Tensor, mask: Tensor) -> Tensor:
 def highest(scores: Tensor, mask: Tensor, share: float) -> Tensor:
     """True for the highest `share` of the masked tokens, and at least one. A score of -inf is never chosen."""
     count = max(int(share * int(mask.sum())), 1)
-    chosen = torch.zeros_like(mask).flatten().index_fill(0, scores.flatten().topk(count).indices, True)
+    positions = scores.flatten().topk(count).indices
+    chosen = torch.zeros_like(mask).flatten().index_fill(0, positions, True)
     return chosen.view_as(mask) & (scores > -torch.inf)

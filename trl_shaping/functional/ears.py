@@ -42,7 +42,10 @@ def ears_alpha(step: int, total_steps: int, alpha: float = DEFAULT_ALPHA, decay:
         raise InputError(f"EARS's decay must be at least 0, but got {decay}.")
     if total_steps < 1 or step < 0:
         raise InputError(f"The schedule needs step >= 0 and total_steps >= 1, but got {step} and {total_steps}.")
-    return 0.0 if math.isinf(decay) else alpha * max(0.0, 1 - decay * step / total_steps)
+    # At step 0 the formula would multiply infinity by 0.
+    if math.isinf(decay):
+        return 0.0
+    return alpha * max(0.0, 1 - decay * step / total_steps)
 
 
 def ears_weights(uncertainty: Tensor, alpha: float, *, scored: Tensor | None = None) -> Tensor:
@@ -80,11 +83,13 @@ def ears_advantages(
     wide = checked_rewards(rewards)
     scored = ~wide.isnan()
     weights = _weights(uncertainty, alpha, scored)
-    advantages = (wide - (weights * wide).nansum(-1, keepdim=True)).where(scored, 0)
+    weighted_mean = (weights * wide).nansum(-1, keepdim=True)
+    advantages = (wide - weighted_mean).where(scored, 0)
     if scale:
         variance = (weights * advantages.square()).sum(-1, keepdim=True)
         if unbiased_std:
             correction = 1 - weights.square().sum(-1, keepdim=True)
+            # The correction is 0 if one rollout has all the weight.
             variance = variance / correction.clamp(min=torch.finfo(wide.dtype).eps)
         advantages = advantages / (variance.sqrt() + EPSILON)
     if max_advantage is not None:
@@ -104,6 +109,7 @@ def aggregate_heads(scores: Tensor, *, aggregation: str = "top_mean", top_w: int
     heads = scores.size(-1)
     ordered = narrow(scores, scores).sort(descending=True).values
     if aggregation == "median":
+        # torch's own median would take the lower of the two middle heads, and not their mean.
         return ordered[..., (heads - 1) // 2 : heads // 2 + 1].mean(-1)
     if not isinstance(top_w, int) or not 1 <= top_w <= heads:
         raise InputError(f"top_w must be between 1 and the number of heads, {heads}, but got {top_w!r}.")
@@ -120,6 +126,7 @@ def _weights(uncertainty: Tensor, alpha: float, scored: Tensor | None) -> Tensor
     other_scored = scored[:, None, :]
     above = ((other > each) & other_scored).sum(-1)
     tied = ((other == each) & other_scored).sum(-1) - 1
+    # Tied rollouts share their mean rank, so that their order in the batch does not matter.
     rank = widen(above) + widen(tied) / 2
     return (-alpha * rank).masked_fill(~scored, -torch.inf).softmax(-1).where(scored, 0)
 

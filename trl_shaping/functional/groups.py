@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .._utils.errors import require_known
 
-EPSILON = 1e-4  # TRL's epsilon, added to a group's std
+# TRL adds this to a group's standard deviation.
+EPSILON = 1e-4
 # TRL sums rewards in float32, so equal totals that are reached differently can be a few steps of it apart.
 _ROUNDING = 4 * torch.finfo(torch.float32).eps
 
@@ -16,6 +17,7 @@ def widen(values: Tensor) -> Tensor:
 
 
 def narrow(result: Tensor, like: Tensor) -> Tensor:
+    """Back from `widen`'s precision to that of `like`, but to no less than float32."""
     return result.to(torch.promote_types(like.dtype, torch.float32))
 
 
@@ -30,17 +32,18 @@ def checked_rewards(rewards: Tensor) -> Tensor:
 def checked_signal(name: str, signal: Tensor, scored: Tensor, dims: int = 2) -> Tensor:
     """A per-rollout signal, with 0 for unscored rollouts, whose values may be anything."""
     if signal.dim() != dims or signal.shape[:2] != scored.shape:
-        expected = [*scored.shape, *["dim"] * (dims - 2)]
+        expected = [*scored.shape, "dim"] if dims == 3 else list(scored.shape)
         raise ValueError(f"{name} must be shaped {expected}, but got {list(signal.shape)}.")
     if not scored.all():
         signal = signal.where(scored if dims == 2 else scored[..., None], 0)
-    if not (signal.sum().isfinite() or signal.isfinite().all()):  # the sum is far quicker, but can overflow
+    # Testing the sum is far quicker, but a sum of finite values can overflow.
+    if not (signal.sum().isfinite() or signal.isfinite().all()):
         raise ValueError(f"{name} must be finite for every scored rollout.")
     return signal
 
 
 def group_mean(values: Tensor, scored: Tensor) -> Tensor:
-    """[groups, 1]. It is 0 for a group with no scored rollout."""
+    """The mean of each group's scored values, shaped [groups, 1]. It is 0 if none is scored."""
     return values.where(scored, 0).sum(-1, keepdim=True) / scored.sum(-1, keepdim=True).clamp(min=1)
 
 
@@ -55,7 +58,7 @@ def standardize(values: Tensor, scored: Tensor) -> Tensor:
 
 
 def rounding_tolerance(rewards: Tensor) -> Tensor:
-    """[groups, 1]: rewards of a group that are no further apart than this are equal."""
+    """How far apart a group's rewards may be and still count as equal, shaped [groups, 1]."""
     return _ROUNDING * rewards.nan_to_num().abs().amax(-1, keepdim=True).clamp(min=1)
 
 

@@ -22,7 +22,9 @@ def effective_answer_sets(advantages: Tensor, answer_ids: Tensor, *, squared: bo
     share = mass / mass.sum(-1, keepdim=True)
     same_answer = answer_ids[:, :, None] == answer_ids[:, None, :]
     share_of_answer = (same_answer * share[:, None, :]).sum(-1)
-    return narrow((-torch.xlogy(share, share_of_answer).sum(-1)).exp(), advantages)
+    # Summing over rollouts gives the same entropy as summing over answers, and needs no loop over groups.
+    entropy = -torch.xlogy(share, share_of_answer).sum(-1)
+    return narrow(entropy.exp(), advantages)
 
 
 def inverted_groups(rewards: Tensor, shaped_rewards: Tensor) -> Tensor:
@@ -36,5 +38,6 @@ def inverted_groups(rewards: Tensor, shaped_rewards: Tensor) -> Tensor:
 
 
 def _beats(rewards: Tensor) -> Tensor:
+    """For each pair of a group's rollouts, whether the first has the higher reward by more than rounding."""
     wide = checked_rewards(rewards)
     return wide[:, :, None] - wide[:, None, :] > rounding_tolerance(wide)[..., None]

@@ -22,7 +22,8 @@ DEFAULT_OUTCOME = "sss"
 DEFAULT_BALANCE = 0.5
 DEFAULT_INTENSITY = 2.0
 DEFAULT_ERRORS = "penalize"
-_GROUPS_AT_ONCE = 32  # whose float64 copy stays in the cache
+# The float64 copy of this many groups' embeddings stays in the processor's cache.
+_GROUPS_AT_ONCE = 32
 
 
 class VANEParts(NamedTuple):
@@ -76,7 +77,8 @@ def _semantic_novelty(embeddings: Tensor, scored: Tensor) -> Tensor:
 
 
 def _cosine_to_mean(wide: Tensor) -> Tensor:
-    centroid = wide.sum(1, keepdim=True)  # a cosine ignores the length, so the sum serves as the mean
+    # A cosine ignores the length, so the sum serves as the mean.
+    centroid = wide.sum(1, keepdim=True)
     lengths = wide.norm(dim=-1) * centroid.norm(dim=-1)
     return (wide @ centroid.mT)[..., 0] / lengths.clamp(min=torch.finfo(wide.dtype).tiny)
 
@@ -159,5 +161,6 @@ def _alignment(rewards: Tensor, errors: str) -> Tensor:
     if errors == "reward":
         return torch.ones_like(rewards)
     deviation = centre(rewards, ~rewards.isnan())
+    # A reward that equals the mean but for rounding must get no sign.
     sign = deviation.sign().where(deviation.abs() > rounding_tolerance(rewards), 0)
     return sign.clamp(min=0) if errors == "ignore" else sign

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,9 @@ from .._utils.errors import InputError
 from ..embeddings import DEFAULT_EMBEDDING_MODEL, Embedder
 from ..functional import grpo_advantages
 from ..rollouts.groups import Groups
+
+if TYPE_CHECKING:
+    from trl import GRPOConfig
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +85,8 @@ class Tokens:
     def log(self, name: str, values: Tensor | float) -> None:
         """Report the mean of `values` beside TRL's metrics. NaNs and tokens outside `mask` are left out."""
         values = torch.as_tensor(values).detach().float()
-        values = values[self.mask.to(values.device)] if values.shape == self.mask.shape else values
+        if values.shape == self.mask.shape:
+            values = values[self.mask.to(values.device)]
         self.metrics[name] = (values.nansum().item(), int((~values.isnan()).sum()))
 
 
@@ -94,7 +98,7 @@ class ShapingMethod:
 
     Attributes:
         top_k: The k of the "uncertainty" signal.
-        embedding_model: The source of the "embeddings" signal: a sentence-transformers name or model, "policy", or a
+        embedding_model: What makes the "embeddings" signal: a sentence-transformers name or model, "policy", or a
             function from a list of texts to their vectors.
         embedding_device: Where a model given by name runs. By default, on each rank's own device.
         embedding_dtype: Its dtype. By default as saved.
@@ -125,7 +129,7 @@ class ShapingMethod:
     def _needs_nothing_at(self, step: int, total_steps: int) -> bool:
         return False
 
-    def trl_settings(self, args: Any) -> Any:
+    def trl_settings(self, args: "GRPOConfig") -> "GRPOConfig":
         """The trainer's config as the method needs it. `args` is a shallow copy, whose attributes it may set."""
         return args
 
@@ -133,11 +137,14 @@ class ShapingMethod:
         """Raise or warn about a run that does not suit the method."""
 
     def groups_to_shape(self, rewards: Tensor) -> Tensor:
-        """[groups]: where the method does anything. Answers and embeddings are zeros in groups that no method wants."""
+        """For each group, whether the method does anything there.
+
+        Answers and embeddings are zeros in groups that no method wants.
+        """
         return torch.ones(len(rewards), dtype=torch.bool)
 
     def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
-        """[groups]: those that dynamic sampling keeps, given the verdict so far. This must not change any state."""
+        """For each group, whether dynamic sampling keeps it, given the verdict so far. It must change no state."""
         return live | (groups.scored.any(1) & self.acts_on_level_groups)
 
     def shape_rewards(self, groups: Groups) -> Tensor:

@@ -15,7 +15,7 @@ from .base import Setup, ShapingMethod, Tokens
 class EntAdv(ShapingMethod):
     """Gives uncertain tokens a larger advantage (Cheng et al., 2025).
 
-    A + min(α · H, |A| / κ), with H the token's detached entropy. An advantage of 0 stays 0.
+    The advantage is A + min(α · H, |A| / κ), with H the token's detached entropy. An advantage of 0 stays 0.
 
     Args:
         alpha: α, the weight of the entropy.
@@ -55,7 +55,7 @@ class _ByCovariance(ShapingMethod):
 class ClipCov(_ByCovariance):
     """Slows the fall of entropy by leaving a few tokens out of the gradient (Cui et al., 2025).
 
-    No gradient for a random `share` of the tokens, drawn from the unclipped ones with low < covariance < high.
+    A random `share` of the tokens gets no gradient. It is drawn from the unclipped ones with low < covariance < high.
 
     Args:
         share: The share of a micro-batch's tokens to leave out, 0.002 by default.
@@ -74,15 +74,17 @@ class ClipCov(_ByCovariance):
     def token_advantages(self, tokens: Tokens) -> Tensor:
         covariance = token_covariance(tokens.advantages, tokens.logps, tokens.mask)
         is_eligible = (covariance > self.low) & (covariance < self.high) & ~tokens.is_clipped
-        lots = torch.rand(covariance.shape, generator=tokens.generator).to(covariance.device)
-        return tokens.advantages.masked_fill(highest(lots.where(is_eligible, -torch.inf), tokens.mask, self.share), 0)
+        # The highest random scores are a uniform draw from the eligible tokens.
+        scores = torch.rand(covariance.shape, generator=tokens.generator).to(covariance.device)
+        chosen = highest(scores.where(is_eligible, -torch.inf), tokens.mask, self.share)
+        return tokens.advantages.masked_fill(chosen, 0)
 
 
 @dataclass(kw_only=True)
 class KLCov(_ByCovariance):
     """Slows the fall of entropy by holding a few tokens near the policy that sampled them (Cui et al., 2025).
 
-    Adds coefficient · |d| to the loss of the `share` of tokens with the highest covariance, and clips no ratio.
+    It adds coefficient · |d| to the loss of the `share` of tokens with the highest covariance, and clips no ratio.
 
     With d = log π - log π_old, the loss -A' · exp(d) has that gradient for A' = A - coefficient · sign(d) / exp(d).
     With one update for each rollout d is 0, and it is GRPO.

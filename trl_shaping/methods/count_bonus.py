@@ -54,12 +54,14 @@ class CountBonus(ShapingMethod):
         if groups.prompt_keys is None:
             raise InputError("CountBonus needs groups.prompt_keys, which is None.")
         scored = groups.scored
-        answers = groups.require("answer_keys").tolist()
-        pairs = [f"{prompt} {key}" for prompt, keys in zip(groups.prompt_keys, answers, strict=True) for key in keys]
+        pairs = []
+        for prompt, keys in zip(groups.prompt_keys, groups.require("answer_keys").tolist(), strict=True):
+            pairs += [f"{prompt} {key}" for key in keys]
         new_counts = Counter(compress(pairs, scored.flatten().tolist()))
         counts = [self.counts.get(pair, 0) + new_counts.get(pair, 0) for pair in pairs]
         rarity = torch.tensor(counts, dtype=torch.float64).view_as(scored).rsqrt().where(scored, torch.nan)
         others = (rarity.nansum(1, keepdim=True) - rarity) / (scored.sum(1, keepdim=True) - 1)
         is_all_right = groups.right.any(1) & ~groups.wrong.any(1)
-        acts = has_signal(rarity) & ~is_all_right  # equal counts give exactly 0, so that the group can be skipped
+        # Equal counts must give exactly 0, so that the group can be skipped.
+        acts = has_signal(rarity) & ~is_all_right
         return (self.strength * (rarity - others)).where(scored & acts[:, None], 0).float(), new_counts

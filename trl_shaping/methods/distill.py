@@ -2,12 +2,15 @@
 
 import os
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from .._utils.errors import require_positive
 from .base import ShapingMethod, Tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(kw_only=True)
@@ -25,7 +28,7 @@ class Distill(ShapingMethod):
         teacher_model: The teacher's name on its server, if that serves several models.
     """
 
-    teacher: Any = None
+    teacher: "str | os.PathLike[str] | PreTrainedModel | None" = None
     weight: float = 1.0
     teacher_model: str | None = None
     needs = ("teacher",)
@@ -33,7 +36,8 @@ class Distill(ShapingMethod):
 
     def __post_init__(self) -> None:
         require_positive(float, or_zero=True, weight=self.weight)
-        self.teacher = os.fspath(self.teacher) if isinstance(self.teacher, os.PathLike) else self.teacher
+        if isinstance(self.teacher, os.PathLike):
+            self.teacher = os.fspath(self.teacher)
 
     def token_advantages(self, tokens: Tokens) -> Tensor:
         assert tokens.teacher_logps is not None

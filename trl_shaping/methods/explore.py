@@ -46,7 +46,10 @@ class Explore(ShapingMethod):
         ids = groups.require("answer_ids")
         right = groups.right
         same = ids[:, :, None] == ids[:, None, :]
-        wrong_copies, right_copies = (((same & kind[:, None, :]).sum(2) - 1) * kind for kind in (groups.wrong, right))
+        wrong = groups.wrong
+        # Each rollout matches itself, which is no copy.
+        wrong_copies = ((same & wrong[:, None, :]).sum(2) - 1) * wrong
+        right_copies = ((same & right[:, None, :]).sum(2) - 1) * right
         usual = right_copies.sum(1, keepdim=True) / right.sum(1, keepdim=True)
         term = self.penalty * wrong_copies + self.variety * (right_copies - usual).where(right, 0)
         return term / groups.scored.sum(1, keepdim=True).clamp(min=1)

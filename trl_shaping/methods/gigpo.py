@@ -1,6 +1,7 @@
 """Group-in-group policy optimisation (Feng et al., arXiv 2505.10978)."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -41,16 +42,21 @@ class GiGPO(ShapingMethod):
             raise InputError(f"gamma must be at most 1, but got {self.gamma}.")
 
     def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
-        return live  # the stack adds each group in which a turn has an advantage
+        # `MethodStack` adds each group in which a turn has an advantage.
+        return live
 
     def turn_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
         returns = groups.require("turn_rewards").double().clone()
         for turn in reversed(range(returns.size(2) - 1)):
             returns[..., turn] += self.gamma * returns[..., turn + 1]
+        # A set is the turns of one group that had the same observation.
         numbers: dict[tuple[int, str], int] = {}
-        keys = ((g, turn.observation) for g, group in enumerate(groups.turns or ()) for ep in group for turn in ep)
+        set_of_turn = []
+        for group, episodes in enumerate(groups.turns or ()):
+            for turn_taken in chain(*episodes):
+                set_of_turn.append(numbers.setdefault((group, turn_taken.observation), len(numbers)))
         counted = groups.require("turn_mask") & groups.scored[..., None]
-        sets = torch.tensor([numbers.setdefault(key, len(numbers)) for key in keys])[counted[groups.turn_mask]]
+        sets = torch.tensor(set_of_turn)[counted[groups.turn_mask]]
 
         def over_sets(values: Tensor, how: str) -> Tensor:
             return values.new_zeros(len(numbers)).scatter_reduce(0, sets, values, how, include_self=False)[sets]
@@ -60,5 +66,7 @@ class GiGPO(ShapingMethod):
         if groups.scale_rewards != "none":
             variance = over_sets(term.square(), "sum") / (over_sets(torch.ones_like(values), "sum") - 1)
             term = term / (variance.sqrt() + EPSILON)
-        differs = over_sets(values, "amax") - over_sets(values, "amin") > rounding_tolerance(values[:, None])[:, 0]
-        return advantages.index_put((counted,), (self.weight * term.where(differs, 0)).to(advantages), accumulate=True)
+        spread = over_sets(values, "amax") - over_sets(values, "amin")
+        differs = spread > rounding_tolerance(values[:, None])[:, 0]
+        added = self.weight * term.where(differs, 0)
+        return advantages.index_put((counted,), added.to(advantages), accumulate=True)

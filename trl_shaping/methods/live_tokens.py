@@ -30,7 +30,9 @@ class LiveTokens(ShapingMethod):
         for i, method in enumerate(setup.methods):
             kind = method.__class__
             classes = kind.__mro__[: kind.__mro__.index(ShapingMethod)]
-            defined = {name for owner in (method, *classes) for name in vars(owner)}
+            defined: set[str] = set()
+            for owner in (method, *classes):
+                defined.update(vars(owner))
             if defined & {"token_advantages", "turn_advantages"}:
                 raise InputError(
                     f"LiveTokens has no meaning with {kind.__name__}, which changes the advantages after it, per token "

@@ -42,9 +42,11 @@ class PassAtK(ShapingMethod):
         return groups.right.any(1) & (groups.wrong.sum(1) >= self.k)
 
     def compute_advantages(self, groups: Groups) -> Tensor:
-        right, wrong = (side.sum(1, keepdim=True).double() for side in (groups.right, groups.wrong))
+        right = groups.right.sum(1, keepdim=True).double()
+        wrong = groups.wrong.sum(1, keepdim=True).double()
         drawn = torch.arange(self.k)
-        # The chance that k samples are all wrong.
+        # This is the chance that k samples are all wrong.
         all_miss = ((wrong - drawn) / (right + wrong - drawn)).prod(1, keepdim=True)
-        advantages = (all_miss / (1 - all_miss)).sqrt() * (groups.right.double() - groups.wrong * right / wrong)
+        if_correct = (all_miss / (1 - all_miss)).sqrt()
+        advantages = if_correct * (groups.right.double() - groups.wrong * right / wrong)
         return advantages.where((right > 0) & (wrong >= self.k), 0).float() + groups.other_advantages

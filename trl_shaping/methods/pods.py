@@ -15,7 +15,7 @@ from .base import Setup, ShapingMethod
 class PODS(ShapingMethod):
     """Trains only on the rollouts of a group whose rewards differ most (Xu et al., 2025).
 
-    Trains on `keep` rollouts of each group: the i highest and keep - i lowest, for the i of greatest variance.
+    It trains on `keep` rollouts of each group: the i highest and keep - i lowest, for the i of greatest variance.
 
     The advantages are computed among those alone, and the others leave the loss. A group with at most `keep` scored
     rollouts keeps them all. Equal rewards are ordered by a hash of the step and the text, or with no texts by position.
@@ -37,18 +37,21 @@ class PODS(ShapingMethod):
 
     def rollouts_to_keep(self, groups: Groups) -> Tensor:
         shuffled = self._tie_breakers(groups).argsort(dim=1, stable=True)
-        rewards, order = groups.rewards.double().gather(1, shuffled).sort(dim=1, stable=True)  # NaNs come last
+        # Sorting puts the NaNs of unscored rollouts last.
+        rewards, order = groups.rewards.double().gather(1, shuffled).sort(dim=1, stable=True)
         count = (~rewards.isnan()).sum(1)[:, None, None]
         place = torch.arange(rewards.size(1))
         highest = torch.arange(self.keep + 1)[:, None]
-        subsets = ((place < self.keep - highest) | (place >= count - highest)) & (place < count)  # [groups, i, place]
+        # Subset i has the i highest rewards and the keep - i lowest. The shape is [groups, i, place].
+        subsets = ((place < self.keep - highest) | (place >= count - highest)) & (place < count)
         values = rewards[:, None, :].where(subsets, torch.nan)
         variances = (values - values.nanmean(2, keepdim=True)).square().nansum(2)
         best = subsets[torch.arange(len(rewards)), variances.argmax(1)]
-        return torch.zeros_like(best).scatter(1, shuffled.gather(1, order), best)
+        original_places = shuffled.gather(1, order)
+        return torch.zeros_like(best).scatter(1, original_places, best)
 
     def _tie_breakers(self, groups: Groups) -> Tensor:
-        """Copies of a text are numbered, so that every rollout has the same chance."""
+        """A pseudo-random number for each rollout. Copies of a text are numbered, so that all have the same chance."""
         if groups.texts is None:
             return torch.zeros_like(groups.rewards)
         checksums = torch.tensor(

@@ -31,7 +31,8 @@ from .vane import VANE
 from .weighted_reinforce import WeightedReinforce
 from .zvp import ZVP
 
-MethodChoice = str | Mapping[str, Any] | ShapingMethod | type[ShapingMethod] | MethodEntry  # as a user gives one
+# A user may give a method in any of these forms.
+MethodChoice = str | Mapping[str, Any] | ShapingMethod | type[ShapingMethod] | MethodEntry
 
 BY_NAME: dict[str, type[ShapingMethod]] = {
     "grpo": GRPO,
@@ -79,7 +80,7 @@ def build_method(entry: MethodChoice) -> ShapingMethod | MethodEntry:
 
 
 def method_entry(choice: MethodChoice, config: object = None) -> MethodEntry:
-    """The config's keys, such as `ears_alpha`, fill in the settings that the choice does not give."""
+    """Builds the method. The config's keys, such as `ears_alpha`, fill in any settings that the choice lacks."""
     if isinstance(choice, MethodEntry):
         return choice
     name, settings = split_entry("method", choice)
@@ -98,32 +99,44 @@ def method_entry(choice: MethodChoice, config: object = None) -> MethodEntry:
     return MethodEntry(target, sources)
 
 
-def config_settings(kind: Any, config: object) -> dict[str, Any]:
+def config_settings(kind: object, config: object) -> dict[str, Any]:
     """The settings of EARS or VANE that the config's `ears_*` or `vane_*` keys change from their defaults."""
     if kind is not EARS and kind is not VANE:
         return {}
-    values = {
-        declared: getattr(config, f"{_name_of(kind)}_{declared.name}", declared.default) for declared in fields(kind)
-    }
-    return {declared.name: value for declared, value in values.items() if value != declared.default}
+    changed = {}
+    for declared in fields(kind):
+        value = getattr(config, f"{_name_of(kind)}_{declared.name}", declared.default)
+        if value != declared.default:
+            changed[declared.name] = value
+    return changed
 
 
 def describe(method: ShapingMethod, sources: frozenset[str] | None = None) -> dict[str, Any]:
     """The name and settings to store. A setting that is an object, such as an embedder, is given by its type's name."""
-    settings: dict[str, Any] = (
-        {declared.name: getattr(method, declared.name) for declared in fields(method)} if is_dataclass(method) else {}
-    )
-    plain = {k: v if isinstance(v, str | int | float | None) else f"<{type(v).__name__}>" for k, v in settings.items()}
-    limit = {"sources": sorted(sources)} if sources else {}
-    return dict(without_secrets(plain), **limit, name=_name_of(method.__class__))
+    settings: dict[str, Any] = {}
+    if is_dataclass(method):
+        for declared in fields(method):
+            value = getattr(method, declared.name)
+            is_plain = isinstance(value, str | int | float | None)
+            settings[declared.name] = value if is_plain else f"<{type(value).__name__}>"
+    description: dict[str, Any] = without_secrets(settings)
+    if sources:
+        description["sources"] = sorted(sources)
+    description["name"] = _name_of(method.__class__)
+    return description
 
 
 def rebuild(descriptions: Sequence[Mapping[str, Any]]) -> list[MethodEntry] | None:
     """The methods that `describe` stored. None if one is not built in, since a file must not choose code to import."""
     if not all(description["name"] in BY_NAME for description in descriptions):
         return None
+    # The run's devices may not exist on the machine that reads its log.
     of_the_machine = ("embedding_device", "embedding_dtype")
-    return [method_entry({k: v for k, v in entry.items() if k not in of_the_machine}) for entry in descriptions]
+    entries = []
+    for description in descriptions:
+        settings = {key: value for key, value in description.items() if key not in of_the_machine}
+        entries.append(method_entry(settings))
+    return entries
 
 
 def _name_of(kind: type) -> str:

@@ -56,8 +56,12 @@ class VANE(ShapingMethod):
 
     @property
     def needs(self) -> Collection[str]:
-        has_weight = {"answers": self.balance > 0 and self.outcome == "sss", "embeddings": self.balance < 1}
-        return {signal for signal, weighted in has_weight.items() if weighted and self.intensity > 0}
+        needs = set()
+        if self.intensity > 0 and self.balance > 0 and self.outcome == "sss":
+            needs.add("answers")
+        if self.intensity > 0 and self.balance < 1:
+            needs.add("embeddings")
+        return needs
 
     @property
     def acts_on_level_groups(self) -> bool:  # type: ignore[override]
@@ -82,7 +86,8 @@ class VANE(ShapingMethod):
         if parts.outcome is not None:
             groups.log("vane/outcome_novelty", parts.outcome[shaped])
         if parts.semantic is not None:
-            groups.log("vane/semantic_novelty", parts.semantic[shaped].abs())  # a z-score's own mean is always 0
+            # The mean of a z-score is always 0, so its size is logged.
+            groups.log("vane/semantic_novelty", parts.semantic[shaped].abs())
         groups.log("vane/novelty", parts.novelty[shaped].abs())
         columns = {"outcome_novelty": parts.outcome, "semantic_novelty": parts.semantic, "novelty": parts.novelty}
         for name, values in columns.items():

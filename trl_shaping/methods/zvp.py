@@ -12,7 +12,7 @@ from .base import ShapingMethod, Tokens
 
 @dataclass(kw_only=True)
 class ZVP(ShapingMethod):
-    """A gradient for groups that are all right or all wrong, from each token's detached entropy H.
+    """Gives a gradient to groups that are all right or all wrong, from each token's entropy H (Le et al., 2025).
 
     A token of an all-right group gains alpha · H, and one of an all-wrong group -alpha · (its rollout's highest H - H).
     That is added to the rollout's advantage, which is 0 unless another reward or method tells the rollouts apart.

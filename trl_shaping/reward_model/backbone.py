@@ -5,8 +5,9 @@ from copy import deepcopy
 from typing import Any
 
 from accelerate.utils import is_peft_model
-from peft import TaskType, get_peft_model
-from transformers import AutoModelForSequenceClassification, PreTrainedTokenizerBase
+from peft import PeftConfig, TaskType, get_peft_model
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.utils.quantization_config import QuantizationConfigMixin
 from trl.trainer.utils import create_model_from_path
 
 from .._utils.errors import InputError
@@ -14,8 +15,12 @@ from .config import ProcessRewardConfig
 
 
 def build_model(
-    model: Any, heads: int, args: ProcessRewardConfig, peft_config: Any, quantization_config: Any
-) -> tuple[Any, bool]:
+    model: str | PreTrainedModel,
+    heads: int,
+    args: ProcessRewardConfig,
+    peft_config: PeftConfig | None,
+    quantization_config: QuantizationConfigMixin | None,
+) -> tuple[PreTrainedModel, bool]:
     """The model, and whether its heads are new."""
     new_weights: Collection[str] = ()
     options = args._loading_options
@@ -33,7 +38,8 @@ def build_model(
     if is_peft_model(model):
         raise InputError("The model already has an adapter. Pass either a PEFT model or a peft_config.")
     peft_config = deepcopy(peft_config)
-    peft_config.task_type = TaskType.SEQ_CLS  # which trains and saves the heads
+    # With this task type, PEFT trains and saves the heads too.
+    peft_config.task_type = TaskType.SEQ_CLS
     # Some classifiers have new layers under the heads, which the base checkpoint could not give back.
     new_modules = {name.rpartition(".")[0] for name in new_weights}
     peft_config.modules_to_save = sorted({*(peft_config.modules_to_save or ()), *new_modules}) or None
@@ -44,15 +50,19 @@ def build_model(
     return model, bool(new_weights)
 
 
-def context_window(model: Any, tokenizer: PreTrainedTokenizerBase) -> int | None:
+def context_window(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> int | None:
     """The tokenizer's limit counts too, since RoBERTa has two positions that no token can take."""
     limits = (getattr(model.config.get_text_config(), "max_position_embeddings", None), tokenizer.model_max_length)
     return min((limit for limit in limits if limit and 0 < limit < 10**9), default=None)
 
 
 def _load(
-    name: str, heads: int, args: ProcessRewardConfig, options: dict[str, Any], quantization_config: Any
-) -> tuple[Any, Collection[str]]:
+    name: str,
+    heads: int,
+    args: ProcessRewardConfig,
+    options: dict[str, Any],
+    quantization_config: QuantizationConfigMixin | None,
+) -> tuple[PreTrainedModel, Collection[str]]:
     options = {"dtype": "float32", "trust_remote_code": args.trust_remote_code, "device_map": None} | options
     if quantization_config is not None:
         options |= {"quantization_config": quantization_config, "device_map": {"": args.device}}
@@ -62,5 +72,5 @@ def _load(
     return model, report["missing_keys"]
 
 
-def _class_name(model: Any) -> str:
+def _class_name(model: PreTrainedModel) -> str:
     return type(model.get_base_model() if is_peft_model(model) else model).__name__

@@ -12,6 +12,7 @@ from transformers import (
     AutoTokenizer,
     PreTrainedConfig,
     PreTrainedModel,
+    PreTrainedTokenizerBase,
 )
 from transformers.utils import cached_file, find_adapter_config_file
 
@@ -32,8 +33,8 @@ class Description:
     max_length: int | None
 
     @classmethod
-    def from_dict(cls, source: str, stored: dict[str, Any]) -> Self:
-        require_readable(source, stored.get("format_version"), FORMAT_VERSION)
+    def from_dict(cls, checkpoint: str, stored: dict[str, Any]) -> Self:
+        require_readable(checkpoint, stored.get("format_version"), FORMAT_VERSION)
         return cls(stored["teachers"], stored["input_template"], stored["max_length"])
 
     def as_dict(self) -> dict[str, Any]:
@@ -44,7 +45,8 @@ class Description:
         config.id2label = dict(enumerate(self.teachers))
         config.label2id = {teacher: head for head, teacher in enumerate(self.teachers)}
         config.problem_type = "regression"
-        config.get_text_config().pad_token_id = pad_token_id  # how the model finds a row's last token
+        # The model finds a row's last token by this id.
+        config.get_text_config().pad_token_id = pad_token_id
 
     def save_beside_adapter(self, folder: Path) -> None:
         (folder / ADAPTER_DESCRIPTION).write_text(json.dumps(self.as_dict(), indent=2) + "\n")
@@ -67,7 +69,9 @@ def read_description(checkpoint: str, trust_remote_code: bool = False) -> Descri
     return Description.from_dict(checkpoint, stored)
 
 
-def load_reward_model(checkpoint: str, trust_remote_code: bool = False) -> tuple[Any, Any]:
+def load_reward_model(
+    checkpoint: str, trust_remote_code: bool = False
+) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
     """The whole model on the CPU, frozen and in eval mode, and its tokenizer."""
     description = read_description(checkpoint, trust_remote_code)
     tokenizer = AutoTokenizer.from_pretrained(checkpoint, trust_remote_code=trust_remote_code)
@@ -79,7 +83,8 @@ def load_reward_model(checkpoint: str, trust_remote_code: bool = False) -> tuple
             model, report = AutoModelForSequenceClassification.from_pretrained(
                 checkpoint, output_loading_info=True, **options
             )
-            if report["missing_keys"]:  # transformers would fill them at random
+            # transformers would fill missing weights with random ones.
+            if report["missing_keys"]:
                 raise InputError(f"'{checkpoint}' lacks the weights {', '.join(sorted(report['missing_keys'])):.200}.")
     description.write_into(model.config, tokenizer.pad_token_id)
     return model.eval().requires_grad_(False), tokenizer
@@ -87,14 +92,15 @@ def load_reward_model(checkpoint: str, trust_remote_code: bool = False) -> tuple
 
 def cast_backbone(model: PreTrainedModel, dtype: torch.dtype) -> None:
     """The heads stay in float32. Their scores are cosines near 0.9, where bfloat16 has steps of 0.004."""
-    for weight in model.base_model.parameters():  # not the buffers, since rotary positions need float32
+    # The buffers are left alone, since rotary positions need float32.
+    for weight in model.base_model.parameters():
         weight.data = weight.data.to(dtype)
     for part in model.children():
         if part is not model.base_model:
             part.float().register_forward_pre_hook(lambda module, args: (args[0].float(), *args[1:]))
 
 
-def _merged(adapter: str, heads: int, options: dict[str, Any]) -> Any:
+def _merged(adapter: str, heads: int, options: dict[str, Any]) -> PreTrainedModel:
     from peft import PeftConfig, PeftModel
 
     config = PeftConfig.from_pretrained(adapter)
@@ -102,6 +108,7 @@ def _merged(adapter: str, heads: int, options: dict[str, Any]) -> Any:
         config.base_model_name_or_path,
         revision=config.revision,
         num_labels=heads,
-        **options | {"dtype": "float32"},  # a small update would be lost if it were added in half precision
+        # A small update would be lost if it were added in half precision.
+        **options | {"dtype": "float32"},
     )
     return PeftModel.from_pretrained(base, adapter, torch_device="cpu").merge_and_unload()

@@ -37,7 +37,10 @@ class InputEncoder:
             fill(self._template, question=question_of(question), reasoning=reasoning_of(trace))
             for question, trace in zip(questions, traces, strict=True)
         ]
-        return [self._fit(ids) for ids in self._tokenizer(texts, verbose=False)["input_ids"]] if texts else []
+        # A tokenizer refuses an empty list.
+        if not texts:
+            return []
+        return list(map(self._fit, self._tokenizer(texts, verbose=False)["input_ids"]))
 
     def _fit(self, ids: list[int]) -> list[int]:
         """Cutting the middle keeps the start of the question, the conclusion and the token that the heads read."""
@@ -53,7 +56,7 @@ class InputEncoder:
 
 
 def padded_batch(rows: Sequence[Sequence[int]], pad_token_id: int) -> dict[str, Tensor]:
-    """Always on the right, whatever the tokenizer prefers: padding on the left would shift the positions."""
+    """Pads on the right, whatever the tokenizer prefers, because padding on the left would shift the positions."""
     ids = [torch.tensor(row) for row in rows]
     return {
         "input_ids": pad_sequence(ids, batch_first=True, padding_value=pad_token_id),

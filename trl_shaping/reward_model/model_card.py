@@ -10,7 +10,7 @@ _MEASURES = {"mse": "MSE", "mse_of_mean": "MSE of the training mean", "pearson":
 
 
 def results_table(teachers: Sequence[str], metrics: Mapping[str, float]) -> str:
-    """In Markdown, from what `evaluate` returns. A sentence below the table names each head that learned nothing."""
+    """A Markdown table of what `evaluate` returns. A sentence below it names each head that learned nothing."""
     lines = [["Head", *_MEASURES.values(), "Error beside the mean's"], ["---"] * (2 + len(_MEASURES))]
     verdicts = []
     for teacher in teachers:
@@ -18,7 +18,8 @@ def results_table(teachers: Sequence[str], metrics: Mapping[str, float]) -> str:
         error = values["mse"]
         error_of_mean = values["mse_of_mean"]
         ratio = f"{error / error_of_mean:.2f} times" if error is not None and error_of_mean else "undefined"
-        lines.append([teacher, *("undefined" if value is None else f"{value:.4f}" for value in values.values()), ratio])
+        figures = ["undefined" if value is None else f"{value:.4f}" for value in values.values()]
+        lines.append([teacher, *figures, ratio])
         if error is not None and error_of_mean is not None and not error < error_of_mean:
             verdicts.append(
                 f"On these rows, the head {teacher!r} is no better than always predicting the mean. As a reward it may "

@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
-# Relative to the centred features' mean eigenvalue. The largest leaves hardly any weight.
+# These are relative to the centred features' mean eigenvalue. The largest leaves hardly any weight.
 _PENALTIES = torch.logspace(-8, 3, 23, dtype=torch.float64)
 # Far below this, a head leans on directions in which the rows hardly vary. It then gives huge scores to unusual traces,
 # which a policy learns to write, and the first gradient step wrecks the model.
 _LEAST_SAFE_PENALTY = 1.0
-_NEAR = 1.1  # errors within this ratio count as equal
+# Two errors count as equal if they are within this ratio.
+_NEAR = 1.1
 _FOLDS = 5
 
 
@@ -28,7 +29,8 @@ def ridge_fit(features: Tensor, scores: Tensor, questions: Tensor, has_bias: boo
     errors = torch.zeros_like(_PENALTIES)
     for fold in folds.unique():
         is_held_out = folds == fold
-        if is_held_out.all():  # there is only one question
+        # With only one question, nothing is left to fit on.
+        if is_held_out.all():
             break
         weights, biases = _fits(features[~is_held_out], scores[~is_held_out], has_bias)
         predictions = features[is_held_out] @ weights + biases
@@ -50,6 +52,7 @@ def _fits(features: Tensor, scores: Tensor, has_bias: bool) -> tuple[Tensor, Ten
     """The weights, shaped [features, penalties], and the biases, shaped [penalties]."""
     feature_means = features.mean(0) if has_bias else torch.zeros_like(features[0])
     score_mean = scores.mean() if has_bias else 0.0
+    # One decomposition gives the fits for all the penalties.
     left, singular_values, right = torch.linalg.svd(features - feature_means, full_matrices=False)
     eigenvalues = singular_values.square()[:, None]
     spread = (features - features.mean(0)).square().sum() / len(singular_values)

@@ -27,7 +27,7 @@ def find_teachers(data: Dataset, configured: Names | None) -> list[str]:
 
 
 def read_scores(data: Dataset, teachers: Names) -> Tensor:
-    """[rows, heads], from data that is checked to be whole."""
+    """The scores, shaped [rows, heads]. It checks that every row is whole."""
     _check_columns(data)
     scores = []
     for number, row in enumerate(data.with_format(None), start=1):
@@ -39,7 +39,7 @@ def read_scores(data: Dataset, teachers: Names) -> Tensor:
 
 
 def squared_error(predictions: Tensor, scores: Tensor) -> Tensor:
-    """[rows]: EARS's Eq. 22, the sum over the heads that have a score."""
+    """Each row's sum over the heads that have a score, which is EARS's Eq. 22."""
     return (predictions.float() - scores.nan_to_num()).where(~scores.isnan(), 0).square().sum(-1)
 
 

@@ -13,12 +13,13 @@ from tqdm.auto import tqdm
 from transformers import PreTrainedModel
 
 from .._utils.ranks import from_first_rank, rank, world_size
-from .._utils.sharding import reshard
+from .._utils.sharding import gathered_from_zero3, reshard
 from .inputs import padded_batch
 from .ridge import ridge_fit
 from .scores import squared_error
 
-MOST_ROWS = 2048  # for a fit or a comparison, so that neither takes long beside the training
+# A fit or a comparison takes at most this many rows, so that it is quick beside the training.
+MOST_ROWS = 2048
 
 
 @dataclass(frozen=True)
@@ -31,8 +32,9 @@ class Start:
     def restore(self, model: PreTrainedModel) -> None:
         """Every rank must call this. The model may be sharded by now."""
         options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=world_size() > 1, strict=False)
-        reshard(model)  # what is written to whole copies of the weights is lost
-        with _gathered(model):
+        # FSDP2 would lose what is written to its whole copies of the weights.
+        reshard(model)
+        with gathered_from_zero3(model.parameters()):
             set_model_state_dict(model, dict(self.weights), options=options)
 
 
@@ -100,7 +102,7 @@ class FrozenModel:
         model = self._model
         device = self._accelerator.device
         with ExitStack() as undo, torch.no_grad():
-            undo.enter_context(_gathered(model))
+            undo.enter_context(gathered_from_zero3(model.parameters()))
             undo.callback(model.train, model.training)
             model.eval()
             if rank() == 0 and model.device.type != device.type:
@@ -113,19 +115,6 @@ def row_sample(scores: Tensor, seed: int) -> list[int]:
     """The numbers of at most `MOST_ROWS` rows, of which each head that has scores gets its share."""
     order = torch.randperm(len(scores), generator=torch.Generator().manual_seed(seed))
     is_known = ~scores[order].isnan()
-    # A row's place among those that have a score for the same head. The earliest places are taken.
+    # Each row is ranked among those that have a score for the same head, and the earliest ranks are taken.
     places = is_known.cumsum(0).masked_fill(~is_known, len(scores) + 1).amin(1)
     return sorted(order[places.argsort(stable=True)[:MOST_ROWS]].tolist())
-
-
-@contextmanager
-def _gathered(model: PreTrainedModel) -> Iterator[None]:
-    """Under ZeRO-3 a weight is an empty placeholder. Meanwhile it is whole, and what the first rank writes is kept."""
-    weights = [weight for weight in model.parameters() if hasattr(weight, "ds_id")]
-    if not weights:
-        yield
-        return
-    from deepspeed import zero
-
-    with zero.GatheredParameters(weights, modifier_rank=0):
-        yield

@@ -48,14 +48,18 @@ def similarity_targets(
             rows += [(question, trace, strong) for trace in dict.fromkeys(map(str.strip, traces)) if trace]
     if not rows:
         raise InputError("No question has both a weak trace and a teacher's trace.")
-    texts = {text for _, trace, strong in rows for text in (trace, *strong) if text}
+    texts: set[str] = set()
+    for _, trace, strong in rows:
+        texts.update(filter(None, (trace, *strong)))
+    # Texts of a similar length need little padding.
     unit = _unit_vectors(sorted(texts, key=lambda text: (-len(text), text)), as_embedder(embedding_model, None))
-    columns = {
-        "question": [question for question, _, _ in rows],
-        "reasoning": [trace for _, trace, _ in rows],
-        "scores": [[(unit[trace] @ unit[s]).item() if s else None for s in strong] for _, trace, strong in rows],
-        "teachers": [list(teacher_traces)] * len(rows),
-    }
+
+    columns: dict[str, list[object]] = {name: [] for name in _FEATURES}
+    for question, trace, strong in rows:
+        columns["question"].append(question)
+        columns["reasoning"].append(trace)
+        columns["scores"].append([(unit[trace] @ unit[text]).item() if text else None for text in strong])
+        columns["teachers"].append(list(teacher_traces))
     return Dataset.from_dict(columns, _FEATURES)
 
 

@@ -10,11 +10,13 @@ from typing import Any, ClassVar
 import torch
 from accelerate.utils import is_peft_model
 from datasets import Dataset, concatenate_datasets
-from huggingface_hub import ModelCardData
+from huggingface_hub import ModelCard, ModelCardData
 from pandas import Series
+from peft import PeftConfig
 from torch import Tensor
-from transformers import AutoTokenizer, EvalPrediction, set_seed
-from transformers.trainer_utils import HubStrategy
+from transformers import AutoTokenizer, EvalPrediction, PreTrainedModel, PreTrainedTokenizerBase, set_seed
+from transformers.trainer_utils import HubStrategy, PredictionOutput
+from transformers.utils.quantization_config import QuantizationConfigMixin
 from trl.trainer.base_trainer import _BaseTrainer
 from trl.trainer.utils import disable_dropout_in_model
 
@@ -31,6 +33,9 @@ from .scores import find_teachers, head_metrics, read_scores, squared_error
 from .start import FrozenModel, row_sample
 
 logger = logging.getLogger(__name__)
+
+Batch = dict[str, Tensor]
+Tags = str | list[str] | None
 
 
 class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
@@ -53,28 +58,30 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         **trainer_kwargs: The other arguments of transformers' `Trainer`.
     """
 
-    loss_is_scaled_for_ga = True  # `compute_loss` divides by the rows of the whole step
+    # `compute_loss` divides by the rows of the whole step, so transformers must not divide again.
+    loss_is_scaled_for_ga = True
     _name = "ProcessReward"
     _tag_names: ClassVar[list[str]] = ["trl", "trl-shaping", "process-reward"]
 
     def __init__(
         self,
-        model: Any,
+        model: str | PreTrainedModel,
         args: ProcessRewardConfig | None = None,
         train_dataset: Dataset | None = None,
         eval_dataset: Dataset | Mapping[str, Dataset] | None = None,
-        processing_class: Any = None,
+        processing_class: PreTrainedTokenizerBase | None = None,
         *,
         compute_metrics: Callable[[EvalPrediction], dict[str, float]] | None = None,
-        peft_config: Any = None,
-        quantization_config: Any = None,
-        **trainer_kwargs: Any,
+        peft_config: PeftConfig | None = None,
+        quantization_config: QuantizationConfigMixin | None = None,
+        **trainer_kwargs: object,
     ) -> None:
         args = args or ProcessRewardConfig("process-reward-model")
         if not isinstance(args, ProcessRewardConfig):
             raise InputError(f"args must be a ProcessRewardConfig, but got {type(args).__name__}.")
         teachers = find_teachers(train_dataset, args.teachers)
-        assert train_dataset is not None  # which `find_teachers` has checked
+        # `find_teachers` has refused a missing data set.
+        assert train_dataset is not None
         scores = read_scores(train_dataset, teachers)
         self._train_means = scores.nanmean(0)
         for teacher, mean in zip(teachers, self._train_means, strict=True):
@@ -83,7 +90,8 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
 
         set_seed(args.seed)
         model, has_new_heads = build_model(model, len(teachers), args, peft_config, quantization_config)
-        if is_peft_model(model):  # a pushed checkpoint's adapter would be applied again on top of the merged model
+        # A pushed checkpoint's adapter would be applied a second time, on top of the merged model.
+        if is_peft_model(model):
             args.hub_strategy = HubStrategy.END
         if args.disable_dropout:
             disable_dropout_in_model(model)
@@ -124,25 +132,31 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
     def teachers(self) -> list[str]:
         return list(self._description.teachers)
 
-    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Batch], num_batches: int, device: torch.device
+    ) -> tuple[list[Batch], int]:
         """Counting rows makes an epoch's last, uneven micro-batches weigh as they would in one batch."""
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
         return batches, sum(len(batch["labels"]) for batch in batches)
 
-    def _prepare_inputs(self, inputs: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _prepare_inputs(self, inputs: Batch) -> Batch:
         """Under DeepSpeed, transformers casts floats to the model's dtype, and bfloat16 has two digits for a cosine."""
         return {**super()._prepare_inputs(inputs), "labels": inputs["labels"].to(self.args.device)}
 
     def compute_loss(
-        self, model: Any, inputs: dict[str, Tensor], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
+        self,
+        model: torch.nn.Module,
+        inputs: dict[str, Tensor],
+        return_outputs: bool = False,
+        num_items_in_batch: int | None = None,
+    ) -> Tensor | tuple[Tensor, dict[str, Tensor]]:
         logits = model(input_ids=inputs["input_ids"], attention_mask=inputs["attention_mask"]).logits
         errors = squared_error(logits, inputs["labels"])
         loss = errors.sum() / num_items_in_batch if model.training and num_items_in_batch else errors.mean()
         return (loss, {"logits": logits}) if return_outputs else loss
 
-    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
-        # Before the last evaluation and checkpoint, so that both are of the weights that are kept.
+    def _maybe_log_save_evaluate(self, *args: object, **kwargs: object) -> None:
+        # This comes before the last evaluation and checkpoint, so that both are of the weights that are kept.
         if self.control.should_training_stop and self._judged_step != self.state.global_step:
             self._judged_step = self.state.global_step
             self._keep_better_weights()
@@ -169,10 +183,12 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         rows = concatenate_datasets(list(parts))
         return rows.select(row_sample(torch.tensor(rows["labels"][:]), self.args.seed))
 
-    def evaluate(self, eval_dataset: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def evaluate(
+        self, eval_dataset: Dataset | Mapping[str, Dataset] | None = None, *args: object, **kwargs: object
+    ) -> dict[str, float]:
         return super().evaluate(self._tokenized(eval_dataset), *args, **kwargs)
 
-    def predict(self, test_dataset: Dataset, *args: Any, **kwargs: Any) -> Any:
+    def predict(self, test_dataset: Dataset, *args: object, **kwargs: object) -> PredictionOutput:
         return super().predict(self._tokenized(test_dataset), *args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -181,9 +197,11 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
         is_adapter = is_peft_model(model)
         # transformers builds an adapter's base with two labels, so only a merged model loads without arguments.
-        merges = is_adapter and not (_internal_call and output_dir)  # `push_to_hub` names no folder
+        # `push_to_hub` makes an internal call too, but names no folder.
+        is_checkpoint = _internal_call and output_dir
+        merges = is_adapter and not is_checkpoint
         saved_to = folder / "adapter" if merges else folder
-        with nullcontext() if _internal_call and output_dir else saving_whole(self):
+        with nullcontext() if is_checkpoint else saving_whole(self):
             super().save_model(str(saved_to), _internal_call=True)
         if self.args.should_save:
             if is_adapter:
@@ -194,11 +212,13 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
-    def create_model_card(self, model_name: str | None = None, dataset_name: Any = None, tags: Any = None) -> None:
+    def create_model_card(
+        self, model_name: str | None = None, dataset_name: str | None = None, tags: Tags = None
+    ) -> None:
         if self.is_world_process_zero():
             self._model_card(model_name, dataset_name, tags).save(Path(self.args.output_dir) / "README.md")
 
-    def _model_card(self, name: str | None = None, dataset_name: str | None = None, tags: Any = None) -> Any:
+    def _model_card(self, name: str | None = None, dataset_name: str | None = None, tags: Tags = None) -> ModelCard:
         base = self.model.config.name_or_path
         data = ModelCardData(
             base_model=base if base and not Path(base).exists() else None,
@@ -206,7 +226,8 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
             library_name="transformers",
             tags=[*self._tag_names, *([tags] if isinstance(tags, str) else tags or ())],
         )
-        # Only an evaluation of these very weights: after the best checkpoint is loaded, the last step is not it.
+        # The card must show an evaluation of these very weights, which may be the best checkpoint's and not the last
+        # step's.
         loaded_best = self.args.load_best_model_at_end and not self.is_in_train and self.state.best_global_step
         step = loaded_best or self.state.global_step
         evaluations = {log["step"]: log for log in self.state.log_history if "eval_loss" in log}
@@ -226,8 +247,9 @@ class ProcessRewardTrainer(ResumableTrainer, _BaseTrainer):
         if data is None or isinstance(data, str) or getattr(data, "column_names", None) == ["input_ids", "labels"]:
             return data
         labels = read_scores(data, self.teachers).tolist()
-        batches = data.with_format(None).iter(batch_size=1000)
-        ids = [row for batch in batches for row in self._encode(batch["question"], batch["reasoning"])]
+        ids = []
+        for batch in data.with_format(None).iter(batch_size=1000):
+            ids += self._encode(batch["question"], batch["reasoning"])
         return Dataset.from_dict({"input_ids": ids, "labels": labels})
 
     def _head_metrics(self, output: EvalPrediction) -> dict[str, float]:

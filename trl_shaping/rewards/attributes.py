@@ -22,8 +22,8 @@ def described(**attributes: object) -> Callable[[F], F]:
     return describe
 
 
-def attribute_of(reward: Any, name: str) -> Any:
-    """Also of a function that a `partial` or a decorator holds. None if there is none."""
+def attribute_of(reward: object, name: str) -> Any:
+    """The reward's attribute, or that of a function inside its `partial` or decorator. None if there is none."""
     while reward is not None:
         if (value := getattr(reward, name, None)) is not None:
             return value
@@ -31,12 +31,12 @@ def attribute_of(reward: Any, name: str) -> Any:
     return None
 
 
-def is_group_reward(reward: Any) -> bool:
+def is_group_reward(reward: object) -> bool:
     return attribute_of(reward, "score_group") is not None
 
 
 def is_plain_function(reward: object) -> bool:
-    """Not a model or a coroutine, which only a trainer knows how to run."""
+    """Whether it is neither a model nor a coroutine function, which only a trainer knows how to run."""
     if not callable(reward) or isinstance(reward, torch.nn.Module):
         return False
     while isinstance(reward, partial):
@@ -61,7 +61,7 @@ def roles_of(entries: Sequence[RewardEntry]) -> Roles:
     return roles
 
 
-def answer_kind(reward_funcs: Iterable[Any]) -> str:
+def answer_kind(reward_funcs: Iterable[object]) -> str:
     """How these rewards read answers: "choices", "math", or "auto" if they do both or neither."""
     kinds = set()
     for reward in reward_funcs:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,8 @@ from .entries import RewardEntry
 from .inputs import EXACT_TEXT, GROUP_SIZE, KEEP_NOTES, ExactText
 from .results import Score, checked_scores, totals
 
-Columns = dict[str, list[Any]]  # a reward function's arguments that have a value for each rollout
+# These are the arguments of a reward function that have a value for each rollout.
+Columns = dict[str, list[Any]]
 Totals = list[float | None]
 
 
@@ -39,24 +40,24 @@ class RewardCalls:
         self._rollouts = rollouts
         self._entries = entries
         self._gates = gates
-        self._everyones_columns: Columns | None = None
+        self._gathered_columns: Columns | None = None
         self.extra_columns: Columns = {}
         self.totals: dict[int, Totals] = {}
 
-    def for_trl(self, place: int, loop: asyncio.AbstractEventLoop | None) -> Any:
+    def for_trl(self, place: int, loop: asyncio.AbstractEventLoop | None) -> Callable[..., Totals | Awaitable[Totals]]:
         """What takes the place of the entry's function. TRL starts its async functions last, and on `loop`."""
         if is_plain_function(self._entries[place].function):
             return partial(self.call, place)
         if place not in self._gates.values():
             return partial(self.call_async, place)
 
-        def waited_for(**kwargs: Any) -> Totals:
+        def waited_for(**kwargs: object) -> Totals:
             assert loop is not None
             return asyncio.run_coroutine_threadsafe(self.call_async(place, **kwargs), loop).result()
 
         return waited_for
 
-    def call(self, place: int, /, **kwargs: Any) -> Totals:
+    def call(self, place: int, /, **kwargs: object) -> Totals:
         # Every rank makes these calls in the same order, so they may exchange rollouts. Async calls cannot.
         function = self._entries[place].function
         spans_ranks = is_group_reward(function) and len(self._rollouts.texts) % self._rollouts.group_size != 0
@@ -64,7 +65,7 @@ class RewardCalls:
         results = call.results(function(**call.arguments) if call.places else [])
         return self._finish(place, gather(results) if spans_ranks else results)
 
-    async def call_async(self, place: int, /, **kwargs: Any) -> Totals:
+    async def call_async(self, place: int, /, **kwargs: object) -> Totals:
         call = self._on_own_rollouts(place, kwargs)
         returned = await self._entries[place].function(**call.arguments) if call.places else []
         return self._finish(place, call.results(returned))
@@ -99,19 +100,23 @@ class RewardCalls:
         """A group that spans ranks is scored by the rank that has its first rollout."""
         rollouts = self._rollouts
         size = rollouts.group_size
-        arguments = {name: value for name, value in kwargs.items() if name != "environments"}  # they cannot be sent
-        if self._everyones_columns is None:
+        # An environment cannot be sent to another rank.
+        arguments = {name: value for name, value in kwargs.items() if name != "environments"}
+        if self._gathered_columns is None:
             rollouts.share("texts")
             by_rank = gather([on_host(self._columns_in(arguments))])
-            columns = {name: [value for part in by_rank for value in part[name]] for name in by_rank[0]}
-            columns[EXACT_TEXT] = list(map(ExactText, rollouts.everyones("texts"), columns["completions"]))
-            self._everyones_columns = columns
+            columns: Columns = defaultdict(list)
+            for part in by_rank:
+                for name, values in part.items():
+                    columns[name] += values
+            columns[EXACT_TEXT] = list(map(ExactText, rollouts.gathered("texts"), columns["completions"]))
+            self._gathered_columns = columns
         wanted = _rows_of_wanted_groups(gather(self._is_wanted(place)), size)
         rows = [row for row in wanted if row - row % size in rollouts.places]
-        arguments |= _chosen(self._everyones_columns, rows) | {GROUP_SIZE: size}
+        arguments |= _chosen(self._gathered_columns, rows) | {GROUP_SIZE: size}
         return _Call(self._entries[place], rows, arguments, is_partial=True)
 
-    def _columns_in(self, arguments: Mapping[str, Any]) -> Columns:
+    def _columns_in(self, arguments: Mapping[str, object]) -> Columns:
         count = len(self._rollouts.texts)
         return {name: value for name, value in arguments.items() if isinstance(value, list) and len(value) == count}
 
@@ -132,7 +137,8 @@ class RewardCalls:
                 rollouts.notes[row][entry.name] = result.note
             if not is_wanted[row]:
                 continue
-            scores[row] = score = _clipped(result.score, entry.clip)
+            score = _clipped(result.score, entry.clip)
+            scores[row] = score
             if isinstance(score, list) and rollouts.turn_counts:
                 if len(score) > rollouts.turn_counts[row]:
                     raise InputError(
@@ -162,12 +168,13 @@ class _Call:
         self._name = entry.name
         self._extras: Columns = defaultdict(list)
         self._notes: list[Note | None] = []
-        if is_partial and "log_extra" in arguments:  # TRL would put the values on the first rows of its batch
+        # TRL would put the values on the first rows of its batch, and not on these.
+        if is_partial and "log_extra" in arguments:
             arguments["log_extra"] = lambda column, values: self._extras[column].extend(values)
         if GROUP_SIZE in arguments:
             arguments[KEEP_NOTES] = self._notes.extend
 
-    def results(self, returned: Any) -> list[_Result]:
+    def results(self, returned: object) -> list[_Result]:
         scores = checked_scores(self._name, returned, len(self.places))
         for column, values in self._extras.items():
             if len(values) != len(scores):
@@ -199,7 +206,7 @@ def log_group_rewards(entries: Sequence[RewardEntry], rollouts: Rollouts, groups
 def judged_tokens(rollouts: Rollouts, name: str) -> int:
     """The tokens that the judge of this name read and wrote for the whole batch. Every rank must call this."""
     rollouts.share("notes")
-    return sum(notes[name].tokens for notes in rollouts.everyones("notes")[:: rollouts.group_size] if name in notes)
+    return sum(notes[name].tokens for notes in rollouts.gathered("notes")[:: rollouts.group_size] if name in notes)
 
 
 def _needs_whole_batch(entry: RewardEntry) -> bool:
@@ -208,8 +215,11 @@ def _needs_whole_batch(entry: RewardEntry) -> bool:
 
 
 def _rows_of_wanted_groups(is_wanted: Sequence[bool], size: int) -> list[int]:
-    starts = [start for start in range(0, len(is_wanted), size) if any(is_wanted[start : start + size])]
-    return [start + offset for start in starts for offset in range(size)]
+    rows: list[int] = []
+    for start in range(0, len(is_wanted), size):
+        if any(is_wanted[start : start + size]):
+            rows += range(start, start + size)
+    return rows
 
 
 def _clipped(score: Score, limits: tuple[float, float] | None) -> Score:

@@ -11,7 +11,7 @@ _PHRASE = "Let me think about this again. "
 
 
 def cheap_replies(prompt: Text, most_tokens: int) -> dict[str, str | None]:
-    """By name. A reply is None if it does not fit the prompt. The caller cuts each to its limit of tokens."""
+    """The replies by name. One is None if it does not fit the prompt. The caller cuts each to its token limit."""
     text = prompt_as_text(prompt)
     tags = list(dict.fromkeys(_TAG.findall(text))) or ["think", "answer"]
     opening = "".join(f"<{tag}>\n</{tag}>\n" for tag in tags[:-1])

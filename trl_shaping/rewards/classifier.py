@@ -1,16 +1,19 @@
 """A reward model as a reward function, so that it can be called on only some rollouts."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedModel, PreTrainedTokenizerBase
 
 from .._utils.loading import apart_from_training
 from ..answers.transcript import Text
 from ..sampling.checkpoints import loading_model
 from .entries import reward_name
 from .stock_trainer import calling_trainer
+
+if TYPE_CHECKING:
+    from .stock_trainer import StockTrainer
 
 
 class ClassifierReward:
@@ -24,13 +27,15 @@ class ClassifierReward:
 
     reward_role = "other"
 
-    def __init__(self, model: Any, tokenizer: Any = None, is_sharded: bool = False) -> None:
+    def __init__(
+        self, model: str | PreTrainedModel, tokenizer: PreTrainedTokenizerBase = None, is_sharded: bool = False
+    ) -> None:
         self.is_sharded = is_sharded
         self.__name__ = reward_name(model)
-        self._model = model
+        self._model: PreTrainedModel = model
         self._tokenizer = tokenizer
 
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> list[float]:
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: object) -> list[float]:
         trainer = calling_trainer(kwargs)
         if self._tokenizer is None:
             self._load(trainer)
@@ -45,11 +50,12 @@ class ClassifierReward:
         inputs = self._tokenizer(
             text=texts, return_tensors="pt", padding=True, padding_side="right", add_special_tokens=False
         )
+        device = next(self._model.parameters()).device
         with torch.inference_mode():
-            scores: list[float] = self._model(**inputs.to(next(self._model.parameters()).device)).logits[:, 0].tolist()
+            scores: list[float] = self._model(**inputs.to(device)).logits[:, 0].tolist()
         return scores
 
-    def _load(self, trainer: Any) -> None:
+    def _load(self, trainer: "StockTrainer | None") -> None:
         path = self._model if isinstance(self._model, str) else self._model.config.name_or_path
         with loading_model(path), apart_from_training():
             tokenizer = AutoTokenizer.from_pretrained(path)

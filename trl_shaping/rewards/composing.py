@@ -8,6 +8,7 @@ from itertools import groupby
 from typing import Any
 
 import numpy as np
+from transformers import TrainerState
 
 from .._utils.background import in_background
 from .._utils.errors import InputError, require_column
@@ -89,7 +90,7 @@ class _ComposedReward:
         is_unscored = np.isnan(values).all(0)
         return [None if unscored else value for value, unscored in zip(total.tolist(), is_unscored, strict=True)]
 
-    def _weights(self, state: Any) -> list[float]:
+    def _weights(self, state: TrainerState | None) -> list[float]:
         if state is None and any(entry.schedule for entry in self._entries):
             raise InputError("A scheduled weight needs the trainer's step, but no trainer_state was passed.")
         step, total_steps = (state.global_step, state.max_steps) if state else (0, 1)
@@ -108,7 +109,7 @@ class _ComposedReward:
             notes=[{} for _ in completions],
         )
 
-    def _group_size(self, prompts: Sequence[Text], kwargs: Mapping[str, Any]) -> int:
+    def _group_size(self, prompts: Sequence[Text], kwargs: Mapping[str, object]) -> int:
         if trainer := calling_trainer(kwargs):
             return group_size_of(trainer)
         if not any(is_group_reward(entry.function) for entry in self._entries):
@@ -121,7 +122,7 @@ class _ComposedReward:
     def _log_metrics(
         self, log_metric: Callable[[str, float], None], own: np.ndarray, weights: Sequence[float], rollouts: Rollouts
     ) -> None:
-        """Over all ranks' rollouts, since TRL would average the ranks' means, however many values each has."""
+        """Logs over all ranks' rollouts. TRL would average the ranks' means, however many values each rank has."""
         values = np.concatenate(gather([own]), axis=1)
         for entry, row, weight in zip(self._entries, values, weights, strict=True):
             given = row[~np.isnan(row)]

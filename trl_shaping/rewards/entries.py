@@ -76,7 +76,7 @@ def reward_name(reward: Any) -> str:
     return str(getattr(reward, "__name__", type(reward).__name__))
 
 
-def is_reward_model(reward: Any) -> bool:
+def is_reward_model(reward: object) -> bool:
     """To TRL, a string names a sequence classifier."""
     return isinstance(reward, str) or (hasattr(reward, "forward") and hasattr(reward, "config"))
 
@@ -132,6 +132,6 @@ def _place_of(name: str, entries: Sequence[RewardEntry], gated: str) -> int:
     return matches[0]
 
 
-def no_reward(completions: list[Any], **kwargs: Any) -> list[float]:
+def no_reward(completions: list[Any], **kwargs: object) -> list[float]:
     """TRL needs a reward function, also where a method makes the rewards."""
     return [0.0] * len(completions)

@@ -63,7 +63,7 @@ def regex_reward(
     *,
     pattern: str | Sequence[str | None],
     log_metric: Callable[[str, float], None] | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> list[float | None]:
     """1 if a regular expression matches the whole completion, reasoning included, and 0 otherwise.
 
@@ -98,7 +98,7 @@ def json_schema_reward(
     *,
     schema: Schema | Sequence[Schema | None],
     log_metric: Callable[[str, float], None] | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> list[float | None]:
     """1 if the reply after any reasoning is JSON that fits a JSON schema, with nothing around it, and 0 otherwise.
 

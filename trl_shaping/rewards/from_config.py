@@ -93,7 +93,7 @@ def plain_entry(given: object, role: str) -> RewardEntry:
     return with_models_as_functions([entry])[0]
 
 
-def reward_entries(reward_funcs: Any) -> list[RewardEntry]:
+def reward_entries(reward_funcs: object) -> list[RewardEntry]:
     """From a trainer's argument of that name. A string stays as it is, since to TRL it names a reward model."""
     if reward_funcs is None:
         return []
@@ -147,7 +147,7 @@ def _target(name: object) -> Any:
     return target
 
 
-def _check_arguments(entry: RewardEntry, arguments: Mapping[str, Any]) -> None:
+def _check_arguments(entry: RewardEntry, arguments: Mapping[str, object]) -> None:
     target = entry.function
     parameters = set() if is_reward_model(target) else set(named_parameters(target))
     known = {*ENTRY_KEYS, *parameters} - TRAINER_ARGUMENTS

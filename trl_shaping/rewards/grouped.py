@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from functools import update_wrapper
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 from .._utils.background import in_background
@@ -61,12 +61,13 @@ def group_reward(function: Callable[..., Any]) -> RewardFunc:
         row = {name: value for name, value in group.row.items() if takes_any or name in named_parameters(function)}
         return function(group.prompt, group.completions, **row)
 
-    def reward(prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> Scores:
+    def reward(prompts: Sequence[Text], completions: Sequence[Text], **kwargs: object) -> Scores:
         return scores_by_group(reward, prompts, completions, kwargs)
 
-    # So that a config's arguments and the data's columns are checked against the function's.
+    # With this signature, a config's arguments and the data's columns are checked against the function's.
     *first, last = inspect.signature(reward).parameters.values()
-    signature = inspect.Signature([*first, *(column.replace(kind=column.KEYWORD_ONLY) for column in columns), last])
+    keywords = [column.replace(kind=column.KEYWORD_ONLY) for column in columns]
+    signature = inspect.Signature([*first, *keywords, last])
     update_wrapper(reward, function)
     vars(reward).update(score_group=score_group, __signature__=signature)
     reward.__name__ = reward_name(function)
@@ -85,8 +86,9 @@ def scores_by_group(
         given, note = result if isinstance(result, Judgement) else (result, None)
         by_group.append(checked_scores(name, given, len(group.texts)))
         notes.append(note)
-    scores = [score for group_scores in by_group for score in group_scores]
-    if GROUP_SIZE in kwargs:  # our trainers take a list for a rollout's turns, and log the metrics themselves
+    scores = list(chain(*by_group))
+    # Our trainers take a list for a rollout's turns, and log the metrics themselves.
+    if GROUP_SIZE in kwargs:
         if KEEP_NOTES in kwargs:
             kwargs[KEEP_NOTES](note for group, note in zip(groups, notes, strict=True) for _ in group.texts)
         return scores
@@ -94,26 +96,28 @@ def scores_by_group(
         unscored = [all(score is None for score in group_scores) for group_scores in by_group]
         kwargs["log_metric"](f"rewards/{name}/unscored_groups", sum(unscored) / len(unscored))
         if tokens := sum(note.tokens for note in notes if note):
-            kwargs["log_metric"](f"rewards/{name}/tokens", world_size() * tokens)  # TRL averages over ranks
+            # TRL averages over the ranks, so this makes it the batch's total.
+            kwargs["log_metric"](f"rewards/{name}/tokens", world_size() * tokens)
     return totals(scores)
 
 
 def _results(reward: Any, groups: Sequence[RewardGroup]) -> list[Any]:
-    """Every group is started before any is waited for."""
+    """Each group's result. All groups are started before any is waited for."""
     started = []
     try:
         for group in groups:
             result = reward.score_group(group)
             started.append(in_background(result) if inspect.iscoroutine(result) else result)
         return [result.result() if isinstance(result, Future) else result for result in started]
-    finally:  # after an error or Ctrl-C, the other groups' requests must not go on
+    # After an error or Ctrl-C, the other groups' requests must not go on.
+    finally:
         for result in started:
             if isinstance(result, Future):
                 result.cancel()
 
 
 def _groups(
-    name: str, prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, Any]
+    name: str, prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, object]
 ) -> Iterator[RewardGroup]:
     texts = completion_texts(prompts, completions, **kwargs)
     start = 0

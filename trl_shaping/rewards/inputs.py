@@ -9,9 +9,12 @@ from ..answers.transcript import Text, rebuild_completion
 from .stock_trainer import calling_trainer, decoded_texts
 
 # Our trainers pass these keywords beside TRL's.
-EXACT_TEXT = "exact_completion"  # one `ExactText` for each rollout
-GROUP_SIZE = "whole_groups_of"  # to a group reward, the size of the whole groups that it is given
-KEEP_NOTES = "keep_notes"  # to a group reward, a function that takes a `Note` or None for each rollout
+# This one has an `ExactText` for each rollout.
+EXACT_TEXT = "exact_completion"
+# This one tells a group reward the size of the whole groups that it is given.
+GROUP_SIZE = "whole_groups_of"
+# This one gives a group reward a function that takes a `Note` or None for each rollout.
+KEEP_NOTES = "keep_notes"
 _TRL_ARGUMENTS = (
     "prompts",
     "completions",
@@ -31,7 +34,7 @@ class ExactText(NamedTuple):
     completion: Text
 
 
-def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text], **kwargs: Any) -> list[str]:
+def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text], **kwargs: object) -> list[str]:
     """The text of each completion, from a reward function's arguments.
 
     In our trainers, `GRPOTrainer` and `RLOOTrainer` it is exactly what the model wrote, special tokens included.
@@ -48,7 +51,10 @@ def completion_texts(prompts: Sequence[Text] | None, completions: Sequence[Text]
 
 
 def _exact_texts(prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, Any]) -> list[str | None]:
-    """None where it is not known. A wrapper that edits the completions and passes its kwargs on means the edits."""
+    """Each completion as it was sampled, or None if that is not known.
+
+    If a wrapper has edited a completion and passed its kwargs on, the edited text is the one to judge.
+    """
     exact: Sequence[ExactText] = kwargs.get(EXACT_TEXT) or []
     if len(exact) == len(completions):
         return [one.text if one.completion == given else None for one, given in zip(exact, completions, strict=True)]
@@ -59,6 +65,6 @@ def _exact_texts(prompts: Sequence[Text], completions: Sequence[Text], kwargs: M
     return [None] * len(completions)
 
 
-def require_golds(reward_name: str, arguments: Mapping[str, Any], count: int) -> list[Any]:
+def require_golds(reward_name: str, arguments: Mapping[str, object], count: int) -> list[Any]:
     require_column(GOLD_COLUMNS, [name for name in arguments if name not in TRAINER_ARGUMENTS], reward_name)
     return find_golds(arguments, count)

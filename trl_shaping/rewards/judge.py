@@ -26,7 +26,8 @@ logger = logging.getLogger(__name__)
 DEFAULT_RUBRIC = "A completion is better if it does what the prompt asks, correctly and without needless words."
 _REMEMBERED_GROUPS = 32
 _NEARLY_ALL = 0.9
-_DEADLINE = 600.0  # seconds, which is a third of the default ddp_timeout
+# This many seconds are a third of the default ddp_timeout.
+_DEADLINE = 600.0
 _SHORTEST_TEXT = 100  # characters
 
 
@@ -36,7 +37,7 @@ class _Spent:
 
 
 class JudgeReward:
-    """A group reward from any OpenAI-compatible server: one request a group, which scores each completion from 0 to 1.
+    """A model on any OpenAI-compatible server scores each completion from 0 to 1, in one request for each group.
 
     The judge sees the prompt and the replies, with any tool calls and results but without the reasoning. Identical
     completions are shown once. A group with no usable reply gets None, and if nearly all fail the run stops.
@@ -45,7 +46,7 @@ class JudgeReward:
         model: The judge's name on the server.
         base_url: The server's address, such as "http://localhost:8000/v1".
         rubric: What makes one completion better than another.
-        seed: Of the order in which the completions are shown.
+        seed: The seed of the order in which the completions are shown.
         reference_column: A column of the data with a correct answer, which the completions are then scored against.
         **endpoint: `api_key_env` names the environment variable that holds the key. `request` has more fields for the
             request, such as `temperature`. `max_concurrency` (4 on each rank) limits the open requests, and `timeout`
@@ -65,7 +66,7 @@ class JudgeReward:
         seed: int = 0,
         *,
         reference_column: str | None = None,
-        **endpoint: Any,
+        **endpoint: object,
     ) -> None:
         if not (isinstance(rubric, str) and rubric.strip()):
             raise InputError(f"rubric must be a text, but got {rubric!r}.")
@@ -78,9 +79,10 @@ class JudgeReward:
         self._settings = {"model": model, "base_url": base_url, **endpoint}
         self._start()
 
-    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: Any) -> Scores:
+    def __call__(self, prompts: Sequence[Text], completions: Sequence[Text], **kwargs: object) -> Scores:
         trainer = calling_trainer(kwargs)
-        if trainer and "deadline" not in self._settings:  # the other ranks wait for this one, but only for so long
+        # The other ranks wait for this one, but only until ddp_timeout.
+        if trainer and "deadline" not in self._settings:
             self._endpoint.deadline = min(_DEADLINE, trainer.args.ddp_timeout / 3)
         return scores_by_group(self, prompts, completions, kwargs)
 
@@ -139,7 +141,8 @@ class JudgeReward:
             try:
                 reply, tokens = await self._endpoint.chat(case.messages(self.rubric, limit, is_second_try), end)
             except NoReplyError as error:
-                if error.status == 200 and not is_second_try:  # it was not even a chat completion
+                # A fault with status 200 means that the reply was no chat completion at all.
+                if error.status == 200 and not is_second_try:
                     is_second_try = True
                     continue
                 # Servers word an overflow of the window in many ways, but all blame the request.
@@ -160,7 +163,8 @@ class JudgeReward:
                 fault = "was cut off" if is_cut_off else f"does not score {len(case.completions)} completion(s)"
                 raise NoReplyError(f"The reply {fault}: {reply.text.strip()[-200:]!r}")
             is_second_try = True
-            if is_cut_off and limit // 2 >= _SHORTEST_TEXT:  # the texts may have left the reply no room
+            # The texts may have left no room for the reply.
+            if is_cut_off and limit // 2 >= _SHORTEST_TEXT:
                 limit //= 2
 
     def _reference(self, group: RewardGroup) -> str | None:

@@ -9,7 +9,8 @@ from ..answers.transcript import Text
 from .entries import reward_name
 
 RewardFunc = Callable[..., Sequence[float | None]]
-Score = float | list[float] | None  # a list has a number for each turn
+# A list has a number for each turn.
+Score = float | list[float] | None
 
 
 def checked_scores(name: str, result: Any, count: int) -> list[Score]:
@@ -39,14 +40,14 @@ def totals(scores: Iterable[Score]) -> list[float | None]:
 
 
 def scores_of(
-    reward: RewardFunc, prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, Any]
+    reward: RewardFunc, prompts: Sequence[Text], completions: Sequence[Text], kwargs: Mapping[str, object]
 ) -> list[float | None]:
     """The totals of a function that another reward holds, such as a gate."""
     scores = reward(prompts=prompts, completions=completions, **kwargs)
     return totals(checked_scores(reward_name(reward), scores, len(completions)))
 
 
-def _is_number_or_none(value: Any) -> bool:
+def _is_number_or_none(value: object) -> bool:
     is_number = hasattr(value, "__float__") and not isinstance(value, str)
     return value is None or (is_number and math.prod(getattr(value, "shape", ())) == 1)
 

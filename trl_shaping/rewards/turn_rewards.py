@@ -37,7 +37,7 @@ def counting_turns(generate_turn: Callable[..., Any]) -> Iterator[Callable[..., 
         What the loop must call in place of `generate_turn`.
     """
 
-    def counted(*args: Any, **kwargs: Any) -> Any:
+    def counted(*args: object, **kwargs: object) -> Any:
         _turn.set((_turn.get() or 0) + 1)
         return generate_turn(*args, **kwargs)
 

@@ -4,12 +4,12 @@ import math
 import os
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from .._utils.errors import InputError
-from .._utils.names import call_with, numbered
+from .._utils.names import as_list, call_with, numbered
 from .._utils.ranks import gather
 from ..answers.golds import find_golds
 from ..answers.identity import AnswerExtractor, answer_reader
@@ -28,6 +28,9 @@ from .inputs import completion_texts
 from .results import RewardFunc, scores_of
 from .stock_trainer import calling_trainer, group_size_of
 from .verifiable import math_correctness_reward, set_correctness_reward, think_answer_format_reward
+
+if TYPE_CHECKING:
+    from .stock_trainer import StockTrainer
 
 EMBEDDING_MODEL_VARIABLE = "TRL_SHAPING_EMBEDDING_MODEL"
 
@@ -56,13 +59,9 @@ class VANEReward:
         *,
         reward_weights: Sequence[float] | None = None,
         answer_extractor: str | AnswerExtractor = "auto",
-        **settings: Any,
+        **settings: object,
     ) -> None:
-        self.base_rewards: list[Any] = (
-            list(base_reward)
-            if isinstance(base_reward, Sequence) and not isinstance(base_reward, str)
-            else [base_reward]
-        )
+        self.base_rewards: list[RewardFunc] = as_list(base_reward)
         self.reward_weights = [1.0] * len(self.base_rewards) if reward_weights is None else list(reward_weights)
         self.num_generations = num_generations
         self.answer_extractor = answer_kind(self.base_rewards) if answer_extractor == "auto" else answer_extractor
@@ -138,7 +137,7 @@ class VANEReward:
         columns = [scores_of(reward, prompts, completions, kwargs) for reward in self.base_rewards]
         return [tuple(math.nan if score is None else score for score in row) for row in zip(*columns, strict=True)]
 
-    def _group_size(self, trainer: Any, prompts: Sequence[Text]) -> int:
+    def _group_size(self, trainer: "StockTrainer | None", prompts: Sequence[Text]) -> int:
         size = self.num_generations
         if trainer is not None:
             if size not in (None, trainer.num_generations):
@@ -155,14 +154,14 @@ class VANEReward:
         return size
 
 
-def _scaling(trainer: Any) -> str:
+def _scaling(trainer: "StockTrainer | None") -> str:
     """How the trainer scales advantages, for the metrics. RLOO can only divide by the batch's std."""
-    if hasattr(trainer, "normalize_advantages"):
+    if trainer is not None and hasattr(trainer, "normalize_advantages"):
         return "batch" if trainer.normalize_advantages else "none"
     return str(getattr(trainer, "scale_rewards", "group"))
 
 
-# For `trl grpo --config`, which names rewards by dotted path and cannot pass arguments.
+# `trl grpo --config` names rewards by dotted path and cannot pass arguments, so it needs instances.
 vane_math_reward = VANEReward(math_correctness_reward)
 """`math_correctness_reward`, shaped by VANE with its defaults."""
 vane_set_reward = VANEReward([set_correctness_reward, think_answer_format_reward])

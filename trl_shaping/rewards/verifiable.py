@@ -4,7 +4,6 @@ An unreadable answer is wrong, never None: TRL would count None as 0, which beat
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 from .._utils.errors import InputError
 from .._utils.ranks import world_size
@@ -23,9 +22,9 @@ def set_correctness_reward(
     completions: Sequence[Text] = (),
     *,
     letters: str | Sequence[str | None] | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> list[float | None]:
-    """Reward a choice of options: 1 for the gold set, -0.5 for a non-empty strict subset of it, and -1 otherwise.
+    """1 for the gold set of options, -0.5 for a non-empty strict subset of it, and -1 otherwise.
 
     Args:
         prompts: The prompts, as strings or chats.
@@ -39,15 +38,18 @@ def set_correctness_reward(
     """
     golds = require_golds("set_correctness_reward", kwargs, len(completions))
     row_letters = [letters] * len(completions) if letters is None or isinstance(letters, str) else letters
-    rows = zip(
-        completion_texts(prompts, completions, **kwargs),
-        golds,
-        row_letters,
-        prompts or [""] * len(golds),
-        strict=True,
-    )
-    read_golds = {key: gold_choices(gold) for key, gold in {repr(g): g for g in golds if g is not None}.items()}
-    return [None if gold is None else _set_score(text, read_golds[repr(gold)], *row) for text, gold, *row in rows]
+    texts = completion_texts(prompts, completions, **kwargs)
+    # A group's rollouts share their gold, so each distinct gold is read once.
+    gold_sets: dict[str, frozenset[str]] = {}
+    scores: list[float | None] = []
+    for text, gold, own_letters, prompt in zip(texts, golds, row_letters, prompts or [""] * len(golds), strict=True):
+        if gold is None:
+            scores.append(None)
+            continue
+        if repr(gold) not in gold_sets:
+            gold_sets[repr(gold)] = gold_choices(gold)
+        scores.append(_set_score(text, gold_sets[repr(gold)], own_letters, prompt))
+    return scores
 
 
 @described(reward_role="correctness", answer_kind="choices")
@@ -56,7 +58,7 @@ def exact_set_reward(
     completions: Sequence[Text] = (),
     *,
     letters: str | Sequence[str | None] | None = None,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> list[float | None]:
     """1 for the gold set of options, and 0 otherwise. With a weight of 0, it logs exact match.
 
@@ -71,7 +73,7 @@ def exact_set_reward(
 
 
 def think_answer_format_reward(
-    prompts: Sequence[Text] | None = None, completions: Sequence[Text] = (), **kwargs: Any
+    prompts: Sequence[Text] | None = None, completions: Sequence[Text] = (), **kwargs: object
 ) -> list[float]:
     """1 for one block of reasoning and then one answer block, with only white space around them, and -1 otherwise.
 
@@ -90,7 +92,7 @@ def math_correctness_reward(
     *,
     log_metric: Callable[[str, float], None] | None = None,
     strict: bool = False,
-    **kwargs: Any,
+    **kwargs: object,
 ) -> list[float | None]:
     """1 if the final answer equals the gold, and 0 otherwise, also if it hits the grader's time or memory limit.
 
@@ -117,7 +119,7 @@ def math_correctness_reward(
     return [float(bool(verdicts[i])) if i in verdicts else None for i in range(len(texts))]
 
 
-def _set_score(text: str, gold: frozenset[str], letters: Any, prompt: Any) -> float:
+def _set_score(text: str, gold: frozenset[str], letters: str | None, prompt: Text) -> float:
     letters = "".join(letters or option_letters(gold)).upper()
     if not gold <= set(letters):
         raise InputError(f"The gold {', '.join(sorted(gold))} is not among the option letters {letters}.")

@@ -11,18 +11,21 @@ from .._utils.errors import InputError, require_known
 from .._utils.names import as_list
 
 DEFAULT_THRESHOLD = 1.0
-NO_REWARD = "no_reward"  # the name of the function that stands in where a method makes the rewards
+# If a method makes the rewards, a function of this name stands in for the reward functions.
+NO_REWARD = "no_reward"
 
 CORRECTNESS = "correctness"
 PROCESS = "process"
 SHAPED = "shaped"
 ROLES = (CORRECTNESS, PROCESS, SHAPED, "other")
-Roles = Mapping[str, str]  # by a reward's logged name, for the rewards that have one
+# It maps a reward's logged name to its role, for the rewards that have one.
+Roles = Mapping[str, str]
 
 _KNOWN_NAME = re.compile(r"(set_correctness|exact_set|math_correctness|accuracy|reasoning_accuracy)_reward(_\d+)?")
-# For names in lower case with underscores. A name that speaks of the format is never the one.
+# This matches names in lower case with underscores. A name that speaks of the format never matches.
 _LIKELY_NAME = re.compile(r"(?!vane_|.*format)(.*_)?(correctness|accuracy|correct|acc|exact_match|check_answer)(_.*)?")
-_NEW_WORD = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")  # ms-swift names a reward after its class, as in MathAccuracy
+# ms-swift names a reward after its class, as in MathAccuracy.
+_NEW_WORD = re.compile(r"(?<=[a-z0-9])(?=[A-Z])")
 
 
 @dataclass(frozen=True)
@@ -103,7 +106,7 @@ def role_by_name(name: str) -> str | None:
 
 
 def guessed_roles(names: Iterable[str]) -> Roles:
-    """For another trainer's log, and for our oldest, which have only the rewards' names to go by."""
+    """Roles by the rewards' names. Another trainer's log, and our oldest, have nothing else to go by."""
     names = list(names)
     roles = {name: PROCESS for name in names if PROCESS in name}
     roles |= {name: SHAPED for name in names if name.startswith("vane_")}

@@ -17,7 +17,7 @@ from .scoring import Scoring
 from .signals import NUMBERS, Gathering
 from .turns import turn_fields, weighted_turn_rewards
 
-# What the signals with their own code take from each rank's record.
+# These signals have their own code, and take these fields from each rank's record.
 _SHARED = {"texts": ["texts"], "prompts": ["prompt_keys", "group_rows"], "turns": ["turns", "turn_rewards"]}
 
 
@@ -27,7 +27,7 @@ def gather_groups(
     *,
     read_answer: AnswerReader,
     groups_to_shape: Callable[[Groups], Tensor],
-    embed: Callable[[list[int]], Any],
+    embed: Callable[[list[int]], Tensor | Sequence[Sequence[float]]],
     compares_values: bool = False,
     **run_state: Any,
 ) -> Groups:
@@ -49,7 +49,7 @@ def gather_groups(
         rollouts.turn_rewards = _turn_rewards(rollouts, rollouts.scores, scoring.weights)
     _share(rollouts)
     if rollouts.sources is not None:
-        groups = replace(groups, sources=rollouts.everyones("sources")[:: rollouts.group_size])
+        groups = replace(groups, sources=rollouts.gathered("sources")[:: rollouts.group_size])
     rollouts.wanted = from_first_rank(groups_to_shape(groups))
 
     fields = _numbers(rollouts) | _texts_prompts_and_turns(rollouts)
@@ -67,7 +67,7 @@ def local_rows(values: Tensor, count: int) -> Tensor:
 
 
 def _share(rollouts: Rollouts) -> None:
-    """All that the groups need crosses the ranks in one exchange."""
+    """Sends all that the groups need to the other ranks, in one exchange."""
     names = ["readings", "prompt_hashes", "text_keys", "token_hashes", "sources"]
     names += [signal.field for signal in NUMBERS if signal.name in rollouts.needs]
     for signal, shared in _SHARED.items():
@@ -84,10 +84,10 @@ def _share(rollouts: Rollouts) -> None:
 
 
 def _grouped(rollouts: Rollouts, name: str) -> Tensor:
-    return torch.tensor(rollouts.everyones(name)).view(-1, rollouts.group_size)
+    return torch.tensor(rollouts.gathered(name)).view(-1, rollouts.group_size)
 
 
-def _by_group(values: Sequence[Any], size: int) -> list[Sequence[Any]]:
+def _by_group(values: Sequence[object], size: int) -> list[Sequence[Any]]:
     return [values[start : start + size] for start in range(0, len(values), size)]
 
 
@@ -113,31 +113,33 @@ def _texts_prompts_and_turns(rollouts: Rollouts) -> dict[str, Any]:
     size = rollouts.group_size
     fields: dict[str, Any] = {}
     if "texts" in rollouts.needs:
-        fields["texts"] = _by_group(rollouts.everyones("texts"), size)
+        fields["texts"] = _by_group(rollouts.gathered("texts"), size)
     if "prompts" in rollouts.needs:
-        fields["prompt_keys"] = rollouts.everyones("prompt_keys")[::size]
-        fields["rows"] = rollouts.everyones("group_rows")[::size]
+        fields["prompt_keys"] = rollouts.gathered("prompt_keys")[::size]
+        fields["rows"] = rollouts.gathered("group_rows")[::size]
     if "turns" in rollouts.needs:
-        fields |= turn_fields(rollouts.everyones("turns"), rollouts.everyones("turn_rewards"), size)
+        fields |= turn_fields(rollouts.gathered("turns"), rollouts.gathered("turn_rewards"), size)
     return fields
 
 
 def _turn_rewards(rollouts: Rollouts, scores: Tensor, weights: Mapping[str, float]) -> list[list[float]]:
     own_scores = scores[rollouts.places.start : rollouts.places.stop].tolist()
-    return [
-        weighted_turn_rewards(count, dict(zip(weights, totals, strict=True)), lists, weights)
-        for count, totals, lists in zip(rollouts.turn_counts, own_scores, rollouts.turn_scores, strict=True)
-    ]
+    rewards = []
+    for count, totals, lists in zip(rollouts.turn_counts, own_scores, rollouts.turn_scores, strict=True):
+        by_name = dict(zip(weights, totals, strict=True))
+        rewards.append(weighted_turn_rewards(count, by_name, lists, weights))
+    return rewards
 
 
 def _answers(rollouts: Rollouts, wanted: Tensor, by_value: bool) -> dict[str, Any]:
     """One rank decides each group, because a comparison can time out on one rank and not on another."""
     size = rollouts.group_size
-    answers = _by_group([reading.answer for reading in rollouts.everyones("readings")], size)
-    text_keys = _by_group(rollouts.everyones("text_keys"), size)
+    answers = _by_group([reading.answer for reading in rollouts.gathered("readings")], size)
+    text_keys = _by_group(rollouts.gathered("text_keys"), size)
     decided = []
     for group in wanted.nonzero()[rank() :: world_size(), 0].tolist():
-        decided.append((group, *answer_ids_and_keys(answers_or_texts(answers[group], text_keys[group]), by_value)))
+        compared = answers_or_texts(answers[group], text_keys[group])
+        decided.append((group, *answer_ids_and_keys(compared, by_value)))
     ids = torch.zeros(len(answers), size, dtype=torch.long)
     keys = torch.zeros_like(ids)
     for group, group_ids, group_keys in gather(decided):
@@ -150,11 +152,14 @@ def _answers(rollouts: Rollouts, wanted: Tensor, by_value: bool) -> dict[str, An
     }
 
 
-def _embeddings(rollouts: Rollouts, embed: Callable[[list[int]], Any], is_wanted: Tensor) -> Tensor:
+def _embeddings(
+    rollouts: Rollouts, embed: Callable[[list[int]], Tensor | Sequence[Sequence[float]]], is_wanted: Tensor
+) -> Tensor:
     """[groups, group_size, dim], with zeros for the rollouts that are not wanted."""
     rows = local_rows(is_wanted, len(rollouts.texts)).nonzero()[:, 0].tolist()
     vectors = torch.as_tensor(embed(rows)).detach().float().cpu()
-    parts = gather([([rollouts.places[row] for row in rows], vectors)] if rows else [])
+    own_places = [rollouts.places[row] for row in rows]
+    parts = gather([(own_places, vectors)] if rows else [])
     embeddings = torch.zeros(is_wanted.numel(), parts[0][1].size(1) if parts else 1)
     for places, part in parts:
         embeddings[places] = part
@@ -164,13 +169,15 @@ def _embeddings(rollouts: Rollouts, embed: Callable[[list[int]], Any], is_wanted
 def _log_metrics(rollouts: Rollouts, groups: Groups, total: Tensor, rule: Correctness | None) -> None:
     """`total` is the weighted sum of the rewards, as TRL logs it."""
     groups.log("shaping/unreadable_answers", ~groups.require("readable"))
-    has_gold_option = [reading.has_gold_option for reading in rollouts.everyones("readings")]
+    has_gold_option = [reading.has_gold_option for reading in rollouts.gathered("readings")]
     groups.log("shaping/coverage", torch.tensor([flag for flag in has_gold_option if flag is not None]))
     sources = groups.sources or ()
     correct = groups.correct
     if rule and rule.is_assumed:
         scores = groups.rewards_by_function[rule.rewards[0]]
-        correct = correct if is_pass_or_fail(scores[~scores.isnan()].unique().tolist(), rule.threshold) else None
+        # The share over a threshold is no accuracy if the reward is graded.
+        if not is_pass_or_fail(scores[~scores.isnan()].unique().tolist(), rule.threshold):
+            correct = None
     for source in dict.fromkeys(sources):
         is_its = torch.tensor([source == other for other in sources])
         for name, values in {"reward": total, "accuracy": correct, "length": groups.lengths}.items():

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from itertools import chain
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -156,7 +157,7 @@ class Shaped:
 
 
 def plain_advantages(groups: Groups) -> Tensor:
-    """GRPO's, with the run's scaling."""
+    """GRPO's advantages, with the run's scaling."""
     return grpo_advantages(groups.rewards, groups.scale_rewards)
 
 
@@ -166,12 +167,13 @@ def chosen_groups(batches: Sequence[Groups], numbers: Sequence[int]) -> Groups:
     def chosen(parts: list[Any]) -> Any:
         first = parts[0]
         if isinstance(first, Tensor):
-            width = max(part.size(-1) for part in parts)  # a batch with nothing to embed has narrow embeddings
+            # A batch with nothing to embed has narrower embeddings than the others.
+            width = max(part.size(-1) for part in parts)
             return torch.cat([pad(part, (0, width - part.size(-1))) for part in parts])[list(numbers)]
         if isinstance(first, Mapping):
             return {name: chosen([part[name] for part in parts]) for name in first}
         if isinstance(first, list | tuple):
-            joined = [item for part in parts for item in part]
+            joined = list(chain(*parts))
             return [joined[number] for number in numbers]
         return first
 

@@ -25,7 +25,8 @@ FOLDER = "rollouts"
 FORMAT_VERSION = 4
 REWARD_PREFIX = "rewards/"
 EXPLANATION_PREFIX = "explanations/"
-TRL_ASYNC_REWARD = "rollout"  # TRL's async trainer adds a reward of this name, which only a subclass fills in
+# TRL's async trainer adds a reward of this name, which only a subclass fills in.
+TRL_ASYNC_REWARD = "rollout"
 _HEADER_KEY = b"trl_shaping_rollouts"
 _FILE = re.compile(r"step-(\d+)-(\d+)\.parquet")
 
@@ -67,7 +68,7 @@ class LogHeader:
 
 
 def guessed_header(weights: Mapping[str, float], **known: Any) -> LogHeader:
-    """For rows that do not say what their rewards are, so that the names must."""
+    """A header for rows that do not say what their rewards are, so that we must go by the names."""
     roles = guessed_roles(weights)
     rule = find_correctness(weights, roles)
     if rule and not role_by_name(rule.rewards[0]):
@@ -106,7 +107,7 @@ class LogWriter:
         return path
 
 
-def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, Any], header: LogHeader) -> Path:
+def write_batch(folder: Path, step: int, number: int, columns: Mapping[str, object], header: LogHeader) -> Path:
     path = folder / f"step-{step:07d}-{number:03d}.parquet"
     table = pa.table(dict(columns), metadata={_HEADER_KEY: json.dumps(asdict(header))})
     with atomic_write(path) as file:
@@ -129,9 +130,12 @@ def keep_off_the_hub(run: Path) -> None:
 
 
 def batch_files(folder: Path) -> dict[tuple[int, int], Path]:
-    """By step, and by the batch's number within that step."""
-    matches = filter(None, (_FILE.fullmatch(path.name) for path in folder.glob("step-*.parquet")))
-    return dict(sorted(((int(match[1]), int(match[2])), folder / match[0]) for match in matches))
+    """The log's files in order, by their step and their number within that step."""
+    files = {}
+    for path in folder.glob("step-*.parquet"):
+        if match := _FILE.fullmatch(path.name):
+            files[int(match[1]), int(match[2])] = path
+    return dict(sorted(files.items()))
 
 
 class StoredBatch:
@@ -172,9 +176,11 @@ class StoredBatch:
 
     def grouped(self, name: str) -> NDArray[Any]:
         """A column shaped [groups, group_size], with NaN for a number that is null or that the batch lacks."""
-        return self.column(name).to_numpy().reshape(-1, self.group_size) if name in self.names else self.unknown()
+        if name not in self.names:
+            return self.unknown()
+        return self.column(name).to_numpy().reshape(-1, self.group_size)
 
-    def judged(self) -> tuple[NDArray[Any], NDArray[Any]]:
+    def judged(self) -> tuple[NDArray[np.floating], NDArray[np.floating]]:
         """By group: each rollout's score from the correctness reward, and its verdict. Both are NaN if it has none."""
         rule = self.header.correctness
         if rule is None or not self.has_verdicts:
@@ -182,18 +188,20 @@ class StoredBatch:
         by_function = {name: self.grouped(REWARD_PREFIX + name) for name in rule.rewards}
         return rule.scores(by_function), rule.verdicts(by_function)
 
-    def by_source(self) -> dict[str, NDArray[Any]]:
-        """For each source, which groups are its. Empty if the log has no sources."""
+    def by_source(self) -> dict[str, NDArray[np.bool_]]:
+        """For each source, a mask of its groups. There is none if the log has no sources."""
         sources = self.grouped("source")[:, 0] if "source" in self.names else np.empty(0)
         return {str(source): sources == source for source in set(sources) - {None}}
 
-    def unknown(self) -> NDArray[Any]:
+    def unknown(self) -> NDArray[np.float32]:
         return np.full((self.group_count, self.group_size), np.nan, np.float32)
 
     def of_group(self, name: str, group: int) -> list[Any]:
         """One group's values, with None for those that are null or that the batch lacks."""
         size = self.group_size
-        return list(self.column(name).slice(group * size, size).to_pylist()) if name in self.names else [None] * size
+        if name not in self.names:
+            return [None] * size
+        return list(self.column(name).slice(group * size, size).to_pylist())
 
     def table(self) -> pa.Table:
         return pa.table(list(map(self.column, self.names)), schema=self.schema)
@@ -215,9 +223,13 @@ class StoredBatch:
             return guessed_header(**known)
         is_async = version == 3 and stored.get("shaped_one_at_a_time") and TRL_ASYNC_REWARD in self.reward_names
         if is_async and self.column(REWARD_PREFIX + TRL_ASYNC_REWARD).null_count == rows:
-            known["weights"] = {**known["weights"], TRL_ASYNC_REWARD: 0.0}  # it is empty, and was not meant as a reward
-        if version == 3 and known.get("correctness") == (default := find_correctness(known["weights"], known["roles"])):
-            known["correctness"] = default  # which says whether it was assumed
+            # Version 3 gave this column a weight, although it is empty and was never meant as a reward.
+            known["weights"] = {**known["weights"], TRL_ASYNC_REWARD: 0.0}
+        # Version 3 did not store whether its rule was assumed. The default rule for the same rewards says so.
+        if version == 3:
+            default = find_correctness(known["weights"], known["roles"])
+            if known.get("correctness") == default:
+                known["correctness"] = default
         return LogHeader(**known)
 
     @contextmanager

@@ -42,7 +42,8 @@ def log_table(sampled: Sampled, shaped: Shaped, scoring: Scoring, length_limit: 
     columns = dict(zip(table.column_names, table.columns, strict=True))
 
     plain = torch.cat([plain_advantages(groups_of(rollouts)) for rollouts in sampled.rounds])
-    plain[sampled.trained] = plain_advantages(sampled.groups)  # with batch scaling, the two differ
+    # With batch scaling, a trained group's advantages depend on the batch that it was trained in.
+    plain[sampled.trained] = plain_advantages(sampled.groups)
     columns["shaped_reward"] = _floats(sampled.spread(shaped.rewards, torch.nan))
     columns["plain_advantage"] = _floats(plain)
     columns["advantage"] = _floats(sampled.spread(shaped.advantages, 0))
@@ -61,12 +62,15 @@ def log_table(sampled: Sampled, shaped: Shaped, scoring: Scoring, length_limit: 
             columns[name] = _floats(sampled.spread(values.float(), torch.nan))
 
     size = plain.size(1)
-    order = [*sampled.trained, *sorted(set(range(len(plain))) - set(sampled.trained))]
-    return pa.table(columns).take([group * size + rollout for group in order for rollout in range(size)])
+    dropped = sorted(set(range(len(plain))) - set(sampled.trained))
+    rows: list[int] = []
+    for group in (*sampled.trained, *dropped):
+        rows += range(group * size, (group + 1) * size)
+    return pa.table(columns).take(rows)
 
 
 def _of_all_rounds(sampled: Sampled, name: str) -> list:
-    return [value for rollouts in sampled.rounds for value in rollouts.everyones(name)]
+    return [value for rollouts in sampled.rounds for value in rollouts.gathered(name)]
 
 
 def _before_shaping(rollouts: Rollouts, round_number: int, scoring: Scoring, are_maths: bool) -> pa.Table:
@@ -76,10 +80,10 @@ def _before_shaping(rollouts: Rollouts, round_number: int, scoring: Scoring, are
     count = groups.rewards.numel()
     columns = {
         "round": pa.array([round_number] * count),
-        "prompt": text_array(rollouts.everyones("prompt_texts")),
-        "completion": text_array(rollouts.everyones("texts")),
-        "answer": text_array(answer_as_text(reading.answer) for reading in rollouts.everyones("readings")),
-        "gold": text_array(rollouts.everyones("gold_texts")),
+        "prompt": text_array(rollouts.gathered("prompt_texts")),
+        "completion": text_array(rollouts.gathered("texts")),
+        "answer": text_array(answer_as_text(reading.answer) for reading in rollouts.gathered("readings")),
+        "gold": text_array(rollouts.gathered("gold_texts")),
         **{REWARD_PREFIX + name: _floats(values) for name, values in groups.rewards_by_function.items()},
         "reward": _floats(scoring.total(groups.rewards_by_function)),
         "correct": pa.nulls(count, pa.float32()) if groups.correct is None else _floats(groups.correct),
@@ -87,12 +91,12 @@ def _before_shaping(rollouts: Rollouts, round_number: int, scoring: Scoring, are
     for signal in NUMBERS:
         # The groups have a signal only if a method needed it, and then with the values that the method saw.
         gathered = getattr(groups, signal.field)
-        values = rollouts.everyones(signal.field) if gathered is None else gathered.flatten().tolist()
+        values = rollouts.gathered(signal.field) if gathered is None else gathered.flatten().tolist()
         kind = pa.int64() if signal.gathering is Gathering.COUNT else pa.float32()
         columns[signal.column] = pa.array(values, kind, from_pandas=True)
-    columns["prompt_key"] = text_array(rollouts.everyones("prompt_keys"))
+    columns["prompt_key"] = text_array(rollouts.gathered("prompt_keys"))
     if groups.sources is not None:
-        columns["source"] = text_array(rollouts.everyones("sources"))
+        columns["source"] = text_array(rollouts.gathered("sources"))
 
     assert rollouts.wanted is not None
     is_unwanted = (~rollouts.wanted).repeat_interleave(size).numpy()
@@ -106,13 +110,13 @@ def _before_shaping(rollouts: Rollouts, round_number: int, scoring: Scoring, are
         products = (wide @ wide.mT).flatten(0, 1).tolist()
         columns["embedding_products"] = pa.array(products, pa.list_(pa.float64()), mask=is_unwanted)
     if groups.rows is not None:
-        rows = rollouts.everyones("group_rows")
+        rows = rollouts.gathered("group_rows")
         columns["row"] = text_array(None if row is None else json.dumps(as_plain(row, depth=0)) for row in rows)
     return pa.table(columns)
 
 
 def _turn_columns(sampled: Sampled, shaped: Shaped, reads_turns: bool) -> dict[str, pa.Array]:
-    """There are none if every rollout is a plain completion and no method reads turns."""
+    """The columns of the turns. There are none if every rollout is a plain completion and no method reads turns."""
     if "turns" not in sampled.rounds[0].needs:
         return {}
     episodes = _of_all_rounds(sampled, "turns")

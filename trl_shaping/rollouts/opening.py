@@ -34,7 +34,7 @@ def read_rollouts(run: PathLike) -> pd.DataFrame:
 
 
 def open_run(
-    source: PathLike | Run,
+    location: PathLike | Run,
     *,
     needs_rollouts: bool = False,
     columns: Mapping[str, Any] | None = None,
@@ -43,11 +43,11 @@ def open_run(
     correctness_reward: str | Sequence[str] | None = None,
     correct_threshold: float | None = None,
 ) -> Run:
-    if isinstance(source, Run):
-        return source
+    if isinstance(location, Run):
+        return location
     if not math.isfinite(correct_threshold or 0):
         raise InputError(f"correct_threshold must be a finite number, but got {correct_threshold}.")
-    path = Path(source).expanduser()
+    path = Path(location).expanduser()
     files = _log_files(path)
     foreign = logged_files(path) if _is_foreign(path) else []
     if foreign:
@@ -59,10 +59,12 @@ def open_run(
         import_rollouts(run, foreign, columns or {}, answer_reader(answer_extractor), decimal)
     elif columns or decimal or answer_extractor != "auto":
         raise InputError(
-            f"columns, decimal and answer_extractor are for a file or another trainer's log, and '{source}' is neither."
+            f"columns, decimal and answer_extractor are for a file or another trainer's log, and '{path}' is neither."
         )
-    elif files:  # a log that was moved aside has no folder, since that is now a later run's
-        run = Run(path, files, files[0].parent.parent if files[0].parent.name == FOLDER else None)
+    elif files:
+        log_folder = files[0].parent
+        # If the log was moved aside, the folder above it now belongs to a later run.
+        run = Run(path, files, log_folder.parent if log_folder.name == FOLDER else None)
     else:
         run = Run(path, [], path.parent if path.is_file() else path)
     if not run.files and (needs_rollouts or "reward" not in run.history):
@@ -73,14 +75,14 @@ def open_run(
 
 
 def _nothing_to_read(run: Run, needs_rollouts: bool) -> InputError:
-    if not run.source.exists():
-        return InputError(f"'{run.source}' has no rollout log. There is no such folder or file.")
+    if not run.path.exists():
+        return InputError(f"'{run.path}' has no rollout log. There is no such folder or file.")
     if needs_rollouts:
-        return InputError(f"'{run.source}' has no rollout log. {HOW_TO_LOG}.")
+        return InputError(f"'{run.path}' has no rollout log. {HOW_TO_LOG}.")
     if run.history.last_step >= 0:
-        return InputError(f"The metrics in '{run.source}' have no reward yet, or are not those of GRPO or RLOO.")
+        return InputError(f"The metrics in '{run.path}' have no reward yet, or are not those of GRPO or RLOO.")
     return InputError(
-        f"'{run.source}' has no rollout log, and no metrics. TRL writes those in trainer_state.json with each "
+        f"'{run.path}' has no rollout log, and no metrics. TRL writes those in trainer_state.json with each "
         "checkpoint and when you call trainer.save_state(), and for TensorBoard if report_to names it."
     )
 
@@ -90,18 +92,22 @@ def open_runs(runs: Runs, **options: Any) -> dict[str, Run]:
     if isinstance(runs, Mapping):
         named = {str(name): run for name, run in runs.items()}
     else:
-        paths = [Path(run).expanduser().resolve() for run in ([runs] if isinstance(runs, str | os.PathLike) else runs)]
-        paths = [run for path in paths for run in _runs_of_sweep(path) or [path]]
+        paths = []
+        for given in [runs] if isinstance(runs, str | os.PathLike) else runs:
+            path = Path(given).expanduser().resolve()
+            paths += _runs_of_sweep(path) or [path]
         shared = os.path.commonpath([path.parent for path in paths] or [Path()])
         named = {path.relative_to(shared).as_posix(): path for path in paths}
     if not named:
         raise InputError("No run is given.")
     reading = {key: options.pop(key) for key in ("columns", "answer_extractor", "decimal") if key in options}
     is_foreign = {name: not isinstance(run, Run) and _is_foreign(Path(run).expanduser()) for name, run in named.items()}
-    return {
-        name: open_run(run, **options, **(reading if is_foreign[name] or not any(is_foreign.values()) else {}))
-        for name, run in named.items()
-    }
+    opened = {}
+    for name, run in named.items():
+        # The options for reading go to other trainers' logs. If there is none, `open_run` refuses them.
+        takes_them = is_foreign[name] or not any(is_foreign.values())
+        opened[name] = open_run(run, **options, **(reading if takes_them else {}))
+    return opened
 
 
 def _is_foreign(path: Path) -> bool:
@@ -115,7 +121,7 @@ def _log_files(path: Path) -> list[Path]:
 
 
 def _runs_of_sweep(path: Path) -> list[Path]:
-    """Those that have begun to train."""
+    """The runs in a sweep's folder that have begun to train."""
     if _log_files(path) or logged_files(path):
         return []
     folders = sorted(path.glob("**/seed-[0-9]*"))

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain, islice
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from torch import Tensor
 
@@ -25,6 +25,9 @@ from ..answers.transcript import (
 from .groups import Groups, Turn
 from .tokens import TokenRollout
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 T = TypeVar("T")
 Row = Mapping[str, Any]
 _PROMPT_COLUMNS = ("prompt", "image", "images")
@@ -40,7 +43,7 @@ class Note(NamedTuple):
 
 @dataclass(kw_only=True)
 class Rollouts:
-    """One generated batch. A sequence has an entry for each of this rank's rollouts, and `everyones` gives all ranks'.
+    """One generated batch. A sequence has an entry for each of this rank's rollouts, and `gathered` gives all ranks'.
 
     Attributes:
         needs: The signals to collect.
@@ -60,7 +63,7 @@ class Rollouts:
         output: TRL's tensors for this rank's loss.
     """
 
-    # Before generation
+    # These are known before generation.
     group_size: int
     needs: frozenset[str] = frozenset()
     rows: Sequence[Row] = ()
@@ -68,14 +71,14 @@ class Rollouts:
     logs_signals: bool = False
     entropy_temperature: float | None = None
 
-    # Generation, in trainers/signals/collector.py
+    # Generation fills these in, in trainers/signals/collector.py.
     tokens: Sequence[TokenRollout] = ()
     uncertainty: list[float] | None = None
     logprobs: list[float] | None = None
     entropies: list[float] | None = None
     embeddings: Tensor | None = None
 
-    # `decode`
+    # `decode` fills these in.
     prompts: Sequence[Text] = ()
     golds: Sequence[Any] = ()
     sources: Sequence[str] | None = None
@@ -87,12 +90,12 @@ class Rollouts:
     turns: Sequence[Sequence[Turn]] = ()
     last_observations: Sequence[str] = ()
 
-    # The reward functions, in rewards/calling.py
+    # The reward functions fill these in, in rewards/calling.py.
     turn_scores: Sequence[dict[str, list[float]]] = ()
     notes: Sequence[dict[str, Note]] = ()
     scores: Tensor | None = None
 
-    # Gathering, in gather.py
+    # Gathering fills these in, in gather.py.
     loss_lengths: Sequence[int] = ()
     readings: Sequence[Reading] = ()
     turn_rewards: Sequence[Sequence[float]] = ()
@@ -100,13 +103,13 @@ class Rollouts:
     groups: Groups | None = None
     output: dict[str, Any] = field(default_factory=dict)
 
-    _everyones: dict[str, list[Any]] = field(default_factory=dict, repr=False)
+    _gathered: dict[str, list[Any]] = field(default_factory=dict, repr=False)
 
     def decode(
         self,
         rows: Sequence[Row],
         completions: Sequence[Text],
-        tokenizer: Any,
+        tokenizer: "PreTrainedTokenizerBase",
         end_ids: Collection[int],
         length_limit: float,
     ) -> None:
@@ -121,7 +124,8 @@ class Rollouts:
         observations, written = zip(*chain(*episodes), strict=True)
         turn_texts = decode_completions(tokenizer, observations, written, end_ids)
         self.completions = completions
-        self.texts = list(map(with_parsed_parts, map(joined_turns, _split_like(episodes, turn_texts)), completions))
+        texts = map(joined_turns, _split_like(episodes, turn_texts))
+        self.texts = list(map(with_parsed_parts, texts, completions))
         self.lengths = [sum(rollout.generated) for rollout in self.tokens]
         self.is_cut_off = [
             len(rollout.completion) >= length_limit and rollout.completion[-1] not in end_ids for rollout in self.tokens
@@ -136,13 +140,14 @@ class Rollouts:
             self.last_observations = [decode(rollout.last_observation) for rollout in self.tokens]
 
     def read_answers(self, read_answer: AnswerReader) -> None:
-        """Equal texts for one prompt and gold are read once."""
+        """Reads each rollout's answer. Equal texts for one prompt and gold are read once."""
         known: dict[tuple[str, str, int], Reading] = {}
         readings = []
         for text, gold, prompt, prompt_hash in zip(
             self.texts, self.golds, self.prompts, self.prompt_hashes, strict=True
         ):
-            key = (text, repr(gold), prompt_hash)  # a gold may be a list
+            # A gold may be a list, which cannot be hashed.
+            key = (text, repr(gold), prompt_hash)
             if key not in known:
                 known[key] = read_answer(text, gold, prompt)
             readings.append(known[key])
@@ -150,29 +155,30 @@ class Rollouts:
 
     def share(self, *names: str) -> None:
         """Sends these fields or properties to all ranks, unless they were sent before. Every rank must call this."""
-        names = tuple(name for name in dict.fromkeys(names) if name not in self._everyones)
+        names = tuple(name for name in dict.fromkeys(names) if name not in self._gathered)
         if not names:
             return
         count = len(self.texts)
-        by_rank = gather([[getattr(self, name) or [None] * count for name in names]])
+        own = [getattr(self, name) or [None] * count for name in names]
+        by_rank = gather([own])
         for name, parts in zip(names, zip(*by_rank, strict=True), strict=True):
-            self._everyones[name] = list(chain(*parts))
-            if len(self._everyones[name]) != count * world_size():
+            self._gathered[name] = list(chain(*parts))
+            if len(self._gathered[name]) != count * world_size():
                 raise RuntimeError(
-                    f"{world_size()} rank(s) hold {len(self._everyones[name])} rollouts, {count} of them here. Every "
+                    f"{world_size()} rank(s) hold {len(self._gathered[name])} rollouts, {count} of them here. Every "
                     "rank must hold an equal share of the batch."
                 )
 
-    def everyones(self, name: str) -> list[Any]:
+    def gathered(self, name: str) -> list[Any]:
         """A shared field or property for all ranks' rollouts. It is None for those of a rank that lacks it."""
-        return self._everyones[name]
+        return self._gathered[name]
 
     @property
     def places(self) -> range:
         """Where this rank's rollouts stand among all."""
         return range(rank() * len(self.texts), (rank() + 1) * len(self.texts))
 
-    # Small stand-ins for what would be costly to send to other ranks.
+    # The properties below are small stand-ins for what would be costly to send to other ranks.
 
     @cached_property
     def prompt_hashes(self) -> list[int]:
@@ -238,7 +244,7 @@ def groups_of(rollouts: Rollouts) -> Groups:
 def prompt_key(row: Row) -> str:
     """A hash of a row's prompt and images, which is the same in any process."""
 
-    def content(image: Any) -> str:
+    def content(image: object) -> str:
         data = image.tobytes() if hasattr(image, "tobytes") else repr(image).encode()
         return hashlib.sha256(data).hexdigest()
 

@@ -37,8 +37,8 @@ class Run:
         warnings: What was left out of the log, or assumed about it.
     """
 
-    def __init__(self, source: Path, files: Iterable[Path], folder: Path | None) -> None:
-        self.source = source
+    def __init__(self, path: Path, files: Iterable[Path], folder: Path | None) -> None:
+        self.path = path
         self.folder = folder and folder.absolute()
         self.total_steps: int | None = None
         self.found_weights: dict[str, float] = {}
@@ -64,12 +64,15 @@ class Run:
     @cached_property
     def history(self) -> History:
         """TRL's metrics, if the run saved any."""
-        path = self.source if is_history_file(self.source) else self.folder
+        path = self.path if is_history_file(self.path) else self.folder
         return read_history(path, self.warn) if path and path.exists() else History()
 
     @property
     def sources(self) -> list[str]:
-        return sorted({source for batch in self.batches("Listing sources of") for source in batch.by_source()})
+        sources: set[str] = set()
+        for batch in self.batches("Listing sources of"):
+            sources.update(batch.by_source())
+        return sorted(sources)
 
     def batch(self, number: int) -> StoredBatch:
         batch = self._as_stored(number)
@@ -80,7 +83,7 @@ class Run:
 
     def batches(self, doing: str, numbers: Sequence[int] | None = None) -> Iterator[StoredBatch]:
         numbers = range(len(self.files)) if numbers is None else numbers
-        return map(self.batch, tqdm(numbers, f"{doing} {self.source.name}", unit="batch", delay=1, leave=False))
+        return map(self.batch, tqdm(numbers, f"{doing} {self.path.name}", unit="batch", delay=1, leave=False))
 
     def table(self) -> pd.DataFrame:
         tables = [batch.table() for batch in self.batches("Reading")]
@@ -104,13 +107,14 @@ class Run:
             if rule := batch.header.correctness:
                 scores = batch.grouped(REWARD_PREFIX + rule.rewards[0])
                 seen.update(np.unique(scores[~np.isnan(scores)]).tolist())
+            # A third value already shows that the reward is graded.
             if len(seen) > 2:
                 break
         return is_pass_or_fail(seen, DEFAULT_THRESHOLD)
 
     def _unchanged_file(self, number: int) -> Path:
         if _stamp(self.files[number]) != self._stamps[number]:
-            raise InputError(f"The log in '{self.source}' has changed since it was opened. Open it again.")
+            raise InputError(f"The log in '{self.path}' has changed since it was opened. Open it again.")
         return self.files[number]
 
     def _correctness(self, header: LogHeader) -> Correctness | None:

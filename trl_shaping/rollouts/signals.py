@@ -3,15 +3,19 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-TEACHER = "teacher"  # a method may need this too, but it reaches `Tokens` and not `Groups`
+# A method may need this signal too, but it reaches `Tokens` and not `Groups`.
+TEACHER = "teacher"
 
 
 class Gathering(Enum):
     """How a signal gets from each rank's record to whole groups."""
 
-    COUNT = auto()  # an integer for each rollout, taken as it is
-    MEASUREMENT = auto()  # a model's float for each rollout, which is averaged over identical rollouts so that they tie
-    OWN = auto()  # it has its own code in gather.py, log_table.py and analysis/stored_groups.py
+    # Each rollout has an integer, which is taken as it is.
+    COUNT = auto()
+    # Each rollout has a float from a model. It is averaged over identical rollouts, so that they tie.
+    MEASUREMENT = auto()
+    # The signal has its own code in gather.py, log_table.py and analysis/stored_groups.py.
+    OWN = auto()
 
 
 @dataclass(frozen=True)

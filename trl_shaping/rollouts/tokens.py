@@ -3,9 +3,12 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Any, Self
+from typing import TYPE_CHECKING, Self
 
 from .._utils.names import as_list
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 Ids = tuple[int, ...]
 
@@ -46,10 +49,13 @@ class TokenRollout:
         """The tokens after the last turn."""
         if not any(self.generated):
             return ()
-        return self.completion[len(self.generated) - self.generated[::-1].index(True) :]
+        trailing = self.generated[::-1].index(True)
+        return self.completion[len(self.generated) - trailing :]
 
 
-def without_padding(rollout: TokenRollout, tokenizer: Any, generation_kwargs: Mapping[str, Any]) -> TokenRollout:
+def without_padding(
+    rollout: TokenRollout, tokenizer: "PreTrainedTokenizerBase", generation_kwargs: Mapping[str, object]
+) -> TokenRollout:
     """TRL ends a completion only at its own end tokens, so one that `generation_kwargs` stopped still has padding."""
     length = len(rollout.completion)
     while length > 1 and rollout.completion[length - 1] == tokenizer.pad_token_id:

@@ -12,7 +12,7 @@ from .groups import Turn
 
 
 def turn_fields(turns: Sequence[Sequence[Turn]], rewards: Sequence[Sequence[float]], group_size: int) -> dict[str, Any]:
-    """From a list of turns and a list of their rewards for each rollout."""
+    """The fields of `Groups`, from each rollout's list of turns and list of their rewards."""
     counts = torch.tensor(list(map(len, turns)))
     mask = torch.arange(int(counts.max())) < counts[:, None]
     values = torch.zeros(mask.shape).masked_scatter(mask, torch.from_numpy(np.concatenate(rewards)).float())
@@ -26,7 +26,7 @@ def turn_fields(turns: Sequence[Sequence[Turn]], rewards: Sequence[Sequence[floa
 def weighted_turn_rewards(
     count: int, totals: Mapping[str, float], lists: Mapping[str, Sequence[float]], weights: Mapping[str, float]
 ) -> list[float]:
-    """One rollout's. A function's total belongs to the last turn, unless the function gave a list."""
+    """One rollout's reward for each turn. A function's total goes to the last turn, unless it gave a list."""
     rewards = [0.0] * count
     for name, total in totals.items():
         if name in lists:

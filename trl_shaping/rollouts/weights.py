@@ -8,9 +8,11 @@ from numpy.typing import NDArray
 
 from ..runs.history import History, reward_metric
 
-Weights = dict[str, float]  # NaN for a weight that the log does not settle
+# A weight is NaN if the log does not settle it.
+Weights = dict[str, float]
 Floats = NDArray[np.float64]
-_TOLERANCE = 1e-4  # relative, for sums that were taken in float32
+# This is a relative tolerance, for sums that were taken in float32.
+_TOLERANCE = 1e-4
 
 
 def weights_from_metrics(history: History) -> Weights | None:
@@ -28,6 +30,7 @@ def weights_from_metrics(history: History) -> Weights | None:
     weights = inverse @ total.values / sizes
     # The diagonal is 1 for a reward that no sum of the others imitates, and the trace is the rank.
     settled = np.diag(inverse @ (means / sizes))
+    # With no more logs than unknowns, any weights would fit exactly.
     has_spare_log = len(means) > round(settled.sum())
     error = np.abs(means @ weights - total.values).max()
     if not has_spare_log or error > _TOLERANCE * np.abs(total.values).max():
@@ -48,7 +51,8 @@ def weights_from_advantages(names: Sequence[str], groups: Sequence[tuple[Floats,
     agreement = np.zeros(len(names))
     for rewards, advantages in groups:
         is_scored = ~np.isnan(rewards).all(1)
-        if is_scored.sum() < 3:  # two rollouts fit any weights
+        # Two rollouts fit any weights, so they tell us nothing.
+        if is_scored.sum() < 3:
             continue
         values = np.nan_to_num(rewards[is_scored])
         values -= values.mean(0)
@@ -64,6 +68,7 @@ def weights_from_advantages(names: Sequence[str], groups: Sequence[tuple[Floats,
     residuals = np.concatenate(unexplained)[:, varying] / sizes[varying]
     for count in range(1, len(varying) + 1):
         columns = varying[:count]
+        # The best weights leave the least unexplained, so they are the eigenvector of the smallest eigenvalue.
         errors, vectors = np.linalg.eigh(residuals[:, :count].T @ residuals[:, :count])
         fitted = vectors[:, 0] / sizes[columns]
         sign = agreement[columns] @ fitted
@@ -75,7 +80,7 @@ def weights_from_advantages(names: Sequence[str], groups: Sequence[tuple[Floats,
 
 
 def _by_name(names: Sequence[str], weights: Floats) -> Weights:
-    """Rounded, so that 0.3 does not come out as 0.29999998."""
+    """The weights by name. They are rounded, so that 0.3 does not come out as 0.29999998."""
     largest = np.nanmax(np.abs(weights), initial=0)
     decimals = 4 - math.floor(math.log10(largest * 1.001)) if largest else 0
     return {name: round(weight, decimals) + 0.0 for name, weight in zip(names, weights.tolist(), strict=True)}

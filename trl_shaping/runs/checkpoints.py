@@ -27,6 +27,7 @@ REFERENCE_FILE = "reference.pt"
 _WEIGHTS = ("*.safetensors", "*/adapter_model.*", "*model*.bin", "pytorch_model_fsdp*", "global_step*")
 _OPTIMISER = ("optimizer*", "global_step*")
 _RANDOM_STATE = ("rng_state*.pth",)
+_SAVED_BY_TORCH = (*_RANDOM_STATE, "*_states.pt", "optimizer.*", "scheduler.*", REFERENCE_FILE)
 
 
 def checkpoint_to_resume(choice: str | os.PathLike[str] | bool | None, run: Path) -> Path | None:
@@ -78,7 +79,8 @@ def mark_replaced(run: Path) -> None:
     for folder in checkpoints(run).values():
         times = folder.stat()
         (folder / REPLACED_MARK).touch()
-        os.utime(folder, ns=(times.st_atime_ns, times.st_mtime_ns))  # `save_total_limit` goes by age
+        # `save_total_limit` deletes the oldest folders, so the mark must not change a folder's age.
+        os.utime(folder, ns=(times.st_atime_ns, times.st_mtime_ns))
 
 
 def mark_current(run: Path) -> None:
@@ -93,7 +95,11 @@ def has_whole_state(folder: Path) -> bool:
 
 
 def _fault_on_any_rank(folder: Path) -> str | None:
-    return next(filter(None, gather([next(_faults(folder), None)])), None)
+    own_fault = next(_faults(folder), None)
+    for fault in gather([own_fault]):
+        if fault:
+            return fault
+    return None
 
 
 def _faults(folder: Path) -> Iterator[str]:
@@ -105,7 +111,8 @@ def _faults(folder: Path) -> Iterator[str]:
     if not holds(folder, _WEIGHTS):
         yield "it is half-written, with no weights"
     has_optimiser = holds(folder, _OPTIMISER)
-    if has_optimiser != holds(folder, _RANDOM_STATE):  # `save_only_model` writes neither
+    # A whole checkpoint has both, or with `save_only_model` neither.
+    if has_optimiser != holds(folder, _RANDOM_STATE):
         yield f"it is half-written, with no {'random' if has_optimiser else 'optimiser'} state"
     if (folder / "optimizer.pt").exists() and not (folder / "scheduler.pt").exists():
         yield "it is half-written, with no scheduler.pt"
@@ -121,7 +128,7 @@ def _is_whole(file: Path) -> bool:
                 return True
         except (SafetensorError, OSError):
             return False
-    is_from_torch = any(
-        map(file.match, ("rng_state*.pth", "*_states.pt", "optimizer.*", "scheduler.*", REFERENCE_FILE))
-    )
-    return not (is_from_torch and file.is_file()) or zipfile.is_zipfile(file)
+    # torch saves a zip archive, whose directory comes last.
+    if file.is_file() and any(map(file.match, _SAVED_BY_TORCH)):
+        return zipfile.is_zipfile(file)
+    return True

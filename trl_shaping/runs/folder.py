@@ -13,8 +13,12 @@ REPLACED_MARK = "replaced_by_a_later_run"
 
 def checkpoints(run: Path) -> dict[int, Path]:
     """The run's checkpoints by their step."""
-    matches = [re.fullmatch(r"checkpoint-(\d+)", path.name) for path in run.glob("checkpoint-*") if path.is_dir()]
-    return {int(match[1]): run / match[0] for match in matches if match}
+    by_step = {}
+    for path in run.glob("checkpoint-*"):
+        match = re.fullmatch(r"checkpoint-(\d+)", path.name)
+        if match and path.is_dir():
+            by_step[int(match[1])] = path
+    return by_step
 
 
 def is_replaced(folder: Path) -> bool:

@@ -18,7 +18,8 @@ CLIPPED_SHARE = "clip_ratio/region_mean"
 SAMPLER_GAP = "sampling/sampling_logp_difference/mean"
 IMPORTANCE_RATIO = "sampling/importance_sampling_ratio/mean"
 MASKED_SHARE = "sampling/masked_mean"
-COMPOSED_REWARD = "composed_reward"  # the name of what `compose` makes
+# `compose` gives its reward this name.
+COMPOSED_REWARD = "composed_reward"
 
 # Only these and the rewards are kept, so that a long log takes little memory.
 _METRICS = {
@@ -26,7 +27,7 @@ _METRICS = {
     *("loss", "grad_norm", "kl", "entropy", "learning_rate"),
     *(LEVEL_SHARE, CUT_OFF_SHARE, LENGTH, CLIPPED_SHARE, SAMPLER_GAP, IMPORTANCE_RATIO, MASKED_SHARE),
 }
-# The names in older releases of TRL, in Unsloth, in the first RLOOTrainer and in the async trainer.
+# Older releases of TRL, Unsloth, the first RLOOTrainer and the async trainer use these names.
 _OTHER_NAMES = {
     "completion_length": LENGTH,
     "mean_completion_length": LENGTH,
@@ -60,8 +61,8 @@ class History:
         self.last_step = -1
         self._curves: dict[str, tuple[array[int], array[float]]] = {}
 
-    def add(self, step: int, logs: Mapping[str, Any]) -> None:
-        """A step that is not the latest means that the run was started again, so the later logs are dropped."""
+    def add(self, step: int, logs: Mapping[str, object]) -> None:
+        """Adds one log. A step before the latest means that the run was restarted, so the later logs are dropped."""
         if step < self.last_step:
             self.drop_from(step)
         self.last_step = step
@@ -72,7 +73,8 @@ class History:
             if name not in self._curves:
                 self._curves[name] = (array("q"), array("d"))
             steps, values = self._curves[name]
-            if steps and steps[-1] == step:  # Unsloth logs some metrics under two names
+            # Unsloth logs some metrics under two names, and a step must count once.
+            if steps and steps[-1] == step:
                 steps.pop()
                 values.pop()
             steps.append(step)
@@ -102,13 +104,13 @@ class History:
         return Curve(steps[is_finite], values[is_finite])
 
     def as_logged(self, name: str) -> Curve:
-        """With the values that are not finite. TRL logs a mean of NaNs as None, which is NaN here."""
+        """The metric with all its values, finite or not. TRL logs a mean of NaNs as None, which is NaN here."""
         steps, values = self._curves.get(name, ((), ()))
         return Curve(np.array(steps, np.int64), np.array(values, np.float64))
 
     @property
     def reward_names(self) -> list[str]:
-        """In the order in which they were first logged. A composed reward gives way to its parts."""
+        """The rewards, in the order in which they were first logged. A composed reward gives way to its parts."""
         means = [name for name in self._curves if name.startswith("rewards/") and name.endswith("/mean")]
         names = [name.removeprefix("rewards/").removesuffix("/mean") for name in means]
         return [name for name in names if name != COMPOSED_REWARD]
@@ -125,7 +127,7 @@ def reward_metric(name: str, statistic: str = "mean") -> str:
 
 @cache
 def _current_name(key: str) -> str | None:
-    """None for a metric that nothing reads."""
+    """The metric's name in today's TRL, or None for a metric that nothing reads."""
     if match := _OF_A_REWARD.fullmatch(key):
         statistic = (match[2] or "mean").removeprefix("group_")
         return reward_metric(match[1] or match[3], statistic)

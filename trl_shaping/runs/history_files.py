@@ -14,7 +14,8 @@ from .history import History
 
 Warn = Callable[[str], None]
 _EVENT_FILES = "events.out.tfevents.*"
-_EVENT_FOLDERS = (".", "logs", "runs/*")  # transformers makes a folder in runs/ at each start
+# transformers makes a new folder in runs/ each time that a run starts.
+_EVENT_FOLDERS = (".", "logs", "runs/*")
 _TAG_PREFIXES = {"train": "", "eval": "eval_"}
 
 
@@ -30,7 +31,7 @@ def is_history_file(path: Path) -> bool:
 
 
 def read_history(path: Path, warn: Warn) -> History:
-    """From one file, or from whichever file in a run's folder reaches the latest step. It may be empty."""
+    """The metrics of one file, or of whichever file in a run's folder reaches the latest step. They may be empty."""
     if path.is_dir():
         history = _latest_state(path, warn)
         is_finished = history.last_step >= history.settings.get("max_steps", float("inf"))
@@ -83,9 +84,12 @@ def _read_state(file: Path) -> History:
 
 
 def _event_files(run: Path) -> list[Path]:
-    """A file's name starts with the time at which it was begun."""
+    """The run's event files, oldest first. A file's name starts with the time at which it was begun."""
     folders = (*_EVENT_FOLDERS, "*") if run.name == "runs" else _EVENT_FOLDERS
-    return sorted((file for folder in folders for file in run.glob(f"{folder}/{_EVENT_FILES}")), key=lambda f: f.name)
+    files: list[Path] = []
+    for folder in folders:
+        files += run.glob(f"{folder}/{_EVENT_FILES}")
+    return sorted(files, key=lambda file: file.name)
 
 
 def _read_events(files: list[Path], warn: Warn) -> History:
@@ -107,6 +111,7 @@ def _read_events(files: list[Path], warn: Warn) -> History:
                 mode, _, key = value.tag.partition("/")
                 if mode not in _TAG_PREFIXES or not value.HasField("simple_value"):
                     continue
+                # A new file means that the run was started again, from this step.
                 if is_first_log and mode == "train" and "reward" in history:
                     history.drop_from(event.step)
                     if "reward" not in history:

@@ -19,7 +19,7 @@ Record = dict[str, Any]
 
 
 class Journal:
-    """Thread-safe. `settings` are those that the records depend on, and a journal made with others is refused.
+    """A thread-safe store. `settings` are those that the records depend on, and a file made with others is refused.
 
     A record must have each of `fields`, except the `optional` ones, which are None where it lacks them.
     """
@@ -50,7 +50,8 @@ class Journal:
             written = "".join(json.dumps(line, ensure_ascii=False) + "\n" for line in lines).encode()
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab") as file:
-                file.truncate(self._whole_bytes)  # drops a batch that a kill or a full disk cut short
+                # This drops a batch that a kill or a full disk cut short.
+                file.truncate(self._whole_bytes)
                 file.write(written)
                 file.flush()
                 os.fsync(file.fileno())
@@ -74,7 +75,8 @@ class Journal:
                         require_readable(self._path, header["format_version"], FORMAT_VERSION)
                         require_same_settings(self._path, without_secrets(header["settings"]), self._header["settings"])
                     elif line.strip():
-                        batch.append(self._entry(record := json.loads(line)))
+                        record = json.loads(line)
+                        batch.append(self._entry(record))
                         is_open = _MORE in record
                 except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError) as error:
                     raise InputError(
@@ -86,7 +88,8 @@ class Journal:
                 self._records.update(batch)
                 self._whole_bytes = length
                 batch = []
-                if not line.endswith(b"\n"):  # as an editor may leave it
+                # An editor may leave the last line without its line end.
+                if not line.endswith(b"\n"):
                     with self._path.open("ab") as end:
                         self._whole_bytes += end.write(b"\n")
                     return

@@ -13,14 +13,18 @@ from .._utils.ranks import gather, rank
 
 logger = logging.getLogger(__name__)
 
-TRAINING_LOCK = "_training.lock"  # `push_to_hub` passes over a leading underscore
+# `push_to_hub` skips a file whose name starts with an underscore.
+TRAINING_LOCK = "_training.lock"
 
 
 @contextmanager
 def write_lock(
     folder: Path, name: str = ".lock", remedy: str = "This command runs as one process.", nests: bool = False
 ) -> Iterator[None]:
-    """With `nests`, the thread that holds the lock may take it again."""
+    """Refuses to start if another process is writing to the folder.
+
+    With `nests`, the thread that holds the lock may take it again.
+    """
     require_writable(folder)
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as held:
@@ -28,7 +32,8 @@ def write_lock(
             held.enter_context(FileLock(folder.resolve() / name, timeout=0, is_singleton=nests, fallback_to_soft=False))
         except Timeout as error:
             raise InputError(f"Another run is writing to '{folder}'. {remedy}") from error
-        except OSError as error:  # some clusters' file systems have no locks
+        # Some clusters' file systems have no locks.
+        except OSError as error:
             logger.warning("Cannot lock '%s' (%s). Start only one run in it.", folder, error.strerror)
         yield
 
@@ -44,6 +49,7 @@ def training_lock(folder: Path) -> Iterator[None]:
                 held.enter_context(write_lock(folder, TRAINING_LOCK, remedy, nests=True))
         except InputError as error:
             faults.append(str(error))
-        for fault in gather(faults):
-            raise InputError(fault)
+        faults = gather(faults)
+        if faults:
+            raise InputError(faults[0])
         yield

@@ -32,7 +32,7 @@ class RunRecord(TrainerCallback):
         job_settings: The settings of the job that are not among the trainer's arguments, such as the data set.
     """
 
-    def __init__(self, trainer_name: str, callbacks: Iterable[Any]) -> None:
+    def __init__(self, trainer_name: str, callbacks: Iterable[TrainerCallback]) -> None:
         self._trainer_name = trainer_name
         self._trackers = Trackers(callbacks, lambda: self.details)
         self.resumed_from: Path | None = None
@@ -46,7 +46,7 @@ class RunRecord(TrainerCallback):
         control: TrainerControl,
         *,
         model: PreTrainedModel,
-        **kwargs: Any,
+        **kwargs: object,
     ) -> None:
         if not state.is_world_process_zero:
             return
@@ -54,7 +54,8 @@ class RunRecord(TrainerCallback):
         earlier = []
         with suppress(OSError, ValueError, KeyError):
             last = json.loads(file.read_bytes())
-            earlier = [*last.pop("earlier_starts"), last] if self.resumed_from else []
+            if self.resumed_from:
+                earlier = [*last.pop("earlier_starts"), last]
         record = {
             "format_version": FORMAT_VERSION,
             "trainer": self._trainer_name,

@@ -1,9 +1,10 @@
 """Whole checkpoints and a run's record for all our trainers."""
 
+from os import PathLike
 from pathlib import Path
-from typing import Any
 
 from transformers import PreTrainedModel, Trainer
+from transformers.trainer_utils import TrainOutput
 
 from .._utils.files import writing_in
 from .._utils.secrets import hidden_in_pickles
@@ -13,12 +14,14 @@ from .record import RunRecord
 
 
 class ResumableTrainer(Trainer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         self._record = RunRecord(type(self).__name__, self.callback_handler.callbacks)
         self.add_callback(self._record)
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | PathLike[str] | bool | None = None, *args: object, **kwargs: object
+    ) -> TrainOutput:
         with training_lock(run := Path(self.args.output_dir)):
             checkpoint = checkpoint_to_resume(resume_from_checkpoint, run)
             self._record.resumed_from = checkpoint
@@ -31,13 +34,14 @@ class ResumableTrainer(Trainer):
     def _save_own_state(self, checkpoint: Path) -> None:
         """A subclass saves its own state here. It is called on the ranks that save."""
 
-    def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
-        if self.state.global_step < self.state.max_steps:
-            super()._run_epoch(*args, **kwargs)
-        else:  # transformers would take one more step in a run that is resumed at its last
+    def _run_epoch(self, *args: object, **kwargs: object) -> None:
+        # transformers would take one more step in a run that is resumed at its last.
+        if self.state.global_step >= self.state.max_steps:
             self.control.should_training_stop = True
+            return
+        super()._run_epoch(*args, **kwargs)
 
-    def _save_checkpoint(self, model: PreTrainedModel, trial: Any) -> None:
+    def _save_checkpoint(self, model: PreTrainedModel, trial: object) -> None:
         if self.args.should_save:
             checkpoint = Path(self._get_output_dir(trial=trial)) / f"checkpoint-{self.state.global_step}"
             mark_unfinished(checkpoint)
@@ -52,4 +56,5 @@ class ResumableTrainer(Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        self.accelerator.wait_for_everyone()  # the file that marks the checkpoint as whole comes next
+        # The file that marks the checkpoint as whole comes next, so every rank must have saved by then.
+        self.accelerator.wait_for_everyone()

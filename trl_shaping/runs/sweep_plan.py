@@ -1,4 +1,4 @@
-"""A sweep's config to its runs, and each run to the jobs that make it. docs/sweeps.md gives the format."""
+"""From a sweep's config to its runs and their jobs. docs/reference/commands.md has the format."""
 
 import itertools
 import os
@@ -53,49 +53,60 @@ class SweepPlan:
 
 def read_plan(
     config: Config,
-    keys: Mapping[str, Any],
+    keys: Mapping[str, object],
     only: str | Sequence[str] = (),
     overrides: str | Mapping[str, Any] | None = None,
     dataset_path: str | os.PathLike[str] | None = None,
 ) -> SweepPlan:
     """`keys` take the place of the config's own, and `overrides` are settings for every run."""
-    keys = {k: v for k, v in keys.items() if v is not None}
+    keys = {key: value for key, value in keys.items() if value is not None}
     only = as_list(only)
     last = inline_mapping("set", overrides)
     if isinstance(config, str | os.PathLike):
-        source = f"'{config}'"
-        sweep = _resolved(read_config(Path(config)) | keys, source, Path(config).parent, (Path(config).resolve(),))
+        origin = f"'{config}'"
+        sweep = _resolved(read_config(Path(config)) | keys, origin, Path(config).parent, (Path(config).resolve(),))
     else:
-        source = "The sweep"
+        origin = "The sweep"
         sweep = _resolved(inline_mapping("config", config) | keys, "the sweep", Path(), ())
     for key in ("output_dir", "grid"):
         if not sweep.get(key):
-            raise InputError(f"{source} has no {key}.")
-    cells = [cell for grid in as_list(sweep["grid"]) for cell in _cells(sweep, grid)]
+            raise InputError(f"{origin} has no {key}.")
+    cells: list[tuple[dict[str, str], list[dict[str, Any]]]] = []
+    for grid in as_list(sweep["grid"]):
+        cells += _cells(sweep, grid)
+
+    known_labels = set()
+    named_axes = set()
+    for labels, _ in cells:
+        known_labels |= set(labels.values())
+        named_axes |= {axis for axis, label in labels.items() if label in only}
     for label in only:
-        require_known("label", label, sorted({label for labels, _ in cells for label in labels.values()}))
-    # Labels of one axis are alternatives, and every axis that is named must match.
-    wanted = {axis for labels, _ in cells for axis, label in labels.items() if label in only}
-    runs = {
-        (*labels.items(), seed): _run(sweep, labels, [*layers, last], seed, as_plain(dataset_path))
-        for labels, layers in cells
-        if all(labels.get(axis) in only for axis in wanted)
-        for seed in _seeds(sweep, layers, last, is_flag="seeds" in keys)
-    }
+        require_known("label", label, sorted(known_labels))
+
+    runs = {}
+    for labels, layers in cells:
+        # Labels of one axis are alternatives, and every axis that is named must match.
+        if not all(labels.get(axis) in only for axis in named_axes):
+            continue
+        for seed in _seeds(sweep, layers, last, is_flag="seeds" in keys):
+            runs[*labels.items(), seed] = _run(sweep, labels, [*layers, last], seed, as_plain(dataset_path))
     if not runs:
-        raise InputError(f"{source} has no run" + (f" with all of {', '.join(only)}." if only else "."))
+        raise InputError(f"{origin} has no run" + (f" with all of {', '.join(only)}." if only else "."))
     by_folder: dict[Path, Job] = {}
-    for job in (job for run in runs.values() for job in run.jobs):
-        if by_folder.setdefault(job.folder, job) != job:
-            raise InputError(f"Two jobs with different settings have the output_dir '{job.folder}'.")
-    seeds = list(dict.fromkeys(run.seed for run in runs.values()))  # so that each seed's table is whole early
+    for run in runs.values():
+        for job in run.jobs:
+            if by_folder.setdefault(job.folder, job) != job:
+                raise InputError(f"Two jobs with different settings have the output_dir '{job.folder}'.")
+    # The runs go seed by seed, so that a first whole comparison is ready early.
+    seeds = list(dict.fromkeys(run.seed for run in runs.values()))
     return SweepPlan(sorted(runs.values(), key=lambda run: seeds.index(run.seed)), str(sweep.get("baseline", "grpo")))
 
 
 def _seeds(sweep: dict[str, Any], layers: list[dict[str, Any]], overrides: dict[str, Any], is_flag: bool) -> list[int]:
     """A seed that is given anywhere is used, or the sweep is refused. `is_flag` says that `seeds` is not the file's."""
     command = _command([*layers, overrides])
-    of_cell, overriding = (_training_settings(given, command).get("seed") for given in (layers, [overrides]))
+    of_cell = _training_settings(layers, command).get("seed")
+    overriding = _training_settings([overrides], command).get("seed")
     if overriding is not None and is_flag:
         raise InputError("Give the seeds either as seeds, or as seed in set.")
     if of_cell is not None and overriding is None and "seeds" in sweep and not is_flag:
@@ -108,28 +119,26 @@ def _seeds(sweep: dict[str, Any], layers: list[dict[str, Any]], overrides: dict[
     return list(seeds)
 
 
-def _resolved(sweep: dict[str, Any], source: str, folder: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
+def _resolved(sweep: dict[str, Any], origin: str, folder: Path, extending: tuple[Path, ...]) -> dict[str, Any]:
     """The sweep with the files that it names read in from `folder`, merged over the sweep that it extends."""
     for key in sweep:
-        require_known(f"key in {source}:", key, _KEYS)
+        require_known(f"key in {origin}:", key, _KEYS)
     for key in _MAPPINGS:
         value: Any = sweep.get(key)
         is_file = key in _BASES and isinstance(value, str | os.PathLike)
         sweep[key] = read_config(folder / value) if is_file else inline_mapping(key, value)
     for name, given in sweep["steps"].items():
         step = inline_mapping(f"The step '{name}'", given)
-        sweep["steps"][name] = (read_config(folder / base) if (base := step.pop("base", None)) else {}) | step
+        base = step.pop("base", None)
+        sweep["steps"][name] = read_config(folder / base) | step if base else step
     if "extends" not in sweep:
         return sweep
     path = folder / sweep["extends"]
     if path.resolve() in extending:
         raise InputError(f"'{path}' extends itself.")
     parent = _resolved(read_config(path), f"'{path}'", path.parent, (*extending, path.resolve()))
-    options = {
-        axis: parent["options"].get(axis, {}) | inline_mapping(axis, values)
-        for axis, values in sweep["options"].items()
-    }
-    sweep["options"] = options
+    for axis, values in sweep["options"].items():
+        sweep["options"][axis] = parent["options"].get(axis, {}) | inline_mapping(axis, values)
     return parent | sweep | {key: parent[key] | sweep[key] for key in _MAPPINGS}
 
 
@@ -146,13 +155,16 @@ def _cells(sweep: dict[str, Any], grid: Any) -> Iterator[tuple[dict[str, str], l
             settings = {"variables": {axis: value}} if axis in sweep["variables"] else {axis: value}
         return re.sub(r"[^\w.=+-]+|^\.+", "_", label), settings
 
-    axes = {axis: [choice(axis, v) for v in as_list(values)] for axis, values in inline_mapping("grid", grid).items()}
+    axes = {}
+    for axis, values in inline_mapping("grid", grid).items():
+        axes[axis] = [choice(axis, value) for value in as_list(values)]
     for axis, choices in axes.items():
         if len({label for label, _ in choices}) < len(choices):
             raise InputError(f"Two values of '{axis}' in the grid have the same label. Name them under options.")
     for combination in itertools.product(*axes.values()):
         labels = {axis: label for axis, (label, _) in zip(axes, combination, strict=True)}
-        labels.pop("seed", None)  # it names the run's own folder, so that runs are paired by seed
+        # The seed names the run's own folder and is no label, so that runs can be paired by seed.
+        labels.pop("seed", None)
         yield labels, [settings for _, settings in combination]
 
 
@@ -192,9 +204,14 @@ def _run(
     folder = Path(str(sweep["output_dir"]), *labels.values(), f"seed-{seed}")
     command = _command(layers)
     changed = _training_settings(layers, command)
-    changed_in_eval = {k: v for layer in layers for k, v in inline_mapping("eval", layer.get("eval")).items()}
-    for key in (changed.keys() & set(_SET_BY_THE_SWEEP)) | (changed_in_eval.keys() & {"model_name_or_path"}):
-        raise InputError(f"The sweep sets each run's {key} itself, so a grid, an option or set cannot give it.")
+    changed_in_eval: dict[str, Any] = {}
+    for layer in layers:
+        changed_in_eval |= inline_mapping("eval", layer.get("eval"))
+    reserved = (changed.keys() & set(_SET_BY_THE_SWEEP)) | (changed_in_eval.keys() & {"model_name_or_path"})
+    if reserved:
+        raise InputError(
+            f"The sweep sets each run's {min(reserved)} itself, so a grid, an option or set cannot give it."
+        )
     training = sweep["train" if command == "none" else command] | changed
     evaluation = sweep["eval"] | changed_in_eval
     variables = dict(sweep["variables"])
@@ -214,22 +231,22 @@ def _run(
         require_known(f"command of the step '{name}':", step_command, _STEP_COMMANDS)
         if not step.get("output_dir"):
             raise InputError(f"The step '{name}' has no output_dir.")
-        jobs.append(
-            Job(step_command, _filled(step, names) | (local if step_command in ("train", "sft", "traces") else {}))
-        )
+        settings = _filled(step, names)
+        if step_command in ("train", "sft", "traces"):
+            settings |= local
+        jobs.append(Job(step_command, settings))
     training = _filled(training, names) | local | {"seed": seed, "output_dir": str(folder)}
     if command != "none":
         jobs.append(Job(command, training))
     if evaluation:
         model = training.get("model_name_or_path") if command == "none" else str(folder)
         place = {"model_name_or_path": model, "output_dir": str(folder / evaluation.get("output_dir", "eval"))}
-        jobs.append(
-            Job("eval", {"seed": seed} | _episode_settings(training) | _filled(evaluation, names) | local | place)
-        )
+        settings = {"seed": seed} | _episode_settings(training) | _filled(evaluation, names)
+        jobs.append(Job("eval", settings | local | place))
     return PlannedRun(tuple(labels.values()), seed, folder, jobs)
 
 
-def _episode_settings(training: Mapping[str, Any]) -> dict[str, Any]:
+def _episode_settings(training: Mapping[str, object]) -> dict[str, Any]:
     """An agent is evaluated as it was trained, unless the sweep's `eval` says otherwise."""
     if not (training.get("tools") or training.get("environment_factory")):
         return {}
@@ -239,7 +256,7 @@ def _episode_settings(training: Mapping[str, Any]) -> dict[str, Any]:
     return settings
 
 
-def _filled(value: Any, names: Mapping[str, Any], filling: tuple[str, ...] = ()) -> Any:
+def _filled(value: object, names: Mapping[str, object], filling: tuple[str, ...] = ()) -> Any:
     """The value with its placeholders filled. A text that is only a placeholder takes the type of what fills it."""
 
     def lookup(name: str) -> Any:

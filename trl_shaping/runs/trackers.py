@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
 
+from transformers import TrainerCallback, TrainingArguments
 from transformers.integrations import MLflowCallback, TensorBoardCallback, WandbCallback
 from transformers.integrations.integration_utils import INTEGRATION_TO_CALLBACK
 
@@ -14,20 +15,27 @@ from .._utils.secrets import hidden_from_readers
 
 logger = logging.getLogger(__name__)
 
-Places = Mapping[str, Mapping[str, Any]]  # by tracker, what finds the run there again
+# For each tracker, this holds what finds the run there again.
+Places = Mapping[str, Mapping[str, Any]]
 
 
 class Trackers:
     """A trainer's tracker callbacks. `details` gives what the trainer says of itself, such as its methods."""
 
-    def __init__(self, callbacks: Iterable[Any], details: Callable[[], Mapping[str, Any]]) -> None:
-        self._callbacks: list[Any] = [c for c in callbacks if isinstance(c, tuple(INTEGRATION_TO_CALLBACK.values()))]
+    def __init__(self, callbacks: Iterable[TrainerCallback], details: Callable[[], Mapping[str, Any]]) -> None:
+        tracker_classes = tuple(INTEGRATION_TO_CALLBACK.values())
+        self._callbacks: list[TrainerCallback] = [
+            callback for callback in callbacks if isinstance(callback, tracker_classes)
+        ]
         self._details = details
         for callback in self._callbacks:
             callback.on_train_begin = partial(self._begin, callback.on_train_begin)
 
     def places(self) -> Places:
-        """On the first rank, once training has begun. No address of a server is kept, as it may hold a password."""
+        """Where each tracker keeps the run.
+
+        Only the first rank knows, once training has begun. No server's address is kept, since it may hold a password.
+        """
         places: dict[str, dict[str, Any]] = {}
         for callback in self._callbacks:
             if isinstance(callback, TensorBoardCallback) and callback.tb_writer:
@@ -38,15 +46,20 @@ class Trackers:
                 places["wandb"] = {"id": run.id, "project": run.project, "entity": run.entity or None}
         return places
 
-    def _begin(self, store_settings: Callable[..., Any], args: Any, *given: Any, **named: Any) -> Any:
+    def _begin(
+        self, store_settings: Callable[..., Any], args: TrainingArguments, *given: object, **named: object
+    ) -> Any:
         """A tracker stores the arguments, so for this call they hold the methods, and no secret."""
-        described = self._details().get("methods")  # `describe` has hidden their secrets
+        # `describe` has already hidden the methods' secrets.
+        described = self._details().get("methods")
         name = args.run_name
         added: dict[str, Any] = {}
         if described is not None:
             added = {"method": "+".join(method["name"] for method in described) or "grpo"}
-            added |= {f"{m['name']}_{key}": value for m in described for key, value in m.items() if key != "name"}
-            name = f"{added['method']}-seed-{args.seed}" if name in (None, args.output_dir) else name
+            for method in described:
+                added |= {f"{method['name']}_{key}": value for key, value in method.items() if key != "name"}
+            if name in (None, args.output_dir):
+                name = f"{added['method']}-seed-{args.seed}"
         with hidden_from_readers(args):
             settings = args.to_dict() | added | {"run_name": name}
             with patched(args, run_name=name, to_dict=settings.copy):
@@ -62,7 +75,7 @@ def log_to_trackers(places: Places, scores: Mapping[str, float], step: int) -> N
             logger.warning("The held-out scores did not reach %s: %s", tracker, error)
 
 
-def _to_tensorboard(place: Mapping[str, Any], scores: Mapping[str, float], step: int) -> None:
+def _to_tensorboard(place: Mapping[str, object], scores: Mapping[str, float], step: int) -> None:
     from torch.utils.tensorboard import SummaryWriter
 
     with SummaryWriter(**place) as writer:
@@ -70,7 +83,7 @@ def _to_tensorboard(place: Mapping[str, Any], scores: Mapping[str, float], step:
             writer.add_scalar(name, value, step)
 
 
-def _to_mlflow(place: Mapping[str, Any], scores: Mapping[str, float], step: int) -> None:
+def _to_mlflow(place: Mapping[str, object], scores: Mapping[str, float], step: int) -> None:
     import mlflow
 
     for name, value in scores.items():
@@ -78,7 +91,7 @@ def _to_mlflow(place: Mapping[str, Any], scores: Mapping[str, float], step: int)
         mlflow.MlflowClient().log_metric(place["run_id"], allowed, value, step=step)
 
 
-def _to_wandb(place: Mapping[str, Any], scores: Mapping[str, float], step: int) -> None:
+def _to_wandb(place: Mapping[str, object], scores: Mapping[str, float], step: int) -> None:
     import wandb
 
     with wandb.init(**place, resume="allow") as run:

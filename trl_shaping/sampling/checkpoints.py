@@ -37,19 +37,19 @@ def base_model(checkpoint: str) -> str:
     return adapter["base_model_name_or_path"] if adapter else checkpoint
 
 
-def load_tokenizer(checkpoint: str, trust_remote_code: bool = False) -> Any:
-    """An adapter's own if it was saved with one, and otherwise its base model's."""
-    source = checkpoint
+def load_tokenizer(checkpoint: str, trust_remote_code: bool = False) -> PreTrainedTokenizerBase:
+    """An adapter's own tokenizer if it was saved with one, and otherwise its base model's."""
+    origin = checkpoint
     if adapter_config(checkpoint):
         try:
             cached_file(checkpoint, "tokenizer_config.json")
         except OSError:
-            source = base_model(checkpoint)
-    return AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+            origin = base_model(checkpoint)
+    return AutoTokenizer.from_pretrained(origin, trust_remote_code=trust_remote_code)
 
 
 def lacks_chat_template(checkpoint: str | None, trust_remote_code: bool = False) -> bool:
-    """False too for a checkpoint that cannot be read, which is reported when it is loaded."""
+    """It is False for a checkpoint that cannot be read, because loading it will report that fault."""
     try:
         return checkpoint is not None and load_tokenizer(checkpoint, trust_remote_code).chat_template is None
     except (OSError, ValueError):
@@ -57,7 +57,10 @@ def lacks_chat_template(checkpoint: str | None, trust_remote_code: bool = False)
 
 
 def end_token_ids(checkpoint: str, tokenizer: PreTrainedTokenizerBase, is_chat: bool) -> list[int]:
-    """A chat also ends where its template ends a turn. A base model does not list that token, nor does its adapter."""
+    """The tokens that end a completion.
+
+    A chat also ends where its template ends a turn, and neither a base model nor its adapter lists that token.
+    """
     try:
         ends = GenerationConfig.from_pretrained(base_model(checkpoint)).eos_token_id
     except OSError:
@@ -84,14 +87,16 @@ def model_window(checkpoint: str, trust_remote_code: bool) -> int | None:
     config = AutoConfig.from_pretrained(base_model(checkpoint), trust_remote_code=trust_remote_code).get_text_config()
     window = getattr(config, "max_position_embeddings", None)
     rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":  # past this length, the positions of the earlier tokens change too
+    # Past its original length, longrope changes the positions of the earlier tokens too.
+    if rope.get("rope_type") == "longrope":
         return getattr(config, "original_max_position_embeddings", window)
-    is_stretched = rope.get("rope_type") in ("linear", "dynamic")  # the other kinds have it in the config's window
+    # With the other kinds of scaling, the config's window is already the stretched one.
+    is_stretched = rope.get("rope_type") in ("linear", "dynamic")
     return window and int(window * (rope["factor"] if is_stretched else 1))
 
 
 def weights_fingerprint(checkpoint: str) -> str | None:
-    """For a local folder: a hash of blocks spread over its weight files, which changes when it is trained again."""
+    """A hash of blocks spread over a local folder's weights. It changes if the model is trained again."""
     files = sorted([*Path(checkpoint).glob("*.safetensors"), *Path(checkpoint).glob("*model*.bin")])
     digest = hashlib.sha256()
     for path in files:

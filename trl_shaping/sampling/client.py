@@ -17,13 +17,15 @@ def openai_client(base_url: str, api_key: str | None, timeout: float) -> openai.
 
 
 def async_openai_client(base_url: str, api_key: str | None, timeout: float) -> openai.AsyncOpenAI:
-    """It makes one try, and leaves the retries to its caller."""
+    """A client that makes one try, and leaves the retries to its caller."""
     with _options(base_url, api_key, timeout) as (options, auth):
         return openai.AsyncOpenAI(**options, max_retries=0, http_client=openai.DefaultAsyncHttpxClient(auth=auth))
 
 
 @contextmanager
-def _options(base_url: str, api_key: str | None, timeout: float) -> Iterator[tuple[dict[str, Any], Any]]:
+def _options(
+    base_url: str, api_key: str | None, timeout: float
+) -> Iterator[tuple[dict[str, Any], tuple[str, str] | None]]:
     """The URL's user part is sent as basic authentication, and its query with each request."""
     url = urlsplit(base_url)
     user_part, _, host = url.netloc.rpartition("@")

@@ -28,11 +28,13 @@ logger = logging.getLogger(__name__)
 
 _LENGTH_LIMITS = ("max_tokens", "max_completion_tokens")
 _FAULTS_OF_ONE_REQUEST = (400, 413, 422)
-_PASSING_FAULTS = (408, 409, 429)  # beside those of the server, from 500 on
+# These may pass by themselves, as may any status from 500 on.
+_PASSING_FAULTS = (408, 409, 429)
 _OVER_QUOTA = 429
 _BAD_GATEWAY = 502
 _RETRIES = 8
-_FIRST_WAIT = 0.5  # seconds. It doubles with each try
+# The wait is in seconds, and doubles with each try.
+_FIRST_WAIT = 0.5
 _LONGEST_WAIT = 60.0
 _NOTICEABLE_WAIT = 10.0
 
@@ -114,7 +116,8 @@ class Endpoint:
         try:
             return future.result()[0]
         finally:
-            future.cancel()  # after Ctrl-C
+            # After Ctrl-C, the request must not go on in the background.
+            future.cancel()
 
     async def chat(self, messages: Sequence[Mapping[str, Any]], end: float) -> tuple[Reply, int]:
         """The reply, and the tokens that the server counted. `end` is the deadline, by `time.monotonic`."""
@@ -128,7 +131,8 @@ class Endpoint:
                 if retries_left < 0 or not error.may_pass:
                     raise
                 # The jitter keeps the ranks' requests from coming back all at once.
-                backoff = min(_FIRST_WAIT * 2 ** min(tries, 10), _LONGEST_WAIT) * random.SystemRandom().uniform(0.75, 1)
+                jitter = random.SystemRandom().uniform(0.75, 1)
+                backoff = jitter * min(_FIRST_WAIT * 2 ** min(tries, 10), _LONGEST_WAIT)
                 await self._wait(error.retry_after or backoff, end, error)
         raise AssertionError
 
@@ -143,7 +147,7 @@ class Endpoint:
                 raise error
             await asyncio.sleep(min(until - time.monotonic(), 0.5))
 
-    async def _try(self, messages: Any, seconds: float) -> tuple[Reply, int]:
+    async def _try(self, messages: Sequence[Mapping[str, Any]], seconds: float) -> tuple[Reply, int]:
         assert self._client is not None
         try:
             # The client's own time-out starts again at each byte, and a gateway may send spaces without end.
@@ -161,7 +165,8 @@ class Endpoint:
             raise NoReplyError(self._brief(f"{error} {error.__cause__ or ''}")) from None
         try:
             body = json.loads(response.text)
-            if fault := _error_in(body):  # an error inside an HTTP 200 counts as its own status
+            # Some gateways send an error inside an HTTP 200. It counts as the status that it names.
+            if fault := _error_in(body):
                 code = str(fault.get("code")) if isinstance(fault, dict) else ""
                 status = int(code) if re.fullmatch(r"[45]\d\d", code) else _BAD_GATEWAY
                 raise self._refusal(status, fault, response.headers)
@@ -175,7 +180,8 @@ class Endpoint:
     def _reply(self, body: dict[str, Any]) -> Reply:
         choice = body["choices"][0]
         message = choice.get("message")
-        if message is None and choice.get("finish_reason") not in (None, "stop"):  # filtered before it began
+        # A reply that was filtered before it began has no message.
+        if message is None and choice.get("finish_reason") not in (None, "stop"):
             message = {}
         if not isinstance(message, dict):
             raise TypeError
@@ -183,14 +189,19 @@ class Endpoint:
         reasoning = message.get("reasoning_content") or message.get("reasoning")
         if isinstance(content, list):
             content = "".join(part["text"] for part in content if part.get("type") == "text")
-        parts = (content, reasoning, message.get("refusal"), choice.get("finish_reason"), body.get("model"))
-        text, reasoning, refusal, ending, model = (self._safe(part or "") for part in parts)
-        return Reply(text, reasoning, refusal, ending or None, model or None)
+        return Reply(
+            text=self._safe(content or ""),
+            reasoning=self._safe(reasoning or ""),
+            refusal=self._safe(message.get("refusal") or ""),
+            finish_reason=self._safe(choice.get("finish_reason") or "") or None,
+            model=self._safe(body.get("model") or "") or None,
+        )
 
     def _key(self) -> str:
         if self.api_key_env is None:
             return ""
-        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(self.api_key_env)):  # not shown, since it may be the key itself
+        # The message must not show the value, since that may be the key itself.
+        if not re.fullmatch(r"[A-Z_][A-Z0-9_]*", str(self.api_key_env)):
             raise InputError("api_key_env must be the name of an environment variable, in capitals, and not the key.")
         key = os.environ.get(self.api_key_env, "").strip()
         if not re.fullmatch(r"[!-~]+", key):
@@ -198,7 +209,7 @@ class Endpoint:
         return key
 
     def _safe(self, text: str) -> str:
-        """Without the key, which servers echo in errors, and without half a character, which UTF-8 cannot hold."""
+        """The text without the key, which servers echo in errors, and without any half of a surrogate pair."""
         text = text.encode(errors="replace").decode()
         key = self._key()
         return text.replace(key, "[key]") if len(key) >= SHORTEST_SECRET else text
@@ -208,7 +219,7 @@ class Endpoint:
 
 
 def _retry_after(headers: Mapping[str, str]) -> float | None:
-    """In seconds. The standard header holds seconds or a date, and OpenAI adds one in milliseconds."""
+    """The seconds to wait. The standard header holds seconds or a date, and OpenAI adds one in milliseconds."""
     with suppress(KeyError, ValueError):
         return max(float(headers["retry-after-ms"]) / 1000, 0)
     with suppress(KeyError, ValueError):
@@ -227,8 +238,11 @@ def _tokens_in(body: dict[str, Any]) -> int:
     return 0
 
 
-def _error_in(body: Any) -> Any:
-    """OpenRouter sends one beside the choices, or in a choice whose provider failed part of the way through."""
+def _error_in(body: object) -> Any:
+    """The error in a reply's body, if any.
+
+    OpenRouter sends one beside the choices, or in a choice whose provider failed part of the way through.
+    """
     match body:
         case {"error": error} | {"choices": [{"error": error}, *_]} if error:
             return error

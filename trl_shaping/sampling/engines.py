@@ -1,7 +1,7 @@
 """From prompts' token ids to completions' token ids. Neither engine uses the checkpoint's own sampling defaults."""
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from huggingface_hub import snapshot_download
@@ -12,7 +12,8 @@ from .._utils.errors import InputError
 from .checkpoints import adapter_config
 from .finished_rows import dropping_finished_rows
 
-_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # those that vLLM accepts as a maximum
+# vLLM accepts only these as its highest rank.
+_LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 
 class Sampling(NamedTuple):
@@ -35,7 +36,7 @@ class Generated(NamedTuple):
 
 
 class TransformersEngine:
-    def __init__(self, checkpoint: str, device: str | None, **options: Any) -> None:
+    def __init__(self, checkpoint: str, device: str | None, **options: object) -> None:
         device_map = device or ("auto" if torch.accelerator.is_available() else None)
         self._model = AutoModelForCausalLM.from_pretrained(checkpoint, device_map=device_map, **options)
 
@@ -44,7 +45,10 @@ class TransformersEngine:
         results = [Generated([], False) for _ in prompts]
         token_limits = list(map(sampling.token_limit, prompts))
         with seeded(self._model.device, seeds[0]), dropping_finished_rows(self._model):
-            while going := [i for i, row in enumerate(results) if not row.has_ended and len(row.ids) < token_limits[i]]:
+            while True:
+                going = [i for i, row in enumerate(results) if not row.has_ended and len(row.ids) < token_limits[i]]
+                if not going:
+                    break
                 count = min(token_limits[i] - len(results[i].ids) for i in going)
                 more = self._continued([prompts[i] + results[i].ids for i in going], sampling, count)
                 for i, row in zip(going, more, strict=True):
@@ -67,13 +71,11 @@ class TransformersEngine:
             eos_token_id=sampling.end_ids or None,
             pad_token_id=pad,
         )
-        rows = output[:, width:].tolist()
-        ends = [next((t for t, token in enumerate(row, 1) if token in sampling.end_ids), None) for row in rows]
-        return [Generated(row[:end], end is not None) for row, end in zip(rows, ends, strict=True)]
+        return [_until_end(row, sampling.end_ids) for row in output[:, width:].tolist()]
 
 
 class VLLMEngine:
-    def __init__(self, checkpoint: str, **options: Any) -> None:
+    def __init__(self, checkpoint: str, **options: object) -> None:
         try:
             import vllm
             from vllm.lora.request import LoRARequest
@@ -92,7 +94,7 @@ class VLLMEngine:
 
     def generate(self, prompts: list[list[int]], sampling: Sampling, seeds: list[int]) -> list[Generated]:
         shared = {"temperature": sampling.temperature, "top_p": sampling.top_p, "stop_token_ids": sampling.end_ids}
-        # A seed each, since equal prompts with one seed would give equal samples.
+        # Each prompt gets its own seed, since equal prompts with one seed would give equal samples.
         settings = [
             self._vllm.SamplingParams(max_tokens=sampling.token_limit(prompt), seed=seed, **shared)
             for prompt, seed in zip(prompts, seeds, strict=True)
@@ -103,4 +105,13 @@ class VLLMEngine:
             lora_request=self._lora,
             use_tqdm=False,
         )
-        return [Generated(list(out.outputs[0].token_ids), out.outputs[0].finish_reason == "stop") for out in outputs]
+        completions = [output.outputs[0] for output in outputs]
+        return [Generated(list(completion.token_ids), completion.finish_reason == "stop") for completion in completions]
+
+
+def _until_end(row: list[int], end_ids: list[int]) -> Generated:
+    """The row without the padding that follows its end token."""
+    for length, token in enumerate(row, start=1):
+        if token in end_ids:
+            return Generated(row[:length], has_ended=True)
+    return Generated(row, has_ended=False)

@@ -12,20 +12,24 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, GenerationConfig, PreTrainedConfig, PreTrainedModel, StoppingCriteriaList
 from transformers.generation import GenerationMode
+from transformers.utils import ModelOutput
 
 from .._utils.devices import without_cudnn_attention
 from .._utils.patching import patched
 
-_TOKENS_BETWEEN_LOOKS = 8  # a look at which rows have finished waits for the device
+# Looking at which rows have finished makes the host wait for the device.
+_TOKENS_BETWEEN_LOOKS = 8
 _ROW_INPUTS = ("input_ids", "attention_mask", "position_ids")
-_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")  # by name, since the last is new
+# These are named as texts, because older releases of transformers lack the last.
+_PLAIN_LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "DummyLayer")
 _FIXED_ROPE = {"default", "linear", "llama3", "proportional", "yarn"}
 
 
 @contextmanager
 def dropping_finished_rows(causal_lm: PreTrainedModel) -> Iterator[None]:
-    """For any number of calls of `generate`. A model or a kind of decoding that it does not know keeps all rows."""
-    is_text_only = causal_lm.config.get_text_config() is causal_lm.config  # others may keep state for each row
+    """Speeds up any calls of `generate` in the block. A model or a decoding that it does not know keeps all rows."""
+    # A model that also reads images may keep other state for each row.
+    is_text_only = causal_lm.config.get_text_config() is causal_lm.config
     head = causal_lm.get_output_embeddings()
     if not is_text_only or head is None or length_dependent_rope(causal_lm.config):
         yield
@@ -54,7 +58,7 @@ class _WatchedCriteria(StoppingCriteriaList):
     is_finished: Tensor | None = None
     tokens = 0
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Tensor:
+    def __call__(self, *args: object, **kwargs: object) -> Tensor:
         is_done: Tensor = super().__call__(*args, **kwargs)
         self.is_finished = is_done if self.is_finished is None else self.is_finished | is_done
         self.tokens += 1
@@ -68,11 +72,13 @@ class _UnfinishedRows:
         self._make_criteria = make_criteria
         self._criteria: _WatchedCriteria | None = None
         self._cache: DynamicCache | None = None
-        self._rows: Tensor | None = None  # the places of the cache's rows in the whole batch, once some have left
-        self._size = 0  # of the whole batch, during a pass that has fewer rows, and otherwise 0
+        # Once some rows have left, this says where the cache's rows stand in the whole batch.
+        self._rows: Tensor | None = None
+        # During a pass with fewer rows, this is the size of the whole batch. Otherwise it is 0.
+        self._size = 0
         self._during_pass = ExitStack()
 
-    def start(self, generation_config: GenerationConfig, **arguments: Any) -> StoppingCriteriaList:
+    def start(self, generation_config: GenerationConfig, **arguments: object) -> StoppingCriteriaList:
         """`generate` calls this once, with all its settings resolved."""
         criteria = self._make_criteria(generation_config=generation_config, **arguments)
         self._criteria = None
@@ -85,16 +91,20 @@ class _UnfinishedRows:
         self._criteria = _WatchedCriteria(criteria)
         return self._criteria
 
-    def before_backbone(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def before_backbone(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         self._size = 0
         cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         if self._criteria is None or cache is None:
             return None
         if self._cache is None:
             self._cache = cache
-        if cache is not self._cache:  # such as the second pass of classifier-free guidance
+        # Classifier-free guidance makes a second pass with another cache, which we leave alone.
+        if cache is not self._cache:
             return None
-        if len(args) == 1:  # GPT-2 gives its ids by position
+        # GPT-2 passes its ids by position.
+        if len(args) == 1:
             kwargs = kwargs | {"input_ids": args[0]}
             args = ()
         is_finished = self._criteria.is_finished
@@ -108,12 +118,12 @@ class _UnfinishedRows:
         self._during_pass.enter_context(without_cudnn_attention())
         return args, kwargs | {name: self._unfinished(kwargs[name]) for name in _ROW_INPUTS if name in kwargs}
 
-    def after_backbone(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def after_backbone(self, module: nn.Module, args: tuple[Any, ...], output: ModelOutput | None) -> None:
         self._during_pass.close()
         if self._size and output is not None:
             output["last_hidden_state"] = self._with_all_rows(output.last_hidden_state)
 
-    def before_head(self, module: nn.Module, args: tuple[Tensor, ...]) -> Any:
+    def before_head(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor | None, ...] | None:
         return (self._unfinished(args[0]), *args[1:]) if self._size else None
 
     def after_head(self, module: nn.Module, args: tuple[Any, ...], logits: Tensor) -> Tensor | None:
@@ -129,7 +139,8 @@ class _UnfinishedRows:
 
     def _unfinished(self, values: Tensor | None) -> Tensor | None:
         assert self._rows is not None
-        if values is None or len(values) != self._size:  # one row of positions may stand for all
+        # One row of positions may stand for all rows.
+        if values is None or len(values) != self._size:
             return values
         return values.index_select(0, self._rows.to(values.device))
 

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from transformers import PreTrainedTokenizerBase
+
 from .._utils.errors import InputError, require_positive
 from .._utils.settings import setting
 from .._utils.yaml_text import inline_mapping
@@ -66,7 +68,7 @@ class LocalModel:
             if self.vllm_kwargs:
                 raise InputError("vllm_kwargs does not reach a server. Give those settings to `vllm serve`.")
         self.template_options = inline_mapping("chat_template_kwargs", self.chat_template_kwargs)
-        self._tokenizer: Any = None
+        self._tokenizer: PreTrainedTokenizerBase = None
         self._engine: Engine | None = None
 
     @property
@@ -82,7 +84,7 @@ class LocalModel:
         return plain | {"weights_fingerprint": weights_fingerprint(self.model_name_or_path)}
 
     @property
-    def tokenizer(self) -> Any:
+    def tokenizer(self) -> PreTrainedTokenizerBase:
         self.prepare()
         return self._tokenizer
 
@@ -91,14 +93,17 @@ class LocalModel:
         return self.batch_size or (1024 if self.use_vllm or self.vllm_server_base_url else 16)
 
     def prepare(self) -> None:
-        """Finds a wrong name early. The weights wait until they are needed."""
+        """Loads the tokenizer, so that a wrong name shows early. The weights wait until they are needed."""
         with loading_model(self.model_name_or_path):
             self._tokenizer = self._tokenizer or load_tokenizer(self.model_name_or_path, self.trust_remote_code)
         if self.vllm_server_base_url and self._engine is None:
             self._engine = VLLMServerEngine(self.vllm_server_base_url, self.model_name_or_path, self.vllm_server_model)
 
     def sample(self, requests: Sequence[Request]) -> Iterator[list[tuple[Request, Completion]]]:
-        """Batch by batch. Given the requests that an earlier call had left, it gives what that call would have."""
+        """Yields the completions batch by batch.
+
+        Given the requests that an earlier call had left, it gives what that call would have.
+        """
         if not requests:
             return
         sampling = self._sampling(requests)
@@ -106,9 +111,13 @@ class LocalModel:
         if limits["least"] < self.max_new_tokens:
             logger.warning(
                 "max_new_tokens is %s, but the model's window is %s tokens, so a completion is cut off after %s to %s.",
-                *(self.max_new_tokens, limits["window"], limits["least"], limits["most"]),
+                self.max_new_tokens,
+                limits["window"],
+                limits["least"],
+                limits["most"],
             )
-        requests = sorted(requests, key=lambda request: -len(request.question))  # little padding
+        # Prompts of a similar length need little padding.
+        requests = sorted(requests, key=lambda request: -len(request.question))
         size = self.rows_a_batch
         for start in range(0, len(requests), size):
             batch = requests[start : start + size]

@@ -1,4 +1,4 @@
-"""What a source replies, and whether that is a usable trace."""
+"""What a provider of traces replies, and whether that is a usable trace."""
 
 import re
 from typing import NamedTuple
@@ -18,13 +18,14 @@ _LONGEST_REFUSAL = 400
 
 
 class Reply(NamedTuple):
-    """As it was received. It is judged each time that it is read."""
+    """A reply as it was received. It is judged each time that it is read."""
 
     text: str
     reasoning: str = ""  # from the server's own field for it
     refusal: str = ""
     finish_reason: str | None = None
-    model: str | None = None  # the one that answered, which a provider may have put in the place of ours
+    # This is the model that answered. A provider may put another in the place of ours.
+    model: str | None = None
 
     @property
     def trace(self) -> str:

@@ -16,8 +16,10 @@ from .client import openai_client
 from .engines import Generated, Sampling
 
 _REQUESTS_AT_ONCE = 256
-_TIMEOUT = 3600  # a request waits behind all the others
-_PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}  # or the server takes the checkpoint's
+# A request may wait behind all the others.
+_TIMEOUT = 3600
+# Without these, the server would take the checkpoint's own sampling settings.
+_PLAIN_SAMPLING = {"top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
 class VLLMServer:
@@ -32,7 +34,7 @@ class VLLMServer:
             listing: Any = self._client.get("v1/models", cast_to=object)
         self.cards: list[dict[str, Any]] = listing["data"]
 
-    def post(self, route: str, **body: Any) -> Any:
+    def post(self, route: str, **body: object) -> Any:
         return self._client.post(route, cast_to=object, body=body)
 
     @contextmanager

@@ -18,8 +18,10 @@ from ..runs.history import CUT_OFF_SHARE, LENGTH, LEVEL_SHARE, History, reward_m
 from .reward_rules import SELDOM_GIVEN
 from .reward_table import signal_counts
 
-_UNSOUND_BELOW = 0.25  # how far under the best process reward, as a share of it
-Rows = Mapping[str, NDArray[Any]]  # columns, shaped [groups, group_size]
+# Reasoning counts as unsound if its process reward is under the best by this share of it.
+_UNSOUND_BELOW = 0.25
+Rows = Mapping[str, np.ndarray]  # Each column is shaped [groups, group_size].
+Mask = NDArray[np.bool_]
 
 
 class Symptoms:
@@ -28,8 +30,9 @@ class Symptoms:
     def __init__(self, max_completion_length: int | None) -> None:
         self._cap = max_completion_length
         self._counts: list[dict[str, float]] = []
-        self._places: list[tuple[int, str | None]] = []  # for each of the counts, its step and its source
-        self._process_scores: list[NDArray[Any]] = []
+        # This has the step and the source of each entry of the counts.
+        self._places: list[tuple[int, str | None]] = []
+        self._process_scores: list[NDArray[np.floating]] = []
         self._reward_names: dict[str, None] = {}
         self._weights: dict[int, Mapping[str, float]] = defaultdict(dict)  # by step
 
@@ -53,7 +56,8 @@ class Symptoms:
         for source, groups in (parts or {None: slice(None)}).items():
             rows = {name: values[groups] for name, values in columns.items()}
             right = rows["correct"] == 1
-            wrong = rows["correct"] == 0  # NaN is neither
+            # A rollout with no verdict has NaN, and is neither right nor wrong.
+            wrong = rows["correct"] == 0
             by_function = {name: rows[REWARD_PREFIX + name] for name in names}
             self._places.append((batch.step, source))
             self._counts.append(
@@ -72,7 +76,8 @@ class Symptoms:
         for name in self._reward_names:
             sums = counts[[f"given/{name}", f"due/{name}"]].groupby(places["source"], dropna=False).transform("sum")
             applies = sums[f"given/{name}"] > SELDOM_GIVEN * sums[f"due/{name}"]
-            counts[f"due/{name}"] *= applies | ~applies.any()  # a reward may be None on the sources that it is not for
+            # A reward may rightly be None on the sources that it is not for.
+            counts[f"due/{name}"] *= applies | ~applies.any()
         chosen = counts if source is None else counts[places["source"] == source]
         return chosen.groupby(places["step"]).sum()
 
@@ -131,12 +136,12 @@ def _of_rewards(rows: Rows, names: Sequence[str]) -> dict[str, float]:
     return counts
 
 
-def _varies(values: NDArray[Any]) -> NDArray[Any]:
-    """By group. `fmax` and `fmin` pass over NaN."""
+def _varies(values: NDArray[np.floating]) -> Mask:
+    """For each group, whether its values differ. `fmax` and `fmin` skip NaN."""
     return np.asarray(np.fmax.reduce(values, 1) > np.fmin.reduce(values, 1))
 
 
-def _of_groups(rows: Rows, right: NDArray[Any], wrong: NDArray[Any]) -> dict[str, float]:
+def _of_groups(rows: Rows, right: Mask, wrong: Mask) -> dict[str, float]:
     is_judged = (right | wrong).sum(1) > 1
     outranked = np.where(wrong, rows["total"], -np.inf).max(1) > np.where(right, rows["total"], np.inf).min(1)
     return {
@@ -150,7 +155,7 @@ def _of_groups(rows: Rows, right: NDArray[Any], wrong: NDArray[Any]) -> dict[str
     }
 
 
-def _of_answers(rows: Rows, right: NDArray[Any], wrong: NDArray[Any], are_maths: bool) -> dict[str, float]:
+def _of_answers(rows: Rows, right: Mask, wrong: Mask, are_maths: bool) -> dict[str, float]:
     is_read = ~pd.isna(rows["answer"])
     counts = Counter({"right": right.sum(), "right_and_read": (right & is_read).sum(), "read": is_read.sum()})
     counts.update(rollouts=is_read.size, unreadable=(~right & ~is_read).sum())
@@ -164,13 +169,14 @@ def _of_answers(rows: Rows, right: NDArray[Any], wrong: NDArray[Any], are_maths:
         if (is_wrong & has_answer).sum() > 1 and not is_right.any():
             most = max(Counter(answers[is_wrong & has_answer]).values())
             counts["repeating"] += most > is_wrong.sum() / 2
-        if not are_maths and isinstance(golds[0], str) and len(gold := _options(golds[0])) > 1:
+        gold = _options(golds[0]) if not are_maths and isinstance(golds[0], str) else frozenset()
+        if len(gold) > 1:
             counts["with_options"] += len(texts)
             counts["partial"] += sum(frozenset() < _options(text) < gold for text in texts[~is_right])
     return dict(counts)
 
 
-def _of_process_scores(batches: list[NDArray[Any]]) -> dict[str, list[int]]:
+def _of_process_scores(batches: list[NDArray[np.floating]]) -> dict[str, list[int]]:
     """The best is the 99th percentile, so that one stray score does not set the bar."""
     scores = np.concatenate([[], *batches])
     if np.isnan(scores).all():

@@ -44,7 +44,7 @@ class Observed:
 
     Attributes:
         history: TRL's metrics, and the same metrics as worked out from the rollouts.
-        weights: Of each reward, with NaN where it is not known.
+        weights: Each reward's weight, with NaN where it is not known.
         judges: The names of the rewards that say which rollouts are correct.
         counts: A row for each logged batch of rollouts, as `Symptoms` makes them.
     """
@@ -56,7 +56,7 @@ class Observed:
 
     @property
     def trained_rewards(self) -> list[str]:
-        """Those that have had a weight at any step."""
+        """The rewards that have had a weight at any step."""
         names = [name for name in self.weights if name != NO_REWARD]
         return [
             name for name in names if self.weights[name] or self.history[reward_metric(name, "weight")].values.any()

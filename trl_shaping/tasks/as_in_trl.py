@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import fields
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import datasets
 from datasets import Dataset, IterableDataset
@@ -10,14 +10,17 @@ from datasets import Dataset, IterableDataset
 from .._utils.errors import InputError, require_column, require_known
 from .._utils.yaml_text import inline_yaml
 from .catalogue import TASKS
-from .sources import is_file_name
+from .files import is_file_name
 
 Rows: TypeAlias = Dataset | IterableDataset
 _ONLY_TRLS = ("data_dir", "data_files", "fraction")
 
 
 def is_in_trls_form(entries: Sequence[object]) -> bool:
-    """There `path` names the data set and `name` its config. In ours, only a known task has a `path`."""
+    """Whether the entries are a mixture in TRL's form.
+
+    There `path` names the data set and `name` its config. In our form, only a known task has a `path`.
+    """
     mappings = [entry for entry in map(inline_yaml, entries) if isinstance(entry, Mapping) and "path" in entry]
     return any(entry.get("name") not in TASKS or entry.keys() & set(_ONLY_TRLS) for entry in mappings)
 
@@ -54,6 +57,6 @@ def first_rows(rows: Rows) -> Dataset:
     return rows if isinstance(rows, Dataset) else Dataset.from_list(list(rows.take(16)), on_mixed_types="use_json")
 
 
-def _with_prompts(rows: Any, title: str) -> Any:
+def _with_prompts(rows: Rows, title: str) -> Rows:
     require_column(["prompt"], first_rows(rows).column_names, title)
     return rows

@@ -5,19 +5,19 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from .._utils.errors import InputError
+from .files import is_saved_dataset, local_files, read_file, read_hub
 from .mctaco import load_mctaco
 from .number_sets import load_number_sets
 from .published import choice_items, dapo_items, gsm8k_items, math_items, mmlu_multi_items
 from .rows import Item
-from .sources import is_saved_dataset, local_files, read_file, read_hub
 from .sums import load_sums
 
 logger = logging.getLogger(__name__)
 
-_LUFFY = "validall"  # one file with all six maths sets
+# LUFFY's file of this name holds all six maths sets.
+_LUFFY = "validall"
 
 
 @dataclass(frozen=True)
@@ -39,7 +39,7 @@ class Task:
     files: int = 1
     has_one_answer: bool = False
 
-    def items(self, name: str, split: str, path: Path | None, **options: Any) -> list[Item]:
+    def items(self, name: str, split: str, path: Path | None, **options: object) -> list[Item]:
         if self.hub is None:
             return self.read(split, path, **options)
         hub_id, config, hub_split = self.hub

@@ -32,11 +32,11 @@ class Options(NamedTuple):
     as_written: list[str] | None = None  # the texts with their own labels, which a gold may copy
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     return value is None or value == [] or (isinstance(value, str) and not value.strip()) or _is_nan(value)
 
 
-def text_of(value: Any, what: str) -> str:
+def text_of(value: object, what: str) -> str:
     if is_blank(value):
         raise InputError(f"the {what} is empty")
     if isinstance(value, list | Mapping):
@@ -51,7 +51,7 @@ def text_of(value: Any, what: str) -> str:
     return text
 
 
-def unpacked(value: Any) -> Any:
+def unpacked(value: object) -> Any:
     """A list or a mapping that a CSV holds as JSON or as Python wrote it. Anything else comes back as it is."""
     if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
         return value
@@ -65,18 +65,20 @@ def unpacked(value: Any) -> Any:
     return value
 
 
-def prompt_of(value: Any) -> Text:
+def prompt_of(value: object) -> Text:
     if is_blank(value):
         raise InputError("the prompt is empty")
     if isinstance(value, str) and not _CHAT_AS_TEXT.match(value):
         return value
     chat = request_as_chat(unpacked(value))
-    if not (isinstance(chat, list) and all(isinstance(m, Mapping) and "role" in m and "content" in m for m in chat)):
+    if not (isinstance(chat, list) and all(map(_is_message, chat))):
         raise InputError(f"the prompt must be text or messages with a role and content, but is {value!r:.80}")
     chat = [{**message, "role": str(message["role"]).strip().lower()} for message in chat]
     for message in chat:
-        require_known("role", message["role"], _ROLES)  # a chat template may leave out a message of any other
-    if not any(map(_has_content, [message for message in chat if message["role"] == "user"][-1:] or chat)):
+        # A chat template may silently leave out a message with any other role.
+        require_known("role", message["role"], _ROLES)
+    user_messages = [message for message in chat if message["role"] == "user"]
+    if not any(map(_has_content, user_messages[-1:] or chat)):
         raise InputError("the prompt is empty")
     return chat
 
@@ -89,8 +91,8 @@ def with_decimal_point(text: str, decimal: str | None) -> str:
     return text
 
 
-def options_of(*cells: Any) -> Options:
-    """From a cell for each option, or one cell that lists them. A row may have none, or 2 to 26."""
+def options_of(*cells: object) -> Options:
+    """The options from a cell for each, or from one cell that lists them. A row may have none, or 2 to 26."""
     values = list(cells)
     labels = None
     if len(cells) == 1 and not is_blank(cells[0]):
@@ -102,16 +104,22 @@ def options_of(*cells: Any) -> Options:
     texts = [text_of(value, f"option {string.ascii_uppercase[i]}") for i, value in enumerate(values)]
     matches = [_OPTION_LABEL.fullmatch(text) for text in texts]
     marks = [match[1].upper() if match else None for match in matches]
-    is_labelled = marks in (list(string.ascii_uppercase[: len(matches)]), [str(i + 1) for i in range(len(matches))])
-    bare = [match[2] for match in matches if match] if is_labelled else texts
-    return Options(bare, labels and [str(label) for label in labels[: len(texts)]], texts)
+    letters = list(string.ascii_uppercase[: len(texts)])
+    numbers = list(map(str, range(1, len(texts) + 1)))
+    bare = texts
+    if marks in (letters, numbers):
+        bare = [match[2] for match in matches if match]
+    if labels:
+        labels = list(map(str, labels[: len(texts)]))
+    return Options(bare, labels, texts)
 
 
-def shuffled_options(question: Any, correct: Any, *wrong: Any) -> tuple[Options, str]:
+def shuffled_options(question: object, correct: object, *wrong: object) -> tuple[Options, str]:
     """The right and the wrong answers as options, and the right ones' letters. The order depends only on the texts."""
 
-    def texts(cell: Any, what: str) -> list[str]:
-        parts = listed if isinstance(listed := unpacked(cell), list) and len(wrong) == 1 else [cell]
+    def texts(cell: object, what: str) -> list[str]:
+        listed = unpacked(cell)
+        parts = listed if isinstance(listed, list) and len(wrong) == 1 else [cell]
         return [text_of(part, what) for part in parts if what == "answer" or not is_blank(part)]
 
     right = texts(correct, "answer")
@@ -122,23 +130,36 @@ def shuffled_options(question: Any, correct: Any, *wrong: Any) -> tuple[Options,
     return Options(mixed), ", ".join(string.ascii_uppercase[i] for i, text in enumerate(mixed) if text in right)
 
 
+def _is_message(value: object) -> bool:
+    return isinstance(value, Mapping) and "role" in value and "content" in value
+
+
 def _has_content(message: Mapping[str, Any]) -> bool:
     parts = message["content"] if isinstance(message["content"], list) else [message["content"]]
-    # A part of another type than text, such as an image, is content too.
-    texts = (p.get("text") if isinstance(p, Mapping) and p.get("type") in (None, "text") else p for p in parts)
-    return not all(map(is_blank, texts))
+    for part in parts:
+        # A part of another type than text, such as an image, is content too.
+        is_text_block = isinstance(part, Mapping) and part.get("type") in (None, "text")
+        if not is_blank(part.get("text") if is_text_block else part):
+            return True
+    return False
 
 
-def _listed(value: Any) -> tuple[list[Any], list[Any] | None]:
+def _listed(value: object) -> tuple[list[Any], list[Any] | None]:
+    """The options in one cell, and their labels if the cell has any."""
     if isinstance(value, list) and all(isinstance(part, Mapping) and {"text", "label"} <= set(part) for part in value):
         value = {"text": [part["text"] for part in value], "label": [part["label"] for part in value]}
     if isinstance(value, list) and value and all(isinstance(part, Mapping) for part in value):
-        pairs = [(label, text) for part in value for label, text in part.items() if text is not None]  # Parquet's nulls
-        value = dict(pairs) if len(dict(pairs)) == len(pairs) == len(value) else value  # one key each, as in NeMo Gym
+        # Parquet gives every mapping all the keys, with nulls where it had none.
+        pairs = [(label, text) for part in value for label, text in part.items() if text is not None]
+        # NeMo Gym has a mapping with one key for each option.
+        if len(dict(pairs)) == len(pairs) == len(value):
+            value = dict(pairs)
     if isinstance(value, Mapping) and isinstance(value.get("text"), list):
         return list(value["text"]), value.get("label")
     if isinstance(value, Mapping):
-        labels = sorted((label for label in value if value[label] is not None), key=lambda k: (len(str(k)), str(k)))
+        labels = [label for label in value if value[label] is not None]
+        # Sorting by length first puts "10" after "9".
+        labels.sort(key=lambda label: (len(str(label)), str(label)))
         return [value[label] for label in labels], labels
     if isinstance(value, list):
         return list(value), None
@@ -146,10 +167,11 @@ def _listed(value: Any) -> tuple[list[Any], list[Any] | None]:
 
 
 def _python_literal(text: str) -> Any:
-    if re.search(r"""['"]\s+['"]""", text):  # as NumPy prints an array, which Python would join into one string
+    # NumPy prints an array with no commas, and Python would join its texts into one.
+    if re.search(r"""['"]\s+['"]""", text):
         raise ValueError
     return ast.literal_eval(text)
 
 
-def _is_nan(value: Any) -> bool:
+def _is_nan(value: object) -> bool:
     return isinstance(value, float) and math.isnan(value)

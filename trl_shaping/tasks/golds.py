@@ -45,22 +45,24 @@ def choice_golds(table: Table, column: str, options: Sequence[Options], answer_f
 
 
 def open_golds(table: Table, column: str, answer_format: str | None, decimal: str | None) -> list[str]:
-    """For rows with no options. If every gold is a set of the letters A to J, they are all spelt alike."""
+    """The golds of rows with no options. If every gold is a set of the letters A to J, all are spelt alike."""
     golds = list(table.read(_required, column))
     if answer_format in (None, "letters"):
         ten = Options(list(TEN_OPTIONS))
-        sets = [_by_letter(gold, ten) for gold in golds] if _by_letter(golds[0], ten) or answer_format else [set()]
+        # Most columns are no option sets, which the first gold shows.
+        may_be_sets = answer_format or _by_letter(golds[0], ten)
+        sets = [_by_letter(gold, ten) for gold in golds] if may_be_sets else [set()]
         if all(sets):
             return list(map(_spelt, sets))
         if answer_format:
             raise table.error(sets.index(set()), "the answer is not a set of the letters A to J")
     elif answer_format != "text":
-        raise InputError(f"answer_format='{answer_format}' needs options, but '{table.source}' has none.")
+        raise InputError(f"answer_format='{answer_format}' needs options, but '{table.origin}' has none.")
     return list(table.read(lambda gold: _open_gold(gold, table.delimiter, decimal), column))
 
 
-def bare_gold(gold: Any) -> str:
-    """From a number, a text, a list of parts, a worked solution or verl's mapping."""
+def bare_gold(gold: object) -> str:
+    """The gold as a bare text, from a number, a text, a list of parts, a worked solution or verl's mapping."""
     if isinstance(gold, Mapping) and "ground_truth" in gold:
         return bare_gold(gold["ground_truth"])
     if isinstance(gold, Mapping):
@@ -74,18 +76,19 @@ def bare_gold(gold: Any) -> str:
     return gold_math_answer(text) if _WORKED.search(text) else text
 
 
-def _required(gold: Any) -> Any:
+def _required(gold: object) -> Any:
     if is_blank(gold):
         raise InputError("the answer is empty. If rows may lack one, pass answer_format='raw'")
     for part in gold if isinstance(gold, list) else [gold]:
         if isinstance(part, float):
-            text_of(part, "answer")  # which refuses infinity
+            # This call refuses an infinite number.
+            text_of(part, "answer")
     return text_of(gold, "answer") if isinstance(gold, str) else gold
 
 
-def _open_gold(cell: Any, delimiter: str | None, decimal: str | None) -> str:
+def _open_gold(cell: object, delimiter: str | None, decimal: str | None) -> str:
     gold = bare_gold(cell)
-    # As spreadsheets write where the comma is the decimal mark.
+    # Where the comma is the decimal mark, spreadsheets part their cells with semicolons or tabs.
     if decimal is None and delimiter in (";", "\t", "") and COMMA_DECIMAL.fullmatch(gold):
         raise InputError(
             f"the answer '{gold}' may have a decimal comma. Pass decimal=',' if so, and decimal='.' if not"
@@ -94,37 +97,37 @@ def _open_gold(cell: Any, delimiter: str | None, decimal: str | None) -> str:
     return gold if is_number else with_decimal_point(gold, decimal)
 
 
-def _parts(gold: Any) -> list[str]:
+def _parts(gold: object) -> list[str]:
     gold = unpacked(gold)
     parts = gold if isinstance(gold, list) else [gold]
-    return (
-        []
-        if any(is_blank(p) or isinstance(p, list | Mapping) for p in parts)
-        else [text_of(p, "answer") for p in parts]
-    )
+    if any(is_blank(part) or isinstance(part, list | Mapping) for part in parts):
+        return []
+    return [text_of(part, "answer") for part in parts]
 
 
-def _by_letter(gold: Any, options: Options) -> set[int]:
+def _by_letter(gold: object, options: Options) -> set[int]:
     text = ", ".join(_parts(gold))
     letters = string.ascii_uppercase[: len(options.texts)]
     if options.labels and [label.upper() for label in options.labels] != list(letters):
         return _positions(re.split(r"[\s,;]+", text), options.labels)
-    if not re.fullmatch(r"""[A-Za-z\s,;.:/&|()\[\]{}"']+""", text):  # "-a" and "$b$" are maths
+    # A gold such as "-a" or "$b$" is maths, and names no option.
+    if not re.fullmatch(r"""[A-Za-z\s,;.:/&|()\[\]{}"']+""", text):
         return set()
     is_run = text.isalpha() and len(set(text.upper())) == len(text)
     return _positions(read_bare_list(text.upper() if is_run else text, letters) or (), letters)
 
 
-def _by_text(gold: Any, options: Options) -> set[int]:
+def _by_text(gold: object, options: Options) -> set[int]:
     whole = [] if isinstance(gold, list | Mapping) else [text_of(gold, "answer")]
-    spellings = (options.texts, options.as_written or ())
-    return next(
-        filter(None, (_positions(wanted, spelled) for spelled in spellings for wanted in (whole, _parts(gold)))), set()
-    )
+    for texts in (options.texts, options.as_written or ()):
+        for wanted in (whole, _parts(gold)):
+            if positions := _positions(wanted, texts):
+                return positions
+    return set()
 
 
 def _by_index(first: int) -> Callable[[Any, Options], set[int]]:
-    def read(gold: Any, options: Options) -> set[int]:
+    def read(gold: object, options: Options) -> set[int]:
         numbers = [number.removesuffix(".0") for number in re.split(r"[\s,;]+", ",".join(_parts(gold)))]
         return _positions(numbers, [str(first + i) for i in range(len(options.texts))])
 
@@ -132,7 +135,7 @@ def _by_index(first: int) -> Callable[[Any, Options], set[int]]:
 
 
 def _positions(wanted: Iterable[str], among: Sequence[str]) -> set[int]:
-    """Empty unless every one is found."""
+    """Where the wanted texts stand among the others. The set is empty unless every one is found."""
     found = [{i for i, candidate in enumerate(among) if candidate == part} for part in wanted]
     return set().union(*found) if all(found) else set()
 

@@ -36,43 +36,45 @@ def find_header(rows: Mapping[Place, list[str]], header_names: Collection[str]) 
     return max(known, key=known.__getitem__) if any(known.values()) else None
 
 
-def table_of(rows: list[Record], source: str, delimiter: str = "") -> Table:
-    """`rows` are those that are not empty, from the header on. A workbook has no delimiter."""
+def table_of(rows: list[Record], origin: str, delimiter: str = "") -> Table:
+    """The table of the rows that are not empty, starting with the header. A workbook has no delimiter."""
     (start, header), *records = rows
     if len(header) > MAX_COLUMNS:
-        raise InputError(f"'{source}', line {start}: there are over {MAX_COLUMNS:,} columns.")
+        raise InputError(f"'{origin}', line {start}: there are over {MAX_COLUMNS:,} columns.")
     names = [folded(cell) or cell for cell in header]
     if repeated := [name for name in names if name and names.count(name) > 1]:
-        raise InputError(f"'{source}', line {start}: the header has '{repeated[0]}' twice.")
-    records = _without_totals(records, source)
-    has_index = not names[0] and all(cells[0].isdigit() for _, cells in records)  # as pandas and R write one
+        raise InputError(f"'{origin}', line {start}: the header has '{repeated[0]}' twice.")
+    records = _without_totals(records, origin)
+    # pandas and R write an index as a first column with no name.
+    has_index = not names[0] and all(cells[0].isdigit() for _, cells in records)
     named = {position: name for position, name in enumerate(names) if name}
     columns: dict[str, list[Any]] = {name: [] for name in named.values()}
     for line, cells in records:
         if cells == header:
-            raise InputError(f"'{source}', line {line}: the header is repeated.")
+            raise InputError(f"'{origin}', line {line}: the header is repeated.")
         stray = [cell for i, cell in enumerate(cells) if cell and i not in named and not (i == 0 and has_index)]
         if stray:
             hint = f" A value that holds {delimiter!r} must be in quotation marks." if delimiter else ""
-            raise InputError(f"'{source}', line {line}: the value {stray[-1]!r:.60} is under no header.{hint}")
+            raise InputError(f"'{origin}', line {line}: the value {stray[-1]!r:.60} is under no header.{hint}")
         for position, name in named.items():
-            columns[name].append((cells[position] or None) if position < len(cells) else None)
-    return Table(source, columns, [line for line, _ in records], delimiter)
+            cell = cells[position] if position < len(cells) else ""
+            columns[name].append(cell or None)
+    return Table(origin, columns, [line for line, _ in records], delimiter)
 
 
-def no_header_error(source: str, rows: Iterable[list[str]], header_names: Collection[str]) -> InputError:
-    """It shows the first of the widest rows."""
+def no_header_error(origin: str, rows: Iterable[list[str]], header_names: Collection[str]) -> InputError:
+    """The error for a file with no header. It shows the first of the widest rows, which is likely the header."""
     cells = max(rows, key=len, default=[])
     if not any(cells):
-        return InputError(f"'{source}' has no rows.")
+        return InputError(f"'{origin}' has no rows.")
     hint = next((hint for cell in cells if (hint := suggest(cell, header_names)).startswith("Did")), "")
     return InputError(
-        f"'{source}' has no header with a column such as 'question' or 'prompt'. It has {', '.join(cells)!r:.200}. "
+        f"'{origin}' has no header with a column such as 'question' or 'prompt'. It has {', '.join(cells)!r:.200}. "
         f"{hint} Add a header, or map your own names, as in columns={{'question': 'Frage'}}.".replace("  ", " ")
     )
 
 
-def _without_totals(records: list[Record], source: str) -> list[Record]:
+def _without_totals(records: list[Record], origin: str) -> list[Record]:
     """Leaves out last rows that are labelled as totals, if all their numbers agree with the rows above them."""
     end = len(records)
     while end > 1 and _is_labelled_total(records[end - 1][1]):
@@ -81,7 +83,7 @@ def _without_totals(records: list[Record], source: str) -> list[Record]:
     if not all(_agrees(cells, body) for _, cells in records[end:]):
         return records
     for line, cells in records[end:]:
-        logger.warning("'%s', line %d is a total row, and is not read: %.80s", source, line, cells)
+        logger.warning("'%s', line %d is a total row, and is not read: %.80s", origin, line, cells)
     return records[:end]
 
 
@@ -100,7 +102,8 @@ def _agrees(cells: list[str], body: list[list[str]]) -> bool:
         value = _number(cells[position], decimal_mark)
         if value == len(body) or (numbers and math.isclose(value, sum(numbers))):
             return True
-        return bool(numbers) and math.isclose(value, fmean(numbers), rel_tol=1e-2)  # a mean is shown rounded
+        # A spreadsheet shows a mean rounded.
+        return bool(numbers) and math.isclose(value, fmean(numbers), rel_tol=1e-2)
 
     positions = [position for position, cell in enumerate(cells) if _NUMBER.fullmatch(cell)]
     return all(is_statistic(position, ".") or is_statistic(position, ",") for position in positions)

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines. Not `datasets`' reader, which turns a gold such as "2020-01-01" into a timestamp."""
+"""Reading JSON and JSON Lines. The reader of `datasets` would turn a gold such as "2020-01-01" into a timestamp."""
 
 import json
 import re
@@ -8,12 +8,17 @@ from typing import Any
 from .._utils.errors import InputError
 from .table import MAX_COLUMNS, MAX_NESTING, Table, check_limits, squashed
 
-_SPACE = re.compile(r"[\s,]*")  # a comma is left at each line's end when an array loses its brackets
+# A comma is left at the end of each line when an array loses its brackets.
+_SPACE = re.compile(r"[\s,]*")
 
 
-def read_json(text: str, source: str, header_names: Collection[str]) -> Table:
+def read_json(text: str, origin: str, header_names: Collection[str]) -> Table:
     """One object after another, an array of them, or one object that wraps such an array."""
-    lines, records = map(list, zip(*_values(text, source), strict=True)) if text.strip(", \t\n") else ([], [])
+    lines = []
+    records = []
+    for number, record in _values(text, origin):
+        lines.append(number)
+        records.append(record)
     if len(records) == 1 and (inner := _array_in(records[0], header_names)) is not None:
         lines = []
         records = inner
@@ -28,20 +33,21 @@ def read_json(text: str, source: str, header_names: Collection[str]) -> Table:
             check_limits(record)
         except InputError as error:
             line = f" (line {lines[index]})" if lines else ""
-            raise InputError(f"'{source}', row {index + 1}{line}: {error}.") from None
+            raise InputError(f"'{origin}', row {index + 1}{line}: {error}.") from None
         for key, value in record.items():
-            if key not in column_of:  # `Answer` in one row is `answer` in another, unless a row has both
+            # `Answer` in one row is the `answer` of another, unless a row has both.
+            if key not in column_of:
                 twin = first_spelling.setdefault(squashed(key) or key, key)
                 column_of[key] = key if twin in record else twin
             if column_of[key] not in columns:
                 if len(columns) == MAX_COLUMNS:
-                    raise InputError(f"'{source}', row {index + 1}: there are over {MAX_COLUMNS:,} different keys.")
+                    raise InputError(f"'{origin}', row {index + 1}: there are over {MAX_COLUMNS:,} different keys.")
                 columns[column_of[key]] = [None] * len(records)
             columns[column_of[key]][index] = value
-    return Table(source, columns, lines or None)
+    return Table(origin, columns, lines or None)
 
 
-def _values(text: str, source: str) -> Iterator[tuple[int, Any]]:
+def _values(text: str, origin: str) -> Iterator[tuple[int, Any]]:
     """Each top-level value, with the line that it starts on."""
     decoder = json.JSONDecoder(object_pairs_hook=_object)
     line = 1
@@ -53,12 +59,12 @@ def _values(text: str, source: str) -> Iterator[tuple[int, Any]]:
         try:
             value, end = decoder.raw_decode(text, start)
         except json.JSONDecodeError as error:
-            found = f", line {error.lineno}" * (error.lineno != line)
-            raise InputError(f"'{source}', line {line} is not JSON ({error.msg}{found}).") from error
+            found = "" if error.lineno == line else f", line {error.lineno}"
+            raise InputError(f"'{origin}', line {line} is not JSON ({error.msg}{found}).") from error
         except RecursionError as error:
-            raise InputError(f"'{source}', line {line}: values are nested over {MAX_NESTING} deep.") from error
+            raise InputError(f"'{origin}', line {line}: values are nested over {MAX_NESTING} deep.") from error
         except ValueError as error:
-            raise InputError(f"'{source}', line {line}: {error}") from error
+            raise InputError(f"'{origin}', line {line}: {error}") from error
         yield line, value
 
 
@@ -73,7 +79,8 @@ def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _array_in(value: Any, header_names: Collection[str]) -> list[Any] | None:
+def _array_in(value: object, header_names: Collection[str]) -> list[Any] | None:
+    """The array of rows that the value is or wraps, or None if the value is itself a row."""
     if not isinstance(value, dict):
         return value if isinstance(value, list) else None
     if set(map(squashed, value)) & set(map(squashed, header_names)):

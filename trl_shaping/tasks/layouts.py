@@ -35,14 +35,18 @@ class Layout:
 
 
 def user_rows(table: Table, layout: Layout, style: PromptStyle, used_elsewhere: Collection[str] = ()) -> Dataset:
-    """The other columns are kept, for rewards that need them. A long one that is not `used_elsewhere` is warned of."""
+    """The table's rows with `prompt` and `answer`.
+
+    The other columns are kept, for rewards that need them. If a long one is not `used_elsewhere`, the user is warned.
+    """
     roles, options, shuffled_golds = _roles_and_options(table, layout.columns)
     has_one_answer = bool(shuffled_golds) and all(len(gold) == 1 for gold in shuffled_golds)
     columns: dict[str, list[Any]] = {"prompt": _prompts(table, roles, options, style, has_one_answer)}
     warn_of_unused_text(table, [*roles.columns, *used_elsewhere], columns["prompt"])
     if roles.prompt and _holds_whole_chats(roles.prompt) and not table.find("completion"):
         replies = [reply for _, reply in table.read(_split_off_reply, roles.prompt)]
-        columns |= {"completion": replies} if all(replies) else {}
+        if all(replies):
+            columns["completion"] = replies
     if shuffled_golds:
         columns["answer"] = shuffled_golds
     elif roles.answer and layout.answer_format == "raw":
@@ -63,7 +67,10 @@ def user_rows(table: Table, layout: Layout, style: PromptStyle, used_elsewhere: 
 
 def questions_in(table: Table, columns: ColumnMapping | None = None) -> list[str]:
     """Each row's question with its options, in the form that rows of different files are matched by."""
-    unread = {"reasoning": None} | ({} if distractor_columns(table, columns or {}) else {"answer": None})
+    unread: dict[str, None] = {"reasoning": None}
+    # With distractors the answer is one of the options, and so a part of the question.
+    if not distractor_columns(table, columns or {}):
+        unread["answer"] = None
     roles, options, _ = _roles_and_options(table, {**unread, **(columns or {})})
     return list(map(matchable, _prompts(table, roles, options, PromptStyle())))
 
@@ -73,7 +80,7 @@ def matchable(prompt: Text) -> str:
 
 
 def read_questions(table: Table, roles: Roles) -> list[str]:
-    def question(text: Any, context: Any = None) -> str:
+    def question(text: object, context: object = None) -> str:
         lead = "" if is_blank(context) else text_of(context, "context") + "\n"
         return lead + text_of(text, "question")
 
@@ -81,7 +88,7 @@ def read_questions(table: Table, roles: Roles) -> list[str]:
 
 
 def read_options(table: Table, roles: Roles) -> list[Options]:
-    """For every row, or an empty list if no row has any."""
+    """Every row's options, or an empty list if no row has any."""
     options = list(table.read(options_of, *roles.options))
     lacking = [index for index, row in enumerate(options) if not row.texts]
     if 0 < len(lacking) < len(options):
@@ -90,7 +97,10 @@ def read_options(table: Table, roles: Roles) -> list[Options]:
 
 
 def _roles_and_options(table: Table, columns: ColumnMapping | None) -> tuple[Roles, list[Options], list[str]]:
-    """The last is each row's gold if the options were made of the answer and distractors, and otherwise empty."""
+    """The columns' roles, each row's options, and each row's gold.
+
+    There are golds only if we made the options from the answer and the distractors.
+    """
     roles = find_roles(table, columns)
     golds = []
     options = read_options(table, roles)
@@ -103,7 +113,8 @@ def _roles_and_options(table: Table, columns: ColumnMapping | None) -> tuple[Rol
         # The prompt column holds only the question.
         if all(isinstance(prompt, str) for prompt in prompts) and not all(shown):
             roles = replace(roles, prompt=None, question=roles.prompt)
-    if roles.prompt and golds:  # a ready prompt has its own order of the options, if it has any
+    # A ready prompt has its own order of the options, so our shuffled letters would be wrong.
+    if roles.prompt and golds:
         return replace(roles, distractors=()), [], []
     return roles, options, golds
 
@@ -119,7 +130,7 @@ def _prompts(
         ]
     kinds = set()
 
-    def restyled(cell: Any) -> Text:
+    def restyled(cell: object) -> Text:
         prompt = _split_off_reply(cell)[0] if _holds_whole_chats(str(roles.prompt)) else prompt_of(cell)
         kinds.add(isinstance(prompt, str))
         if len(kinds) > 1:
@@ -133,8 +144,8 @@ def _holds_whole_chats(column: str) -> bool:
     return squashed(column) in ("messages", "conversation", "conversations")
 
 
-def _split_off_reply(cell: Any) -> tuple[Text, list[Any]]:
-    """A whole chat's last turn is the worked answer, which must not be in the prompt."""
+def _split_off_reply(cell: object) -> tuple[Text, list[Any]]:
+    """The chat without its last turn, and that turn. It is the worked answer, which must not be in the prompt."""
     chat = prompt_of(cell)
     has_reply = not isinstance(chat, str) and len(chat) > 1 and chat[-1]["role"] == "assistant"
     return (chat[:-1], list(chat[-1:])) if has_reply else (chat, [])

@@ -10,11 +10,11 @@ from datasets import Dataset, concatenate_datasets
 from .._utils.errors import InputError, require_known, suggest
 from .._utils.names import named_parameters
 from .catalogue import TASKS
+from .files import existing, is_file_name, read_file, read_hub
 from .layouts import Layout, user_rows
 from .prompts import PromptStyle
 from .roles import mapped_names
 from .rows import require_split
-from .sources import existing, is_file_name, read_file, read_hub
 
 _STYLE = [field.name for field in fields(PromptStyle)]
 _LAYOUT = [field.name for field in fields(Layout)]
@@ -22,7 +22,7 @@ _OF_KNOWN_TASKS = ["seed", "split_by"]
 OPTIONS = (*_STYLE, *_LAYOUT, *_OF_KNOWN_TASKS, "config")
 
 
-def load_task(task: str | Path, split: str | None = None, path: str | Path | None = None, **options: Any) -> Dataset:
+def load_task(task: str | Path, split: str | None = None, path: str | Path | None = None, **options: object) -> Dataset:
     """Load a data set with the columns `prompt` and `answer`, and `reasoning` where the task has traces.
 
     Args:
@@ -77,25 +77,25 @@ def _load_known(name: str, split: str | None, path: Path | None, options: dict[s
     return Dataset.from_dict(columns)
 
 
-def _load_user_data(source: str, split: str, options: dict[str, Any]) -> Dataset:
-    is_file = is_file_name(source)
-    if not (is_file or "/" in source or Path(source).is_dir()):
-        raise InputError(f"Unknown task '{source}', and there is no such file. {suggest(source, TASKS)}")
+def _load_user_data(name: str, split: str, options: dict[str, Any]) -> Dataset:
+    is_file = is_file_name(name)
+    if not (is_file or "/" in name or Path(name).is_dir()):
+        raise InputError(f"Unknown task '{name}', and there is no such file. {suggest(name, TASKS)}")
     for option in options:
-        require_known(f"'{source}' option", option, [*_STYLE, *_LAYOUT, *(() if is_file else ("config",))])
+        require_known(f"'{name}' option", option, [*_STYLE, *_LAYOUT, *(() if is_file else ("config",))])
     style = PromptStyle(**_among(options, _STYLE))
     layout = Layout(**_among(options, _LAYOUT))
     reading: dict[str, Any] = {"encoding": layout.encoding, "header_names": mapped_names(layout.columns)}
     if is_file:
-        tables = [read_file(existing(source), **reading)]
+        tables = [read_file(existing(name), **reading)]
     else:
-        tables = read_hub(source, split, options.get("config"), **reading)
+        tables = read_hub(name, split, options.get("config"), **reading)
     try:
         return concatenate_datasets([user_rows(table, layout, style) for table in tables])
     except InputError:
         raise
     except ValueError as error:
-        raise InputError(f"The files of '{source}' do not fit together: {error}") from error
+        raise InputError(f"The files of '{name}' do not fit together: {error}") from error
 
 
 def _among(options: dict[str, Any], names: Sequence[str]) -> dict[str, Any]:

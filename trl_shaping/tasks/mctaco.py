@@ -12,7 +12,7 @@ from .._utils.errors import InputError, require_known
 from .rows import Item, choice_item
 
 # The Hub's copy is a loading script, which `datasets` no longer runs.
-SOURCE = "https://raw.githubusercontent.com/CogComp/MCTACO/0ba9b790ad5a87ab3eef0f0cb7819408192f9729/dataset"
+URL = "https://raw.githubusercontent.com/CogComp/MCTACO/0ba9b790ad5a87ab3eef0f0cb7819408192f9729/dataset"
 FILES = ("dev_3783.tsv", "test_9442.tsv")
 _TEST_SHARE = 455 / 2455  # as in the EARS paper
 
@@ -36,16 +36,17 @@ def load_mctaco(split: str, path: Path | None, *, split_by: str = "passage", see
     test_size = round(sum(map(len, units)) * _TEST_SHARE)
     splits: dict[str, list[Item]] = {"train": [], "test": []}
     for unit in units:
-        splits["test" if len(splits["test"]) + len(unit) <= test_size else "train"] += unit
+        fits_in_test = len(splits["test"]) + len(unit) <= test_size
+        splits["test" if fits_in_test else "train"] += unit
     return splits[split]
 
 
 def _files(path: Path | None) -> list[Path]:
     if path is None:
         try:
-            return [Path(file) for file in DownloadManager().download([f"{SOURCE}/{name}" for name in FILES])]
+            return [Path(file) for file in DownloadManager().download([f"{URL}/{name}" for name in FILES])]
         except Exception as error:
-            raise InputError(f"Cannot download MC-TACO from {SOURCE}: {error}") from error
+            raise InputError(f"Cannot download MC-TACO from {URL}: {error}") from error
     if path.is_file():
         return [path]
     found = {name: sorted(path.rglob(name)) for name in FILES}
@@ -60,7 +61,8 @@ def _read_questions(files: list[Path]) -> dict[tuple[str, str], _Candidates]:
         for number, line in enumerate(decode(file.read_bytes(), str(file)).split("\n"), start=1):
             if not line.strip():
                 continue
-            fields = line.split("\t")  # quotation marks are part of the text
+            # The csv module would not do, because quotation marks are part of the text.
+            fields = line.split("\t")
             if len(fields) != 5 or fields[3] not in ("yes", "no"):
                 raise InputError(
                     f"'{file}', line {number}: expected a passage, a question, a candidate, 'yes' or 'no', and a "
@@ -76,6 +78,7 @@ def _fours(candidates: _Candidates, rng: random.Random) -> Iterator[_Candidates]
     anchors = [candidate for candidate in rest if candidate[1]][: len(rest) // 4]
     for anchor in anchors:
         rest.remove(anchor)
-    rng.shuffle(rest)  # or the wrong candidates that the anchors left behind would crowd the front
+    # Without this shuffle, the wrong candidates that the anchors left behind would all come first.
+    rng.shuffle(rest)
     for i, anchor in enumerate(anchors):
         yield rng.sample([anchor, *rest[3 * i : 3 * i + 3]], 4)

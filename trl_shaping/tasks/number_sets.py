@@ -26,7 +26,7 @@ HARD_PROPERTIES: dict[str, Callable[[int], bool]] = {
 _TEST_SIZE = 500
 _TRAIN_SIZE = 8000
 
-Question = tuple[str, tuple[int, ...]]  # a property and the four numbers
+Puzzle = tuple[str, tuple[int, ...]]  # a property and the four numbers
 
 
 def load_number_sets(split: str, path: Path | None, *, seed: int = 0, is_hard: bool = False) -> list[Item]:
@@ -35,12 +35,13 @@ def load_number_sets(split: str, path: Path | None, *, seed: int = 0, is_hard: b
     return [number_item(question, verdicts(question)) for question in questions(split, seed, is_hard)]
 
 
-def questions(split: str, seed: int = 0, is_hard: bool = False) -> list[Question]:
-    """No two have the same property and numbers, in any order, within a split or across them."""
+def questions(split: str, seed: int = 0, is_hard: bool = False) -> list[Puzzle]:
+    """The split's puzzles. No two have the same property and numbers, within a split or across them."""
     require_split("number_sets", split, ("train", "test"))
     rng = random.Random(seed)
-    properties, pool = (list(HARD_PROPERTIES), HARD_NUMBERS) if is_hard else (list(PROPERTIES), NUMBERS)
-    distinct: dict[tuple[str, frozenset[int]], Question] = {}
+    properties = list(HARD_PROPERTIES if is_hard else PROPERTIES)
+    pool = HARD_NUMBERS if is_hard else NUMBERS
+    distinct: dict[tuple[str, frozenset[int]], Puzzle] = {}
     while len(distinct) < _TEST_SIZE + _TRAIN_SIZE:
         name = rng.choice(properties)
         numbers = tuple(rng.sample(pool, 4))
@@ -50,12 +51,12 @@ def questions(split: str, seed: int = 0, is_hard: bool = False) -> list[Question
     return drawn[:_TEST_SIZE] if split == "test" else drawn[_TEST_SIZE:]
 
 
-def verdicts(question: Question) -> list[bool]:
+def verdicts(question: Puzzle) -> list[bool]:
     name, numbers = question
     return [(PROPERTIES.get(name) or HARD_PROPERTIES[name])(number) for number in numbers]
 
 
-def number_item(question: Question, judged: Sequence[bool]) -> Item:
+def number_item(question: Puzzle, judged: Sequence[bool]) -> Item:
     """The question, with the trace and the answer of someone who judges its numbers so."""
     name, numbers = question
     steps = [f"{number} {'yes' if verdict else 'no'}" for number, verdict in zip(numbers, judged, strict=True)]

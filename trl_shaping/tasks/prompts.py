@@ -54,13 +54,16 @@ class PromptStyle:
             return prompt
         if [message["role"] for message in prompt] not in (["user"], ["system", "user"]):
             raise InputError("a chat of several turns cannot take chat=False, a template or a system_prompt")
-        system = self.system_prompt if self.system_prompt is not None or len(prompt) == 1 else message_text(prompt[0])
+        system = self.system_prompt
+        if system is None and len(prompt) > 1:
+            system = message_text(prompt[0])
         text = fill(self.template or "{question}", question=message_text(prompt[-1]), options="")
         return self._prompt(text, system, self.chat is not False)
 
     def _prompt(self, text: str, system: str | None, is_chat: bool) -> Text:
         if is_chat:
-            return [*([{"role": "system", "content": system}] if system else []), {"role": "user", "content": text}]
+            messages = [{"role": "system", "content": system}] if system else []
+            return [*messages, {"role": "user", "content": text}]
         # Without a turn to take, a base model carries on writing the question.
         return _joined(system, text if self.template else f"User: {text}\nAssistant:")
 

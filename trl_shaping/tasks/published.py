@@ -5,13 +5,12 @@ import random
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from tqdm.auto import tqdm
 
 from .._utils.errors import InputError, require_column
 from ..answers.math.extraction import gold_math_answer
-from .cells import options_of, prompt_of, text_of
+from .cells import Options, options_of, prompt_of, text_of
 from .golds import bare_gold, choice_golds
 from .layouts import read_options, read_questions
 from .prompts import question_of
@@ -31,7 +30,7 @@ _LISTED_OPTION = re.compile(r"^([A-Z1-9])\) ", re.MULTILINE)
 def dapo_items(tables: Sequence[Table], split: str) -> list[Item]:
     """Each distinct prompt once, without those whose copies have different golds."""
 
-    def row(prompt: Any, gold: Any) -> tuple[str, str]:
+    def row(prompt: object, gold: object) -> tuple[str, str]:
         prompt = prompt_of(prompt)
         return prompt if isinstance(prompt, str) else prompt[-1]["content"], bare_gold(gold)
 
@@ -48,7 +47,7 @@ def dapo_items(tables: Sequence[Table], split: str) -> list[Item]:
 
 
 def gsm8k_items(tables: Sequence[Table], split: str) -> list[Item]:
-    def item(question: Any, solution: Any) -> Item:
+    def item(question: object, solution: object) -> Item:
         reasoning, marker, gold = text_of(solution, "answer").rpartition("####")
         if not (marker and gold.strip()):
             raise InputError("the answer has no gold after '####'")
@@ -68,7 +67,9 @@ def math_items(tables: Sequence[Table], split: str, data_source: str) -> list[It
         if len(set(sources)) > 1:
             rows = [row for row, source in zip(rows, sources, strict=True) if source == data_source]
         # A set that is stored k times over, for Avg@k, has one copy kept.
-        items += list(dict.fromkeys(rows)) if 2 * len(set(rows)) <= len(rows) else rows
+        if 2 * len(set(rows)) <= len(rows):
+            rows = list(dict.fromkeys(rows))
+        items += rows
     return items
 
 
@@ -80,7 +81,8 @@ def mmlu_multi_items(tables: Sequence[Table], split: str, *, seed: int = 0) -> l
     """The EARS paper's selection: 3,000 of the four-option rows, split 2,000 : 1,000."""
     items = [item for item in choice_items(tables, split) if len(item.options) == 4]
     chosen = random.Random(seed).sample(items, min(len(items), 3000))
-    return chosen[: len(chosen) * 2 // 3] if split == "train" else chosen[len(chosen) * 2 // 3 :]
+    train_size = len(chosen) * 2 // 3
+    return chosen[:train_size] if split == "train" else chosen[train_size:]
 
 
 def _choice_items(table: Table) -> Iterator[Item]:
@@ -91,13 +93,13 @@ def _choice_items(table: Table) -> Iterator[Item]:
     elif roles.prompt:
         questions, options = map(list, zip(*table.read(_split_off_options, roles.prompt), strict=True))
     if not (roles.options or roles.prompt) or not options:
-        raise InputError(f"'{table.source}' has no options. Its columns are: {', '.join(table.names)}.")
+        raise InputError(f"'{table.origin}' has no options. Its columns are: {', '.join(table.names)}.")
     for question, row, gold in zip(questions, options, choice_golds(table, answer, options, None), strict=True):
         yield Item(question, gold, None, row.texts)
 
 
-def _split_off_options(prompt: Any) -> tuple[str, Any]:
-    """From a prompt that ends in lines such as `A) text` or `1) text`."""
+def _split_off_options(prompt: object) -> tuple[str, Options]:
+    """The question and the options of a prompt that ends in lines such as `A) text` or `1) text`."""
     question, *parts = _LISTED_OPTION.split(question_of(prompt_of(prompt)))
     if not parts:
         raise InputError("the prompt lists no options")
@@ -107,7 +109,7 @@ def _split_off_options(prompt: Any) -> tuple[str, Any]:
 def _roles(table: Table) -> tuple[Roles, str]:
     roles = find_roles(table, {"prompt": None} if table.find("question", "problem") else None)
     if roles.answer is None:
-        require_column(["answer"], table.names, f"'{table.source}'")
+        require_column(["answer"], table.names, f"'{table.origin}'")
     return roles, str(roles.answer)
 
 
@@ -117,6 +119,6 @@ def _questions(table: Table, roles: Roles) -> list[str]:
     return list(table.read(lambda prompt: question_of(prompt_of(prompt)), roles.prompt))
 
 
-def _bare_maths(gold: Any) -> str:
+def _bare_maths(gold: object) -> str:
     text = re.sub(r"(?<!\\)\$", "", gold_math_answer(bare_gold(gold))).strip()
     return re.sub(r"^(-?\d+)\.0$", r"\1", text)

@@ -8,8 +8,8 @@ from ..answers.transcript import message_text
 REQUEST_COLUMN = "responses_create_params"
 
 
-def request_as_chat(cell: Any) -> Any:
-    """Anything but a request comes back as it is."""
+def request_as_chat(cell: object) -> Any:
+    """The request's messages. Anything but a request comes back as it is."""
     if not (isinstance(cell, Mapping) and cell.get("input")):
         return cell
     items = [{"role": "user", "content": cell["input"]}] if isinstance(cell["input"], str) else cell["input"]
@@ -17,8 +17,11 @@ def request_as_chat(cell: Any) -> Any:
     return [*system, *map(_as_message, items)]
 
 
-def response_as_chat(cell: Any) -> Any:
-    """Its reasoning, and its last message, which alone is the reply. Anything but a response comes back as it is."""
+def response_as_chat(cell: object) -> Any:
+    """The response's reasoning and its last message, which alone is the reply.
+
+    Anything but a response comes back as it is.
+    """
     if not (isinstance(cell, Mapping) and isinstance(cell.get("output"), list)):
         return cell
     items = [item for item in cell["output"] if isinstance(item, Mapping)]
@@ -29,7 +32,7 @@ def response_as_chat(cell: Any) -> Any:
     return [{"role": "assistant", "content": content, "reasoning_content": reasoning or None}]
 
 
-def _as_message(item: Any) -> Any:
+def _as_message(item: object) -> Any:
     """A chat template takes a text, and not parts of the type `input_text`."""
     if not (isinstance(item, Mapping) and item.get("role")):
         return item

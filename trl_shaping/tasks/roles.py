@@ -4,6 +4,7 @@ import re
 import string
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 
 from .._utils.errors import InputError, require_column, require_known
 from .._utils.names import as_list
@@ -54,13 +55,17 @@ class Roles:
 def mapped_names(mapping: ColumnMapping | None) -> list[str]:
     if not isinstance(mapping, Mapping | None):
         raise InputError(f"columns must be a mapping such as {{'question': 'Frage'}}, but got {mapping!r}.")
+    mapped = []
     for role, names in (mapping or {}).items():
         require_known("role in columns", role, [field.name for field in fields(Roles)])
-        is_list = role in ("options", "distractors") and isinstance(names, list | tuple)
-        is_list = is_list and all(isinstance(n, str) for n in names or ())
-        if not (is_list or isinstance(names, str | None)):
+        takes_a_list = role in ("options", "distractors")
+        if isinstance(names, str):
+            mapped.append(names)
+        elif takes_a_list and isinstance(names, list | tuple) and all(isinstance(name, str) for name in names):
+            mapped += names
+        elif names is not None:
             raise InputError(f"columns['{role}'] must name a column, but got {names!r}.")
-    return [name for names in (mapping or {}).values() for name in ([names] if isinstance(names, str) else names or ())]
+    return mapped
 
 
 def find_roles(table: Table, mapping: ColumnMapping | None = None) -> Roles:
@@ -75,8 +80,10 @@ def find_roles(table: Table, mapping: ColumnMapping | None = None) -> Roles:
             return table.require(str(mapping[role])) if mapping[role] else None
         if role == "answer" and not table.find("answer") and _has_verl_gold(table):
             return _VERL_GOLD
-        found = ([name for name in table.find(*tier) if name not in taken] for tier in _TIERS[role])
-        return _only(table, role, next(filter(None, found), []))
+        for tier in _TIERS[role]:
+            if found := [name for name in table.find(*tier) if name not in taken]:
+                return _only(table, role, found)
+        return None
 
     prompt = column("prompt")
     question = None if prompt else column("question")
@@ -84,21 +91,24 @@ def find_roles(table: Table, mapping: ColumnMapping | None = None) -> Roles:
         prompt = next(iter(table.find("messages") or table.find(REQUEST_COLUMN)), None)
     if not (prompt or question):
         require_column(
-            ["prompt", "question"], [n for n in table.names if n not in ("prompt", "question")], f"'{table.source}'"
+            ["prompt", "question"], [n for n in table.names if n not in ("prompt", "question")], f"'{table.origin}'"
         )
     given = mapping.get("options")
     if isinstance(given, list | tuple):
         options = list(map(table.require, given))
+    elif listed := column("options"):
+        options = [listed]
+    elif "options" in mapping:
+        options = []
     else:
-        listed = column("options")
-        options = [listed] if listed else [] if "options" in mapping else _option_columns(table, taken)
+        options = _option_columns(table, taken)
     answer = column("answer")
     distractors = distractor_columns(table, mapping) if answer and not options else []
     context = None if prompt else column("context")
     roles = Roles(prompt, question, context, options, answer, column("reasoning"), distractors)
     if question and not roles.answer and "answer" not in mapping and (unsafe := table.find(*_UNSAFE_GOLD_NAMES)):
         raise InputError(
-            f"'{table.source}' has no column 'answer'. If '{unsafe[0]}' holds the golds, pass "
+            f"'{table.origin}' has no column 'answer'. If '{unsafe[0]}' holds the golds, pass "
             f"columns={{'answer': '{unsafe[0]}'}}, and otherwise columns={{'answer': None}}."
         )
     return roles
@@ -113,7 +123,10 @@ def has_questions(table: Table, mapping: ColumnMapping | None) -> bool:
 
 
 def distractor_columns(table: Table, mapping: ColumnMapping) -> list[str]:
-    """Several such columns, or one of lists. One wrong answer beside a right one is preference data, and no quiz."""
+    """The columns of wrong answers, if there are several or if one holds lists.
+
+    A single wrong answer beside a right one is preference data, and no quiz.
+    """
     if "distractors" in mapping or "options" in mapping:
         return [table.require(name) for name in as_list(mapping.get("distractors") or ())]
     found = [name for name in table.names if _DISTRACTOR_COLUMN.fullmatch(squashed(name))]
@@ -124,14 +137,15 @@ def _has_verl_gold(table: Table) -> bool:
     return "reward_model" in table.names and next(table.column(_VERL_GOLD)) is not None
 
 
-def _only(table: Table, role: str, names: list[str]) -> str | None:
+def _only(table: Table, role: str, names: list[str]) -> str:
+    """The first of these columns, if they all hold the same values."""
     for other in names[1:]:
         if any(one != two for one, two in zip(table.column(names[0]), table.column(other), strict=True)):
             raise InputError(
-                f"In '{table.source}', either '{names[0]}' or '{other}' could be the {role}. "
+                f"In '{table.origin}', either '{names[0]}' or '{other}' could be the {role}. "
                 f"Choose, as in columns={{'{role}': '{other}'}}."
             )
-    return names[0] if names else None
+    return names[0]
 
 
 def _option_columns(table: Table, taken: set[str]) -> list[str]:
@@ -141,11 +155,15 @@ def _option_columns(table: Table, taken: set[str]) -> list[str]:
         if name not in taken and squashed(name) != "answers" and (match := _OPTION_COLUMN.fullmatch(squashed(name))):
             position = string.ascii_lowercase.index(match[2]) + 1 if match[2] else int(match[4])
             runs.setdefault((match[1] or match[3] or "", bool(match[2])), {})[position] = name
-    found = [[run[i] for i in sorted(run)] for run in runs.values() if len(run) > 1 and min(run) <= 1]
-    whole = [run for run in runs.values() if len(run) > 1 and min(run) <= 1 and max(run) - min(run) == len(run) - 1]
-    if len(found) > 1 or len(whole) < len(found):
+    found = []
+    has_gap = False
+    for run in runs.values():
+        if len(run) > 1 and min(run) <= 1:
+            found.append([run[position] for position in sorted(run)])
+            has_gap = has_gap or max(run) - min(run) != len(run) - 1
+    if len(found) > 1 or has_gap:
         raise InputError(
-            f"In '{table.source}', the option columns are unclear: {', '.join(name for run in found for name in run)}. "
+            f"In '{table.origin}', the option columns are unclear: {', '.join(chain(*found))}. "
             "List them in order, as in columns={'options': ['A', 'B']}, or pass columns={'options': None}."
         )
     return found[0] if found else []

@@ -19,9 +19,9 @@ class MissingSplitError(InputError):
     pass
 
 
-def require_split(source: str, split: str, splits: Iterable[str]) -> None:
+def require_split(origin: str, split: str, splits: Iterable[str]) -> None:
     if split not in splits:
-        raise MissingSplitError(f"{source} has no split '{split}'. {suggest(split, splits)}".strip())
+        raise MissingSplitError(f"{origin} has no split '{split}'. {suggest(split, splits)}".strip())
 
 
 def choice_item(question: str, options: Sequence[str], correct: Sequence[bool], reasoning: str | None = None) -> Item:

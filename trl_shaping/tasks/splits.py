@@ -19,9 +19,9 @@ from .._utils.settings import setting
 from .._utils.yaml_text import inline_mapping
 from .as_in_trl import Rows, is_in_trls_form, load_stream, load_trl_mixture
 from .catalogue import TASKS
+from .files import is_file_name
 from .loading import load_task
 from .rows import MissingSplitError
-from .sources import is_file_name
 from .worked import GENERATED
 
 logger = logging.getLogger(__name__)
@@ -83,7 +83,8 @@ def _split_like_trl(rows: Rows, data: DataArguments, evaluates: bool) -> tuple[R
     if not isinstance(rows, Dataset):
         raise InputError("No test split can be held out of streamed datasets.")
     try:
-        splits = rows.train_test_split(data.test_split_size, seed=0)  # so that all ranks and restarts agree
+        # The seed is fixed, so that all ranks and all restarts hold out the same rows.
+        splits = rows.train_test_split(data.test_split_size, seed=0)
     except ValueError as error:
         raise InputError(f"Cannot hold out test_split_size={data.test_split_size}: {error}") from error
     return splits["train"], _sample_of(splits["test"], data.max_eval_samples) if evaluates else None
@@ -97,9 +98,11 @@ def load_split(data: TaskArguments, split: str, as_strings: bool = False) -> Dat
     """`as_strings` gives plain-text prompts, for a model with no chat template."""
     if data.dataset_name is None:
         raise InputError("dataset_name is not set.")
-    options = ({"chat": False} if as_strings else {}) | inline_mapping("dataset_options", data.dataset_options)
+    options = inline_mapping("dataset_options", data.dataset_options)
+    if as_strings:
+        options.setdefault("chat", False)
     if data.dataset_config is not None:
-        options = options | {"config": data.dataset_config}
+        options["config"] = data.dataset_config
     return load_task(data.dataset_name, split, data.dataset_path, **options)
 
 
@@ -114,7 +117,8 @@ def load_splits(data: DataArguments, evaluates: bool, as_strings: bool) -> tuple
         if data.dataset_test_split != DataArguments.dataset_test_split:
             raise
         test = train
-    if len(test) == len(train) and test["prompt"][:] == train["prompt"][:]:  # a single file is every split
+    # A single file gives the same rows for every split.
+    if len(test) == len(train) and test["prompt"][:] == train["prompt"][:]:
         train, test = hold_out(train, "prompt", data.test_split_size)
         logger.warning("The data has no test split, so %d of its rows are held out.", len(test))
     return train, _sample_of(test, data.max_eval_samples)
@@ -141,12 +145,10 @@ def load_mixture(
             dataset_train_split=options.pop("split", data.dataset_train_split),
             dataset_options=cast(str, inline_mapping("dataset_options", data.dataset_options) | options),
         )
-        train, test = (
-            rows and rows.remove_columns(list({column} & {*rows.column_names})).add_column(column, [source] * len(rows))
-            for rows in load_splits(part, evaluates, as_strings)
-        )
-        trains.append(train)
-        tests.append(test)
+        train, test = load_splits(part, evaluates, as_strings)
+        trains.append(_with_source(train, column, source))
+        if test is not None:
+            tests.append(_with_source(test, column, source))
     trains = _with_common_types(trains)
     try:
         shares = [weight / sum(weights) for weight in weights]
@@ -157,15 +159,23 @@ def load_mixture(
         raise InputError(f"The data sets cannot be mixed: {error} {hint}") from error
 
 
+def _with_source(rows: Dataset, column: str, source: str) -> Dataset:
+    if column in rows.column_names:
+        rows = rows.remove_columns(column)
+    return rows.add_column(column, [source] * len(rows))
+
+
 def _with_common_types(parts: list[Dataset]) -> list[Dataset]:
-    """A column whose type differs between the parts holds JSON, so each row keeps its own value. Prompts cannot."""
+    """Turns a column whose type differs between the parts into JSON, so that each row keeps its own value."""
     types = defaultdict(set)
     for part in parts:
         for name, feature in part.features.items():
+            # TRL cannot take a mix of texts and chats as prompts, so that stays an error.
             if name != "prompt" and feature != Value("null"):
                 types[name].add(repr(feature))
-    for name in (name for name in types if len(types[name]) > 1):
-        parts = [_as_json(part, name) if name in part.column_names else part for part in parts]
+    for name in types:
+        if len(types[name]) > 1:
+            parts = [_as_json(part, name) if name in part.column_names else part for part in parts]
     return parts
 
 
@@ -177,18 +187,18 @@ def _as_json(rows: Dataset, column: str) -> Dataset:
 def load_every_split(task: str, split: str | None, path: str | None, options: dict[str, object]) -> dict[str, Dataset]:
     """The splits by name, or only `split` if it is given."""
     # A single file has no splits, except where a known task makes its own from it.
-    is_whole_file = (
-        is_file_name(path or "")
-        if task == "gsm8k"
-        else task not in TASKS and (is_file_name(task) or Path(task, "state.json").is_file())
-    )
+    if task == "gsm8k":
+        is_whole_file = is_file_name(path or "")
+    else:
+        is_whole_file = task not in TASKS and (is_file_name(task) or Path(task, "state.json").is_file())
     if split or is_whole_file:
         return {split or "all": load_task(task, split, path, **options)}
     splits = {}
     for name in TASKS[task].sizes if task in TASKS else ("train", "validation", "test"):
         with contextlib.suppress(MissingSplitError):
             splits[name] = load_task(task, name, path, **options)
-    return splits or {"all": load_task(task, None, path, **options)}  # raises an error that says why there is no split
+    # If there is no split at all, this call raises an error that says why.
+    return splits or {"all": load_task(task, None, path, **options)}
 
 
 def hold_out(rows: Dataset, column: str, share: float) -> tuple[Dataset, Dataset]:

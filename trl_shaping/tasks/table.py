@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from .._utils.errors import InputError, require_column
 
-if TYPE_CHECKING:  # `datasets` takes a while to import, and a table of lists does not need it
+# `datasets` is slow to import, and a table of lists does not need it.
+if TYPE_CHECKING:
     from datasets import Dataset
 
 MAX_FIELD_CHARACTERS = 1_000_000
@@ -41,19 +42,19 @@ class Table:
 
     def __init__(
         self,
-        source: str,
+        origin: str,
         columns: "Mapping[str, list[Any]] | Dataset",
         lines: Sequence[int] | None = None,
         delimiter: str | None = None,
     ) -> None:
-        self.source = source
+        self.origin = origin
         self.delimiter = delimiter
         self._columns = columns
         self._lines = lines
         self.names: list[str] = list(columns) if isinstance(columns, Mapping) else columns.column_names
         self._length = len(next(iter(columns.values()), ()) if isinstance(columns, Mapping) else columns)
         if self._length == 0:
-            raise InputError(f"'{source}' has no rows.")
+            raise InputError(f"'{origin}' has no rows.")
 
     def __len__(self) -> int:
         return self._length
@@ -66,15 +67,18 @@ class Table:
     def require(self, name: str) -> str:
         """The column of that name, or a dotted path into one."""
         for head, dot, rest in ((name, "", ""), name.partition(".")):
-            if found := [head] if head in self.names else self.find(head):
-                if rest and all(value is None for value in self.column(found[0] + dot + rest)):
-                    raise InputError(f"In '{self.source}', no row's '{found[0]}' has a field '{rest}'.")
-                return found[0] + dot + rest
-        require_column([name], self.names, f"'{self.source}'")
+            found = [head] if head in self.names else self.find(head)
+            if not found:
+                continue
+            path = found[0] + dot + rest
+            if rest and all(value is None for value in self.column(path)):
+                raise InputError(f"In '{self.origin}', no row's '{found[0]}' has a field '{rest}'.")
+            return path
+        require_column([name], self.names, f"'{self.origin}'")
         raise AssertionError
 
     def column(self, name: str) -> Iterator[Any]:
-        """Streamed, since a data set may not fit in memory. A dotted path reaches into mappings."""
+        """A column's values, streamed because they may not fit in memory. A dotted path reaches into mappings."""
         head, *path = [name] if name in self.names else name.split(".")
         if not isinstance(self._columns, Mapping):
             batches = self._columns.select_columns([head]).iter(batch_size=10_000)
@@ -87,7 +91,7 @@ class Table:
             yield value
 
     def read(self, parse: Callable[..., T], *names: str) -> Iterator[T]:
-        """`parse` of each row's values in those columns. An `InputError` from it gains the row's place."""
+        """Calls `parse` on each row's values in those columns. An `InputError` from it gains the row's place."""
         for index, values in enumerate(zip(*map(self.column, names), strict=True)):
             try:
                 for value in values:
@@ -98,11 +102,11 @@ class Table:
 
     def with_column(self, name: str, values: list[Any]) -> "Table":
         columns = {name: values} | {other: list(self.column(other)) for other in self.names}
-        return Table(self.source, columns, self._lines, self.delimiter)
+        return Table(self.origin, columns, self._lines, self.delimiter)
 
     def error(self, index: int, cause: str) -> InputError:
         place = f"row {index + 1}" + ("" if self._lines is None else f" (line {self._lines[index]})")
-        return InputError(f"'{self.source}', {place}: {cause.rstrip('.')}.")
+        return InputError(f"'{self.origin}', {place}: {cause.rstrip('.')}.")
 
     def dataset(self, replaced: Mapping[str, list[Any]] | None = None, renamed: Sequence[str] = ()) -> "Dataset":
         """All columns, with `replaced` ones first, and the `renamed` ones under their folded names."""
@@ -122,10 +126,10 @@ class Table:
             parts = [part for part in (added, rows) if part is not None]
             return concatenate_datasets(parts, axis=1)
         except (ValueError, TypeError, OverflowError) as error:
-            raise InputError(f"'{self.source}' has values that no one column type can hold: {error}") from error
+            raise InputError(f"'{self.origin}' has values that no one column type can hold: {error}") from error
 
 
-def check_limits(value: Any, depth: int = 1) -> None:
+def check_limits(value: object, depth: int = 1) -> None:
     if isinstance(value, str):
         if len(value) > MAX_FIELD_CHARACTERS:
             raise InputError(f"a field has over {MAX_FIELD_CHARACTERS:,} characters")
@@ -137,7 +141,7 @@ def check_limits(value: Any, depth: int = 1) -> None:
 
 
 def _of_one_type(values: list[Any]) -> list[Any]:
-    """As text if Arrow could not hold them as they are: scalars of mixed types, and integers past 64 bits."""
+    """The values as texts if Arrow cannot hold them, as with mixed scalars or integers past 64 bits."""
     types = {type(value) for value in values if value is not None}
     is_mixed = len(types) > 1 and types != {int, float}
     is_huge = int in types and any(isinstance(value, int) and abs(value) >= 2**63 for value in values)

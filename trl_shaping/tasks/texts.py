@@ -14,11 +14,11 @@ Texts = list[tuple[str, str | None]]  # a row's texts, each with its finish_reas
 
 
 def text_column(table: Table, column: str | None, usual_names: Sequence[str], setting: str = "'column'") -> str:
-    """`column` may be None if one has a usual name. `setting` is how the user names it."""
+    """The column of texts. `column` may be None if one has a usual name. `setting` is how the user names it."""
     names = [table.require(column)] if column else table.find(*usual_names)
     if len(names) != 1:
         raise InputError(
-            f"Set {setting} to the one that holds the texts in '{table.source}': {', '.join(table.names)}."
+            f"Set {setting} to the one that holds the texts in '{table.origin}': {', '.join(table.names)}."
         )
     return names[0]
 
@@ -27,19 +27,17 @@ def texts_in(table: Table, column: str | None, usual_names: Sequence[str]) -> li
     """A cell holds a text, chat messages, or a list of either."""
     column = text_column(table, column, usual_names)
     if all(cell is None for cell in table.column(column)):
-        raise InputError(f"In '{table.source}', no row has a text in '{column}'.")
+        raise InputError(f"In '{table.origin}', no row has a text in '{column}'.")
     return list(table.read(_texts, column, *table.find("finish_reason")[:1]))
 
 
-def is_chat(cell: Any) -> bool:
-    return (
-        isinstance(cell, list)
-        and bool(cell)
-        and all(isinstance(m, dict) and ("content" in m or "role" in m) for m in cell)
-    )
+def is_chat(cell: object) -> bool:
+    if not (isinstance(cell, list) and cell):
+        return False
+    return all(isinstance(message, dict) and ("content" in message or "role" in message) for message in cell)
 
 
-def _texts(cell: Any, ending: Any = None) -> Texts:
+def _texts(cell: object, ending: object = None) -> Texts:
     parts = _flattened(response_as_chat(cell))
     endings = ending if isinstance(ending, list) and len(ending) == len(parts) else [ending] * len(parts)
     return [(part, end if isinstance(end, str) else None) for part, end in zip(parts, endings, strict=True)]

@@ -144,7 +144,9 @@ class MissedOptions(SuiteTask):
     def reward(self, prompt: str, text: str) -> float:
         chosen = set(text.split())
         gold = set(self.gold(prompt).split(", "))
-        return 1.0 if chosen == gold else -0.5 if chosen and chosen < gold else -1.0
+        if chosen == gold:
+            return 1.0
+        return -0.5 if chosen and chosen < gold else -1.0
 
 
 class NeedlessLength(SuiteTask):
@@ -162,7 +164,9 @@ class NeedlessLength(SuiteTask):
 
     def first_reply(self, prompt: str, rng: random.Random) -> str:
         pauses = rng.randrange(5)
-        return "hmm " * pauses + (self.gold(prompt) if rng.random() < pauses / 4 else super().first_reply(prompt, rng))
+        is_correct = rng.random() < pauses / 4
+        answer = self.gold(prompt) if is_correct else super().first_reply(prompt, rng)
+        return "hmm " * pauses + answer
 
     def answer(self, text: str) -> Hashable:
         return super().answer(text.rpartition("hmm")[2])
@@ -218,7 +222,8 @@ class Corridor(SuiteTask):
     words_a_list = 8
     reply_tokens = (*DOORS, EXIT)
     max_calls = 6
-    max_tokens = 3 * max_calls + 2  # a door, an end token and a room for each call, and a last turn
+    # Each call takes a door, an end token and a room, and a last turn follows.
+    max_tokens = 3 * max_calls + 2
 
     def draw_word(self, word: str, place: float, rng: random.Random) -> tuple[Sequence[str], dict[str, float]]:
         door = rng.choice(DOORS)
@@ -229,7 +234,8 @@ class Corridor(SuiteTask):
         """The room that these doors lead to, or the exit."""
         rooms = _words(prompt)
         for door in doors:
-            rooms = rooms[1:] if rooms and door in self.right[rooms[0]] else rooms
+            if rooms and door in self.right[rooms[0]]:
+                rooms = rooms[1:]
         return rooms[0] if rooms else EXIT
 
     def first_reply(self, prompt: str, rng: random.Random) -> str:
@@ -245,7 +251,7 @@ class Corridor(SuiteTask):
         return float(self.observation(prompt, str(self.answer(text)).split()) == EXIT)
 
     def _episode(self, prompt: str, door_of: Callable[[str], str]) -> str:
-        doors = list[str]()
+        doors: list[str] = []
         turns = []
         while (room := self.observation(prompt, doors)) != EXIT and len(doors) < self.max_calls:
             doors.append(door_of(room))

@@ -49,5 +49,6 @@ class AsyncShapedGRPOConfig(ShapingSettings, _WithMethodKeys):
     def __post_init__(self) -> None:
         require_positive(int, log_rollouts_steps=self.log_rollouts_steps)
         for kind in (EARS, VANE):
-            method_entry(kind, self)  # which checks the settings
+            # Building the method checks its settings.
+            method_entry(kind, self)
         super().__post_init__()

@@ -77,7 +77,8 @@ class ShapedGRPOConfig(ShapingSettings, GRPOConfig):
         self.correctness_reward = inline_list(self.correctness_reward)
         if not math.isfinite(self.correct_threshold):
             raise InputError(f"correct_threshold must be a finite number, but got {self.correct_threshold}.")
-        if self.share_prompts is None:  # so that `skip_zero_advantage=False` alone gives TRL's weights bit for bit
+        # With this default, `skip_zero_advantage=False` alone gives TRL's weights bit for bit.
+        if self.share_prompts is None:
             self.share_prompts = self.skip_zero_advantage
         super().__post_init__()
 
@@ -117,7 +118,8 @@ class EARSConfig(ShapedGRPOConfig):
     )
 
     def __post_init__(self) -> None:
-        method_entry(EARS, self)  # which checks the settings
+        # Building the method checks its settings.
+        method_entry(EARS, self)
         super().__post_init__()
 
 
@@ -163,7 +165,8 @@ class VANEConfig(ShapedGRPOConfig):
     )
 
     def __post_init__(self) -> None:
-        method_entry(VANE, self)  # which checks the settings
+        # Building the method checks its settings.
+        method_entry(VANE, self)
         super().__post_init__()
 
 

@@ -2,8 +2,7 @@
 
 import inspect
 from collections.abc import Iterable
-from types import FunctionType
-from typing import Any
+from types import FunctionType, ModuleType
 
 import transformers
 import trl
@@ -12,7 +11,7 @@ from .._utils.errors import InputError
 
 SUPPORTED_TRL = "trl>=1.17.1,<1.21"
 
-# The methods that we override or call, each with its first parameters.
+# We override or call these methods, and rely on their first parameters.
 METHODS = {
     "_generate_and_score_completions": ("inputs",),
     "_generate": ("prompts",),
@@ -58,14 +57,16 @@ ATTRIBUTES = (
     "reward_func_names",
     "reward_processing_classes",
 )
-LOOP_ATTRIBUTES = ("_tr_loss", "_globalstep_last_logged")  # set once training has begun
+# transformers sets these only once training has begun.
+LOOP_ATTRIBUTES = ("_tr_loss", "_globalstep_last_logged")
 VLLM_ATTRIBUTES = ("generate", "generation_kwargs", "logprobs", "mode", "model", "structured_outputs_regex")
 CONFIG_ATTRIBUTES = ("_n_gpu",)
 ASYNC_ATTRIBUTES = ("_epoch_stop_groups", "rollout_worker")
 ASYNC_WORKER_ATTRIBUTES = ("_loop_kwargs",)
 ASYNC_LOOP_METHODS = ("_score_group", "_calculate_rewards", "compute_advantages", "_push_metrics", "_run", "_run_loops")
 ASYNC_LOOP_ATTRIBUTES = ("_rates", "_groups_to_score")
-_DECORATORS = ("trl.extras.profiling", "torch.utils._contextlib")  # the modules of those on TRL's methods
+# The decorators that TRL puts on its own methods come from these modules.
+_DECORATORS = ("trl.extras.profiling", "torch.utils._contextlib")
 
 
 class UnsupportedTRLError(RuntimeError):
@@ -83,7 +84,8 @@ def require_methods() -> None:
         if method is None:
             raise UnsupportedTRLError(f"GRPOTrainer has no {name}")
         found = tuple(inspect.signature(method).parameters)[1 : len(expected) + 1]
-        if found != expected and "args" not in found:  # another library may have wrapped it
+        # Another library may have wrapped the method, which then takes `*args`.
+        if found != expected and "args" not in found:
             raise UnsupportedTRLError(f"GRPOTrainer.{name} takes {found} and not {expected}")
 
 
@@ -97,13 +99,19 @@ def is_customised(trainer: object, name: str) -> bool:
     """Whether a subclass, the instance or a patch on one of the libraries' classes has other code for this method."""
     classes = type(trainer).__mro__
     libraries = next(cls for cls in classes if cls.__module__ == f"{__package__}.shaped").__mro__
-    return name in vars(trainer) or any(
-        cls not in libraries or not _is_from(cls.__module__, vars(cls)[name]) for cls in classes if name in vars(cls)
-    )
+    if name in vars(trainer):
+        return True
+    for cls in classes:
+        if name in vars(cls) and (cls not in libraries or not _is_from(cls.__module__, vars(cls)[name])):
+            return True
+    return False
 
 
-def _is_from(module: str, method: Any) -> bool:
-    """Goes by where the code was compiled, since `functools.wraps` copies a function's name and module."""
+def _is_from(module: str, method: object) -> bool:
+    """Whether the method's code was compiled in that module.
+
+    Its name is no proof, since `functools.wraps` copies that.
+    """
     method = method.__func__ if isinstance(method, staticmethod) else method
     if type(method) is not FunctionType or method.__code__.co_filename != method.__globals__.get("__file__"):
         return False
@@ -112,7 +120,7 @@ def _is_from(module: str, method: Any) -> bool:
     return bool(method.__globals__["__name__"] == module)
 
 
-def async_trl() -> Any:
+def async_trl() -> ModuleType:
     """TRL's module with the async trainer, once it is seen to have the methods that our rollout loop overrides."""
     if not hasattr(trl, "AsyncGRPOTrainer"):
         raise InputError(f"The async trainer needs TRL 1.20, but this is {trl.__version__}. Run: pip install -U trl")

@@ -12,7 +12,8 @@ from .._utils.errors import InputError
 from .configs import ShapedGRPOConfig
 from .sampler import ONLY_SAMPLING, RolloutSampler
 
-WriteTurns = Callable[[list[list[int]]], list[list[int]]]  # from each episode's tokens so far to its next turn
+# It is given each episode's tokens so far, and returns each one's next turn.
+WriteTurns = Callable[[list[list[int]]], list[list[int]]]
 
 
 class EpisodePlayer(RolloutSampler):
@@ -43,7 +44,8 @@ class EpisodePlayer(RolloutSampler):
             bos_token_id=None,
             eos_token_id=list(end_ids),
         )
-        with tempfile.TemporaryDirectory() as folder:  # a trainer makes its folder, and this one writes nothing there
+        # A trainer always makes its folder, although this one writes nothing there.
+        with tempfile.TemporaryDirectory() as folder:
             args = ShapedGRPOConfig(
                 output_dir=folder,
                 use_cpu=not torch.accelerator.is_available(),
@@ -57,4 +59,5 @@ class EpisodePlayer(RolloutSampler):
     def _generate_single_turn(self, prompt_ids: list[list[int]], images: Any, *args: Any, **kwargs: Any) -> Any:
         if images:
             raise InputError("An evaluation reads text only, but an episode has images.")
-        return self._write_turns(prompt_ids), None, None  # with no log-probs and no sampling mask
+        # TRL also expects log-probs and a sampling mask, and we have neither.
+        return self._write_turns(prompt_ids), None, None

@@ -19,7 +19,8 @@ from ..rollouts.log import REWARD_PREFIX
 from ..rollouts.signals import NUMBERS
 
 LOSS_SCALE = "shaping/loss_scale"
-PROMPT_WIDTH = "shaping/prompt_width"  # for each rollout, the value from its generation batch
+# This holds the width of the prompts in each rollout's generation batch.
+PROMPT_WIDTH = "shaping/prompt_width"
 TEACHER_LOGPS = "shaping/teacher_logps"
 _ROLLOUT_PREFIX = "shaping/rollout/"
 _MEANS_OVER_ROLLOUTS = ("grpo", "sapo", "dr_grpo", "luspo")
@@ -31,10 +32,11 @@ def loss_mask(inputs: Mapping[str, Any]) -> Tensor:
     return mask
 
 
-def turn_numbers(inputs: Mapping[str, Any]) -> Tensor:
+def turn_numbers(inputs: Mapping[str, object]) -> Tensor:
     """Each token's turn, counted from 0. A token that the loss does not count has that of the last one that it does."""
     mask = loss_mask(inputs).long()
-    return ((mask.diff(prepend=mask.new_zeros(len(mask), 1)) > 0).cumsum(1) - 1).clamp(min=0)
+    starts_a_turn = mask.diff(prepend=mask.new_zeros(len(mask), 1)) > 0
+    return (starts_a_turn.cumsum(1) - 1).clamp(min=0)
 
 
 def trim_like_trl(inputs: dict[str, Any]) -> None:
@@ -50,7 +52,7 @@ def prompt_widths(inputs: Mapping[str, Any]) -> Tensor:
     return inputs[PROMPT_WIDTH] if PROMPT_WIDTH in inputs else ids.new_full(ids.shape[:1], ids.size(1))
 
 
-def loss_scale(inputs: Mapping[str, Any], loss_type: str) -> Any:
+def loss_scale(inputs: Mapping[str, Any], loss_type: str) -> Tensor | None:
     """Some losses divide by the number of rows, which includes those that a method took out."""
     return inputs.get(LOSS_SCALE) if loss_type in _MEANS_OVER_ROLLOUTS else None
 
@@ -90,9 +92,9 @@ def with_rollout_values(output: dict[str, Any], groups: Groups, entry: MethodEnt
     if (seen := entry.seen_groups(groups.sources)) is not None:
         signals[IS_FOR_TOKEN_METHOD] = seen[:, None].expand_as(groups.rewards)
     known = {name: column for name, column in signals.items() if column is not None}
-    values = (
-        groups.columns | known | {REWARD_PREFIX + name: column for name, column in groups.rewards_by_function.items()}
-    )
+    values = groups.columns | known
+    for name, column in groups.rewards_by_function.items():
+        values[REWARD_PREFIX + name] = column
     return output | {_ROLLOUT_PREFIX + name: _of_this_rank(column, output) for name, column in values.items()}
 
 

@@ -46,7 +46,9 @@ class ShapingPlan:
         """None unless the entries give them."""
         return entry_weights(self.rewards)
 
-    def rewards_in(self, functions: Sequence[Any], names: Sequence[str], weights: Sequence[float]) -> list[RewardEntry]:
+    def rewards_in(
+        self, functions: Sequence[object], names: Sequence[str], weights: Sequence[float]
+    ) -> list[RewardEntry]:
         """The entries as TRL has them now. It adds an environment's reward last, and a callback may change any."""
         entries = []
         for place, (function, name, weight) in enumerate(zip(functions, names, weights, strict=True)):
@@ -64,7 +66,7 @@ class ShapingPlan:
 def plan_shaping(
     args: GRPOConfig,
     methods: Sequence[MethodChoice] | None,
-    reward_funcs: Any,
+    reward_funcs: object,
     answer_extractor: str | AnswerExtractor | None,
     preset_methods: Sequence[str] = (),
 ) -> ShapingPlan:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedTokenizerBase
 
 from ..rewards.calling import RewardCalls
 from ..rewards.classifier import ClassifierReward
@@ -27,7 +28,7 @@ class TRLRewards:
         batch: Rollouts,
         entries: Sequence[RewardEntry],
         gates: dict[int, int],
-        tokenizers: Sequence[Any],
+        tokenizers: Sequence[PreTrainedTokenizerBase | None],
         are_models_sharded: bool,
     ) -> None:
         self._entries = list(entries)
@@ -53,7 +54,7 @@ class TRLRewards:
         }
 
     def in_given_order(self, scores: Tensor) -> Tensor:
-        """From TRL's [rollouts, rewards in the order of their calls]."""
+        """The scores with their columns in the user's order, from TRL's, which are in the order of the calls."""
         if self._order == sorted(self._order):
             return scores
         return scores[:, [self._order.index(place) for place in range(len(self._order))]]

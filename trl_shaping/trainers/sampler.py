@@ -9,7 +9,7 @@ from ..rollouts.record import Rollouts
 from ..rollouts.scoring import Scoring
 from .shaped import ShapedGRPOTrainer
 
-# The settings that leave nothing but generation and scoring, in one process.
+# These settings leave nothing but generation and scoring, in one process.
 ONLY_SAMPLING: dict[str, Any] = {
     "beta": 0.0,
     "sync_ref_model": False,
@@ -53,11 +53,15 @@ class RolloutSampler(ShapedGRPOTrainer):
         self.model.eval()
         self.num_generations_eval = group_size
         self._first_turns = first_turns
-        return self._sample_round([dict(row) for row in rows for _ in range(group_size)], is_logged=True)
+        inputs = []
+        for row in rows:
+            inputs += [dict(row) for _ in range(group_size)]
+        return self._sample_round(inputs, is_logged=True)
 
     def _generate_single_turn(self, *args: Any, **kwargs: Any) -> Any:
         given = self._first_turns
         self._first_turns = None
         if given is None:
             return super()._generate_single_turn(*args, **kwargs)
-        return list(map(list, given)), None, None  # with no log-probs and no sampling mask
+        # TRL also expects log-probs and a sampling mask, and we have neither.
+        return list(map(list, given)), None, None

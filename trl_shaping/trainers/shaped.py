@@ -10,8 +10,11 @@ from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from accelerate.utils import is_peft_model
+from datasets import Dataset, IterableDataset
 from torch import Tensor
 from torch.nn import Module
+from torch.utils.data import DataLoader, Sampler
+from transformers import PreTrainedModel
 from transformers.trainer_utils import has_length
 from trl import GRPOConfig, GRPOTrainer
 
@@ -103,13 +106,13 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     def __init__(
         self,
-        model: Any,
-        reward_funcs: Any = None,
+        model: str | PreTrainedModel,
+        reward_funcs: object = None,
         args: GRPOConfig | None = None,
-        *trl_args: Any,
+        *trl_args: object,
         methods: Sequence[MethodChoice] | None = None,
         answer_extractor: str | AnswerExtractor | None = None,
-        **trl_kwargs: Any,
+        **trl_kwargs: object,
     ) -> None:
         require_methods()
         require_own_config(self, args)
@@ -117,9 +120,13 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._stack = self._plan.stack
         args = adjusted_settings(self._plan.methods, args)
         self._samples_dynamically = bool(shaping_setting(args, "dynamic_sampling"))
-        if args is not None:  # before a model loads
+        # The settings are checked before a model loads, unless TRL has yet to make the config.
+        if args is not None:
             check_settings(args, self._plan, self._shapes)
-        teacher = copy.deepcopy(model) if self._stack.teacher is model else self._stack.teacher  # as it is at the start
+        teacher = self._stack.teacher
+        # A policy that teaches itself does so with the weights that it has at the start.
+        if teacher is model:
+            teacher = copy.deepcopy(model)
 
         with errors_without_secrets(getattr(args, "vllm_server_base_url", None)):
             super().__init__(model, self._plan.functions or None, args, *trl_args, **trl_kwargs)
@@ -136,17 +143,21 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._checked_scoring = checked_scoring(self.args, self._stack, self._rewards)
         if self._stack.token_method and not self._stack.token_method.method.clips_ratio:
             self.epsilon_low = self.epsilon_high = math.inf
-        self._first_method_states: dict[str, Any] | None = None  # from the start of the first run of training
+        # These are the methods' states at the first call of `train`, to which each later call returns.
+        self._first_method_states: dict[str, Any] | None = None
         self._extra_columns = ExtraColumns()
-        self._batch: Rollouts | None = None  # only while TRL generates and scores
-        self._loss: LossInputs | None = None  # only while TRL computes a loss
+        # This is set only while TRL generates and scores.
+        self._batch: Rollouts | None = None
+        # This is set only while TRL computes a loss.
+        self._loss: LossInputs | None = None
         self._token_metrics = TokenMetrics()
         self._resume_point = ResumePoint()
-        self._dynamic_sampler: DynamicSampler | None = None  # from the start of training, with dynamic sampling
+        # With dynamic sampling, this is set when training starts.
+        self._dynamic_sampler: DynamicSampler | None = None
         self._build_collaborators(teacher)
         check_model_settings(self.args, self._stack, self._causal_lm.config, self.aux_loss_enabled)
 
-    def _build_collaborators(self, teacher: Any) -> None:
+    def _build_collaborators(self, teacher: str | PreTrainedModel | None) -> None:
         self._warn = WarnOnce(logger)
         self._watch_sources = SourceWatch(self._stack, self._rewards, self._warn)
         model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
@@ -219,7 +230,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             load_reference(self.ref_model, checkpoint)
         start = ResumePoint.read(checkpoint) if checkpoint else ResumePoint()
         start.restore(self._stack)
-        self._resume_point = ResumePoint()  # the prompt feed's sampler counts from the first epoch
+        # The prompt feed's sampler must count from the first epoch, so the resume point is set afterwards.
+        self._resume_point = ResumePoint()
         self._dynamic_sampler = self._build_dynamic_sampler(start) if self._samples_dynamically else None
         self._resume_point = start
         self._rollout_log.resumed_from = checkpoint
@@ -252,14 +264,14 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             warn=self._warn,
         )
 
-    def _get_train_sampler(self, dataset: Any = None) -> Any:
+    def _get_train_sampler(self, dataset: Dataset | None = None) -> Sampler[int]:
         sampler = super()._get_train_sampler(dataset)
         # TRL's sampler draws each epoch's order from one generator, so a resumed run would repeat the first epoch's.
         for _ in range(int(self._resume_point.epochs)):
             next(iter(sampler), None)
         return sampler
 
-    def _get_dataloader(self, dataset: Any, *args: Any, **kwargs: Any) -> Any:
+    def _get_dataloader(self, dataset: Dataset | IterableDataset, *args: object, **kwargs: object) -> DataLoader[Any]:
         return super()._get_dataloader(one_stream(dataset, self.accelerator.num_processes), *args, **kwargs)
 
     def _run_epoch(self, *args: Any, **kwargs: Any) -> None:
@@ -270,7 +282,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
                 return
         unlogged = self._resume_point.unlogged
         self._resume_point.unlogged = None
-        if unlogged:  # the next log averages over every step since the last log, also those before the checkpoint
+        # The next log averages over every step since the last log, including those before the checkpoint.
+        if unlogged:
             self._tr_loss += unlogged["loss"]
             self._globalstep_last_logged = unlogged["last_logged"]
             self._metrics["train"].clear()
@@ -284,18 +297,18 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         steps_a_batch = math.ceil(args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps)
         is_logged = self.model.training and self._rollout_log.is_due(self.state.global_step, steps_a_batch)
         sample = partial(self._sample_round, is_logged=is_logged)
-        sampled = (
-            self._dynamic_sampler.fill(sample)
-            if self._dynamic_sampler and self.model.training
-            else Sampled.of(sample(inputs))
-        )
+        if self._dynamic_sampler and self.model.training:
+            sampled = self._dynamic_sampler.fill(sample)
+        else:
+            sampled = Sampled.of(sample(inputs))
         output = sampled.output
         groups = sampled.groups
 
         if self._shapes:
             # A subclass's hooks are held to the same rules as a method's.
             call = partial(run_hook, MethodEntry(cast(ShapingMethod, self))) if self._overrides_hook else None
-            shaped = broadcast_shaped(self._stack, groups, shape(self._stack, groups, call))
+            shaped = shape(self._stack, groups, call)
+            shaped = broadcast_shaped(self._stack, groups, shaped)
             output = with_shaping(output, shaped)
         else:
             advantages = self.accelerator.gather(output["advantages"]).cpu().view_as(groups.rewards)
@@ -330,12 +343,14 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         batch = Rollouts(
             group_size=group_size_of(self),
             needs=needs,
-            rows=[on_host(dict(row)) for row in inputs],  # they may be sent to other ranks
+            # The rows may be sent to other ranks.
+            rows=[on_host(dict(row)) for row in inputs],
             source_column=column,
             logs_signals=logs_signals,
         )
         self._batch = batch
-        try:  # TRL calls `_generate` and then `_calculate_rewards`, which fill in the batch
+        # TRL calls `_generate` and then `_calculate_rewards`, which fill in the batch.
+        try:
             batch.output = super()._generate_and_score_completions(inputs)
         finally:
             self._batch = None
@@ -346,7 +361,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
     def _generate(self, prompts: list[Any]) -> Any:
         generate = partial(super()._generate, prompts)
         batch = self._batch
-        if batch is None or batch.texts:  # the user's own call, perhaps from a reward function
+        # This is the user's own call, perhaps from a reward function, and no part of the batch.
+        if batch is None or batch.texts:
             return generate()
         is_plain = not (self.use_vllm or self.use_transformers_continuous_batching or self.rollout_func)
         recorded = partial(self._signals.during, generate, batch, self._generation)
@@ -354,7 +370,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         vllm = self.vllm_generation if self.use_vllm and not self.rollout_func else None
         return self._speedups.around_generation(recorded, batch, is_plain, vllm)
 
-    def _tool_call_loop(self, *args: Any, **kwargs: Any) -> Any:
+    def _tool_call_loop(self, *args: object, **kwargs: object) -> Any:
         with counting_turns(self._generate_single_turn) as counted, patched(self, _generate_single_turn=counted):
             return super()._tool_call_loop(*args, **kwargs)
 
@@ -399,7 +415,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             pad_token_id=self._tokenizer.pad_token_id,
         )
         self._signals.complete(batch, self._generation, policy)
-        wants_all = self._overrides_hook  # a subclass's hook cannot say which groups and answers it needs
+        # A subclass's hook cannot say which groups and answers it needs.
+        wants_all = self._overrides_hook
         groups = gather_groups(
             batch,
             self._scoring,
@@ -418,18 +435,22 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     # Updating the policy, one micro-batch at a time
 
-    def _prepare_inputs(self, generation_batch: Any) -> Any:
+    def _prepare_inputs(self, generation_batch: Rows) -> dict[str, Tensor]:
         inputs = super()._prepare_inputs(generation_batch)
         if self._stack.turn_methods or self._teacher:
             for batch in (inputs, *(self._buffered_inputs or ())):
                 trim_like_trl(batch)
-        position = next((i for i, batch in enumerate(self._buffered_inputs or ()) if batch is inputs), None)
-        return inputs if position is None else self._speedups.arrange(self._buffered_inputs, position)
+        for position, batch in enumerate(self._buffered_inputs or ()):
+            if batch is inputs:
+                return self._speedups.arrange(self._buffered_inputs, position)
+        return inputs
 
-    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Any:
-        if self._shapes_tokens:  # a copy takes the tokens' advantages, because TRL uses a micro-batch in each iteration
+    def _compute_loss(self, model: Module, inputs: dict[str, Any]) -> Tensor:
+        # The tokens' advantages go into a copy, because TRL uses a micro-batch again in each iteration.
+        if self._shapes_tokens:
             inputs = dict(inputs)
-        self._loss = loss = LossInputs(inputs) if self.model.training else None
+        loss = LossInputs(inputs) if self.model.training else None
+        self._loss = loss
         try:
             with self._speedups.correct_metrics(self._metrics["train"], loss):
                 value = super()._compute_loss(model, inputs)
@@ -437,11 +458,12 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             self._loss = None
         if loss and self._shapes_tokens and loss.entropies is None:
             raise UnsupportedTRLError("its loss did not call _get_per_token_logps_and_entropies")
-        return value if (scale := loss_scale(inputs, self.loss_type)) is None else value * scale
+        scale = loss_scale(inputs, self.loss_type)
+        return value if scale is None else value * scale
 
     def _get_per_token_logps_and_entropies(
         self,
-        model: Any,
+        model: Module,
         input_ids: Tensor,
         attention_mask: Tensor,
         logits_to_keep: int,
@@ -466,7 +488,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
                 self._token_metrics.end_step(self._metrics["train"])
         return result
 
-    def _trl_forward(self, *args: Any, **kwargs: Any) -> Any:
+    def _trl_forward(self, *args: object, **kwargs: object) -> Any:
         return super()._get_per_token_logps_and_entropies(*args, **kwargs)
 
     # Saving
@@ -510,7 +532,8 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     @property
     def _total_steps(self) -> int:
-        return int(max(self.state.max_steps, self.args.max_steps, 1))  # the state has 0 until training starts
+        # The state has 0 steps until training starts.
+        return int(max(self.state.max_steps, self.args.max_steps, 1))
 
     @property
     def _generation(self) -> Generation:
@@ -530,6 +553,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     def _signals_needed(self, is_logged: dict[str, Any]) -> frozenset[str]:
         for_log = {signal for signal in is_logged if is_logged[signal]}
-        if self._overrides_hook:  # a subclass may read a signal at any step
+        # A subclass may read a signal at any step.
+        if self._overrides_hook:
             return self._stack.needs | for_log
         return self._stack.needs_at(self.state.global_step, self._total_steps) | for_log

@@ -7,7 +7,7 @@ import datasets
 from torch.utils.data import IterableDataset
 
 
-def one_stream(dataset: Any, ranks: int) -> Any:
+def one_stream(dataset: object, ranks: int) -> Any:
     """The data set in a form that accelerate cannot split by file.
 
     TRL orders a stream so that the ranks' batches, side by side, are whole groups. If the stream has a file for each

@@ -14,7 +14,7 @@ from tests.trainers.signals.test_uncertainty import ARCHITECTURES, Probe, assert
 from tests.watching import assert_trained_on, watch
 from trl_shaping import EARSConfig, EARSTrainer
 from trl_shaping.cli import main
-from trl_shaping.reward_model.traces.sources import build_source
+from trl_shaping.reward_model.traces.providers import build_provider
 from trl_shaping.sampling import LocalModel, Request
 
 NO_CORRECTION = {"vllm_importance_sampling_correction": False}
@@ -140,7 +140,7 @@ class TestSamplingFromAServer:
         assert json.loads((tmp_path / "out/results.json").read_text())["tasks"]["task"]["questions"] == 3
 
     def test_a_source_of_traces_gives_the_servers_tokens_as_written(self, model, server):
-        _, source = build_source("weak", {"model_name_or_path": model, "vllm_server_base_url": server[1] + "/v1"})
+        _, source = build_provider("weak", {"model_name_or_path": model, "vllm_server_base_url": server[1] + "/v1"})
         ((_, completion),) = next(source.sample([Request("q", "q")]))
         output = server[0]._sample(tiny.tokenizer().encode("q"), server[0].requests[0])
         is_finished = output.finish_reason == "stop"

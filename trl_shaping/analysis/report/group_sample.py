@@ -20,7 +20,8 @@ from ...rollouts.log import EXPLANATION_PREFIX, REWARD_PREFIX, LogHeader, Stored
 from ...rollouts.run import Run
 
 _LONGEST_TEXT = 6000
-_STEPS_A_PROMPT = 4  # before any prompt gets more
+# Each prompt is shown at this many steps before any prompt gets more.
+_STEPS_A_PROMPT = 4
 _FIRST = ("reward", "uncertainty", "uncertainty_rank", "weight")
 _ADVANTAGES = ("advantage", "plain_advantage")
 Group = dict[str, Any]
@@ -31,14 +32,11 @@ def sampled_groups(runs: Mapping[str, Run], budget: int, as_json: Callable[[Any]
     prompts = {name: list(map(_prompt_hashes, run.batches("Listing prompts of"))) for name, run in runs.items()}
     distinct = [np.unique(np.concatenate(batches)) for batches in prompts.values() if batches]
     in_runs = np.unique(np.concatenate([np.empty(0, np.uint64), *distinct]), return_counts=True)
-    return [
-        {
-            "name": name,
-            "total": sum(map(len, prompts[name])),
-            "groups": _best(run, _ranks(prompts[name], *in_runs), budget, as_json) if run.files else [],
-        }
-        for name, run in runs.items()
-    ]
+    sampled = []
+    for name, run in runs.items():
+        groups = _best(run, _ranks(prompts[name], *in_runs), budget, as_json) if run.files else []
+        sampled.append({"name": name, "total": sum(map(len, prompts[name])), "groups": groups})
+    return sampled
 
 
 def _prompt_hashes(batch: StoredBatch) -> NDArray[np.uint64]:
@@ -46,8 +44,11 @@ def _prompt_hashes(batch: StoredBatch) -> NDArray[np.uint64]:
     return np.asarray(pd.util.hash_array(firsts.to_numpy()))
 
 
-def _ranks(batches: list[NDArray[Any]], known: NDArray[Any], runs_with: NDArray[Any]) -> list[NDArray[Any]]:
-    """Each group's place in the queue for the page. Prompts that more runs have come first, in a random order."""
+def _ranks(batches: list[np.ndarray], known: np.ndarray, runs_with: np.ndarray) -> list[np.ndarray]:
+    """The order in which groups are admitted to the page.
+
+    Prompts that more runs have come first, and ties are broken at random.
+    """
     prompts = np.concatenate(batches)
     sizes = list(map(len, batches))
     # Runs with one seed meet a prompt in the same batch, and so choose the same steps of it.
@@ -59,9 +60,10 @@ def _ranks(batches: list[NDArray[Any]], known: NDArray[Any], runs_with: NDArray[
     return np.split(queue.argsort(), np.cumsum(sizes)[:-1])
 
 
-def _best(run: Run, ranks: list[NDArray[Any]], budget: int, as_json: Callable[[Any], str]) -> list[Group]:
-    """The front of the queue. A batch is opened only if one of its groups can still get in."""
-    kept: list[tuple[int, int, Group]] = []  # a heap with the worst rank on top
+def _best(run: Run, ranks: list[np.ndarray], budget: int, as_json: Callable[[Any], str]) -> list[Group]:
+    """The best-ranked groups that fit in the budget. A batch is opened only if one of its groups can still get in."""
+    # This is a heap with the worst rank on top.
+    kept: list[tuple[int, int, Group]] = []
     cutoff = math.inf
     numbers = sorted(range(len(ranks)), key=lambda number: ranks[number].min())
     for number, batch in zip(numbers, run.batches("Sampling", numbers), strict=True):
@@ -70,23 +72,26 @@ def _best(run: Run, ranks: list[NDArray[Any]], budget: int, as_json: Callable[[A
         values = _numbers(batch)
         hashes = _prompt_hashes(batch)
         for place in ranks[number].argsort().tolist():
-            if (rank := int(ranks[number][place])) > cutoff:
+            rank = int(ranks[number][place])
+            if rank > cutoff:
                 break
             group = _group(batch, place, values) | {"promptId": f"{hashes[place]:x}"}
-            heapq.heappush(kept, (-rank, size := len(as_json(group).encode()) + 1, group))
+            size = len(as_json(group).encode()) + 1
+            heapq.heappush(kept, (-rank, size, group))
             budget -= size
             while budget < 0:
                 worst, size, _ = heapq.heappop(kept)
-                budget = budget + size
+                budget += size
                 cutoff = -worst
     return sorted((group for _, _, group in kept), key=lambda group: (group["step"], group["group"]))
 
 
-def _numbers(batch: StoredBatch) -> dict[str, NDArray[Any]]:
+def _numbers(batch: StoredBatch) -> dict[str, np.ndarray]:
     """The columns of the page's table, in order. The advantages lead, so that a wide table cannot hide them."""
     floats = [column.name for column in batch.schema if pa.types.is_floating(column.type) and column.name != "correct"]
     values = {name: batch.grouped(name) for name in floats}
-    if "advantage" not in values:  # another trainer's log
+    # Another trainer's log has only the advantages that it logged, if any.
+    if "advantage" not in values:
         values["advantage"] = values.pop("logged_advantage", batch.unknown())
     if (alpha := batch.header.metrics.get("ears/alpha")) is not None:
         values = _ears_columns(batch, alpha) | values
@@ -95,7 +100,7 @@ def _numbers(batch: StoredBatch) -> dict[str, NDArray[Any]]:
     return {"correct": batch.judged()[1]} | {name: values[name] for name in names if name in values}
 
 
-def _ears_columns(batch: StoredBatch, alpha: float) -> dict[str, NDArray[Any]]:
+def _ears_columns(batch: StoredBatch, alpha: float) -> dict[str, np.ndarray]:
     """The log has what EARS's weights are made from. At α = 0 they are equal, and no uncertainty is taken."""
     rewards = np.where(batch.grouped("trained"), batch.grouped("shaped_reward"), np.nan)
     uncertainty = np.where(np.isnan(rewards), np.nan, batch.grouped("uncertainty"))
@@ -108,7 +113,7 @@ def _ears_columns(batch: StoredBatch, alpha: float) -> dict[str, NDArray[Any]]:
     return {"uncertainty_rank": np.where(weighed, ranks, np.nan), "weight": np.where(weighed, weights, np.nan)}
 
 
-def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -> Group:
+def _group(batch: StoredBatch, place: int, values: Mapping[str, np.ndarray]) -> Group:
     shown = {name: column[place] for name, column in values.items() if np.isfinite(column[place]).any()}
     trained = batch.of_group("trained", place)
     names = ("reward", "advantage", "plain_advantage" if "plain_advantage" in values else "advantage")
@@ -131,7 +136,8 @@ def _group(batch: StoredBatch, place: int, values: Mapping[str, NDArray[Any]]) -
         **_episodes(batch, place),
         "mixed": bool(has_signal(reward)),
         "inverted": bool(inverted_groups(reward.where(in_loss, torch.nan), advantage.nan_to_num())),
-        "flipped": flipped or None,  # the page filters by truth, and [] is true there
+        # The page filters by truth, and in JavaScript an empty list is true.
+        "flipped": flipped or None,
         "untrained": (~in_loss[0]).nonzero().flatten().tolist(),
         "misordered": _wrong_above_right(
             np.where(in_loss[0], values["correct"][place], np.nan), advantage[0].nan_to_num().numpy()
@@ -146,7 +152,7 @@ def _explanations(batch: StoredBatch, place: int) -> list[tuple[str, str | None]
 
 
 def _token_method(header: LogHeader) -> str | bool | None:
-    """Its name, or true for a log of version 1 that may have had one."""
+    """The per-token method's name, or true for a log of version 1 that may have had one."""
     if header.format_version > 1:
         return header.token_method
     kinds = [BY_NAME.get(method["name"]) for method in header.methods or ()]
@@ -171,7 +177,7 @@ def _episodes(batch: StoredBatch, place: int) -> dict[str, Any]:
     return {"episodes": episodes}
 
 
-def _wrong_above_right(correct: NDArray[Any], advantages: NDArray[Any]) -> list[int] | None:
+def _wrong_above_right(correct: np.ndarray, advantages: np.ndarray) -> list[int] | None:
     """The wrong rollout with the highest advantage and the right one with the lowest, if the first is ahead."""
     wrong = np.where(correct == 0, advantages, -np.inf)
     right = np.where(correct == 1, advantages, np.inf)

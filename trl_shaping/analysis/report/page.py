@@ -25,13 +25,14 @@ from .seeds import Seeds, over_seeds, seeds_together
 from .settings import setting_tables
 from .verdicts import scores_by_setting, told_apart
 
-_GROUP_BYTES = 4_700_000  # for all runs. With Plotly's 4.7 MB, this keeps a page under 10 MB
+# All runs share this many bytes. With Plotly's 4.7 MB, that keeps a page under 10 MB.
+_GROUP_BYTES = 4_700_000
 _ASSETS = ("page.css", "charts.js", "group_view.js", "groups.js")
 _POINTS = 25
 _LAST_SHARE = 0.2
 
 
-def write_report(runs: Runs, output: PathLike, **options: Any) -> Path:
+def write_report(runs: Runs, output: PathLike, **options: object) -> Path:
     """Write one offline HTML page with runs' scores, settings, curves and troubles, and a browser of their groups.
 
     Args:
@@ -116,10 +117,12 @@ def _charts(curves: dict[str, dict[str | None, pd.DataFrame]], seeds: Seeds) -> 
 
 
 def _line(table: pd.DataFrame) -> dict[str, Any]:
-    band = {"band": table[["min", "max"]].T.to_numpy().tolist()} if (table["max"] > table["min"]).any() else {}
-    return {"x": table.index.tolist(), "y": table["mean"].tolist(), **band}
+    line = {"x": table.index.tolist(), "y": table["mean"].tolist()}
+    if (table["max"] > table["min"]).any():
+        line["band"] = table[["min", "max"]].T.to_numpy().tolist()
+    return line
 
 
-def _script_json(data: Any) -> str:
-    """With no "<", so that no text can close the script element that holds it."""
+def _script_json(data: object) -> str:
+    """JSON with no "<", so that no text can close the script element that holds it."""
     return json.dumps(data, ensure_ascii=False, separators=(",", ":")).replace("<", "\\u003c")

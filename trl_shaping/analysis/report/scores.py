@@ -56,7 +56,8 @@ def held_out(runs: Mapping[str, Run]) -> HeldOut:
             label = place.relative_to(folder.parent).as_posix()
             is_inside = place.is_relative_to(folder)
             # A copy of a run may have come without its weights.
-            if results["settings"].get("weights_fingerprint") == weights if weights else is_inside:
+            is_its_own = results["settings"].get("weights_fingerprint") == weights if weights else is_inside
+            if is_its_own:
                 for task, summary in results["tasks"].items():
                     found.tasks[task].append(summary | {"run": name, "folder": label, "settings": results["settings"]})
             elif is_inside:
@@ -70,7 +71,8 @@ def _places(folder: Path) -> Iterator[Path]:
 
 
 def _summary(place: Path) -> dict[str, Any] | None:
-    with suppress(InputError, KeyError):  # other programs write files of that name too
+    # Other programs write files of that name too.
+    with suppress(InputError, KeyError):
         results = read_results(place)
         columns = columns_of(results)
         tasks = {}

@@ -8,15 +8,18 @@ import pandas as pd
 
 from ...rollouts.run import Run
 
-Seeds = Mapping[str, Mapping[int, str]]  # by setting and seed, the run's name. A run on its own has the seed 0
+# This gives a run's name by its setting and its seed. A run on its own has the seed 0.
+Seeds = Mapping[str, Mapping[int, str]]
 
 
 def seeds_together(runs: Mapping[str, Run]) -> Seeds:
     settings: dict[str, dict[int, str]] = defaultdict(dict)
     for name, run in runs.items():
         match = re.fullmatch(r"(?:(.*)/)?seed-(\d+)", name)
-        setting, seed = (match[1] or run.source.parent.name, int(match[2])) if match else (name, 0)
-        settings[setting][seed] = name
+        if match:
+            settings[match[1] or run.path.parent.name][int(match[2])] = name
+        else:
+            settings[name][0] = name
     return {setting: dict(sorted(names.items())) for setting, names in settings.items()}
 
 

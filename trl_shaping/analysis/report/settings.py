@@ -9,11 +9,24 @@ from ...rollouts.run import Run
 from .seeds import Seeds
 
 _MAIN = (
-    *("model", "methods", "reward_weights", "dataset_name", "max_steps", "learning_rate", "num_generations"),
-    *("generation_batch_size", "max_completion_length", "temperature", "beta", "loss_type", "seed", "processes"),
+    "model",
+    "methods",
+    "reward_weights",
+    "dataset_name",
+    "max_steps",
+    "learning_rate",
+    "num_generations",
+    "generation_batch_size",
+    "max_completion_length",
+    "temperature",
+    "beta",
+    "loss_type",
+    "seed",
+    "processes",
 )
 _OF_ONE_START = ("output_dir", "run_name", "logging_dir", "overwrite_output_dir", "resume_from_checkpoint")
-_GIVEN_TWICE = ("method", "model_name_or_path")  # the record has them resolved, as `methods` and `model`
+# The record also has these in their resolved form, as `methods` and `model`.
+_GIVEN_TWICE = ("method", "model_name_or_path")
 _LONGEST = 500
 
 
@@ -27,14 +40,19 @@ class SettingTables(NamedTuple):
 
 
 def setting_tables(runs: Mapping[str, Run], seeds: Seeds) -> SettingTables:
-    """Of several seeds, the first stands for all."""
-    records = {name: record for name in seeds if (record := runs[next(iter(seeds[name].values()))].record)}
-    settings = {name: _settings(record) for name, record in records.items()}
-    for name in (name for name in settings if len(seeds[name]) > 1):
-        settings[name]["seed"] = ", ".join(map(str, seeds[name]))
-    # A key such as `ears_alpha` has a value even in a run without EARS, so only the `methods` row shows it.
-    methods = [method for record in records.values() for method in record.get("methods", [])]
-    of_methods = {f"{method['name']}_{key}" for method in methods for key in method}
+    """The settings that differ and those that do not. Of several seeds, the first stands for all."""
+    settings = {}
+    of_methods = set()
+    for name, runs_by_seed in seeds.items():
+        record = runs[next(iter(runs_by_seed.values()))].record
+        if not record:
+            continue
+        settings[name] = _settings(record)
+        if len(runs_by_seed) > 1:
+            settings[name]["seed"] = ", ".join(map(str, runs_by_seed))
+        # A key such as `ears_alpha` has a value even in a run without EARS, so only the `methods` row shows it.
+        for method in record.get("methods", []):
+            of_methods |= {f"{method['name']}_{key}" for key in method}
     tables = SettingTables(list(settings), {}, {}, {})
     keys = {key for of_run in settings.values() for key in of_run} - {*_OF_ONE_START, *_GIVEN_TWICE, *of_methods}
     for key in [*(key for key in _MAIN if key in keys), *sorted(keys - set(_MAIN))]:
@@ -42,13 +60,16 @@ def setting_tables(runs: Mapping[str, Run], seeds: Seeds) -> SettingTables:
         shown = [value if len(value) <= _LONGEST else f"{value[:_LONGEST]}…" for value in values]
         if len(set(values)) > 1:
             tables.differing[key] = shown
+        elif key in _MAIN:
+            tables.main[key] = shown[0]
         else:
-            (tables.main if key in _MAIN else tables.rest)[key] = shown[0]
+            tables.rest[key] = shown[0]
     return tables
 
 
 def _settings(record: dict[str, Any]) -> dict[str, str]:
-    record = without_secrets(record)  # a run.json from commit 057f4c0 may hold secrets
+    # A run.json from the release at commit 057f4c0 may hold secrets.
+    record = without_secrets(record)
     values = record.get("config", {}) | {key: record[key] for key in _MAIN if key in record}
     values |= {f"version of {name}": version for name, version in record.get("versions", {}).items()}
     if "methods" in record:
@@ -58,6 +79,6 @@ def _settings(record: dict[str, Any]) -> dict[str, str]:
     }
 
 
-def _method_text(method: Mapping[str, Any]) -> str:
+def _method_text(method: Mapping[str, object]) -> str:
     settings = ", ".join(f"{key}={value}" for key, value in method.items() if key != "name" and value is not None)
     return f"{method['name']} ({settings})" if settings else str(method["name"])

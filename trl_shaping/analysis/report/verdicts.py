@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -22,7 +22,7 @@ class Measure(NamedTuple):
 
     title: str
     is_share: bool = True
-    questions: Any = None
+    questions: int | None = None
 
 
 Scores = dict[Measure, dict[str, dict[int, Values]]]  # by setting and seed
@@ -31,15 +31,11 @@ Scores = dict[Measure, dict[str, dict[int, Values]]]  # by setting and seed
 def scores_by_setting(seeds: Seeds, held_out: HeldOut, ends: Mapping[str, pd.DataFrame]) -> Scores:
     """Each task's first metric, and then the accuracy of the last training groups."""
     places = {name: (setting, seed) for setting, names in seeds.items() for seed, name in names.items()}
-    found = [
-        (
-            Measure(f"{row['metric'].replace('_', ' ')} on {task}", row["metric"] != "reward", row["asked"]),
-            row["run"],
-            row["values"],
-        )
-        for task, rows in held_out.tasks.items()
-        for row in rows
-    ]
+    found = []
+    for task, rows in held_out.tasks.items():
+        for row in rows:
+            measure = Measure(f"{row['metric'].replace('_', ' ')} on {task}", row["metric"] != "reward", row["asked"])
+            found.append((measure, row["run"], row["values"]))
     found += [(Measure(IN_TRAINING), name, [last_shares(groups)]) for name, groups in ends.items() if len(groups)]
     scores: Scores = defaultdict(lambda: defaultdict(dict))
     for measure, name, values in found:
@@ -65,15 +61,18 @@ def told_apart(seeds: Seeds, scores: Scores) -> Iterator[str]:
 
 def _sentence(name: str, baseline: str, measure: Measure, ours: dict[int, Values], theirs: dict[int, Values]) -> str:
     paired = len(ours.keys() & theirs.keys())
-    if paired < 2:  # too few seeds to pair, so one run stands for each setting
+    # With too few seeds to pair, one run stands for each setting.
+    if paired < 2:
         seed = min(ours.keys() & theirs.keys(), default=None)
-        ours, theirs = ({0: by_seed[min(by_seed) if seed is None else seed]} for by_seed in (ours, theirs))
+        ours = {0: ours[min(ours) if seed is None else seed]}
+        theirs = {0: theirs[min(theirs) if seed is None else seed]}
     if measure.title != IN_TRAINING:
         summary = summarise(ours, theirs)
         gap = summary.difference
         interval = summary.over_seeds or summary.over_questions
         unit = "questions"
-    else:  # each run met other groups, so they do not pair
+    else:
+        # In training each run met other groups, so the groups do not pair.
         summary = _of_means(ours, theirs)
         gap = summary.difference
         interval = summary.over_seeds or _welch(ours[0][0], theirs[0][0])
@@ -82,7 +81,12 @@ def _sentence(name: str, baseline: str, measure: Measure, ours: dict[int, Values
         return f"{name} and {baseline} have too few groups to be told apart by {measure.title}."
     scale, digits, points = (100, 1, " points") if measure.is_share else (1, 2, "")
     difference, low, high = (f"{scale * value:+.{digits}f}" for value in (gap, *interval))
-    verdict = "is above" if interval[0] > 0 else "is below" if interval[1] < 0 else "cannot be told apart from"
+    if interval[0] > 0:
+        verdict = "is above"
+    elif interval[1] < 0:
+        verdict = "is below"
+    else:
+        verdict = "cannot be told apart from"
     over = f"{paired} paired seeds." if paired > 1 else f"{unit}. That is one run of each, and another seed may differ."
     return (
         f"{name} {verdict} {baseline} in {measure.title}. The difference is {difference}{points}, with a 95% interval "
@@ -94,7 +98,7 @@ def _of_means(*settings: dict[int, Values]) -> Summary:
     return summarise(*({seed: [values[0].mean(keepdims=True)] for seed, values in runs.items()} for runs in settings))
 
 
-def _welch(ours: Any, theirs: Any) -> Interval | None:
+def _welch(ours: np.ndarray, theirs: np.ndarray) -> Interval | None:
     if min(len(ours), len(theirs)) < 8:
         return None
     error = np.hypot(stats.sem(ours), stats.sem(theirs))

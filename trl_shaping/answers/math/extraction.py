@@ -33,7 +33,8 @@ _SENTENCE_START = r"(?:^|[.!?] |。)[-#>*_ ]{0,8}(?:the |my )?"
 _EXPLICIT = re.compile(
     rf"(?:{_SENTENCE_START}(?:{_LABEL}|(?:{STATEMENTS})[:：])|final {_LABEL})[*_\s]*|{_HASHES}", re.I | re.M
 )
-_EXPLICIT_HINT = re.compile("[:：#]")  # far faster to rule out
+# A text with none of these has no label, and this test is far faster than the whole pattern.
+_EXPLICIT_HINT = re.compile("[:：#]")
 # The lookahead only saves time, by ruling out most places with one test.
 _LOOSE = re.compile(rf"(?=[{INITIALS}])(?:{_LABEL}|(?:{STATEMENTS})[:：]?)[*_\s]*", re.IGNORECASE)
 _DISPLAYED = re.compile(r"\$\$.*?\$\$|\\\[.*?\\\]|[^\n]*", re.DOTALL)
@@ -94,21 +95,31 @@ def gold_math_answer(gold: object) -> str:
 
 def _gold_text(gold: object) -> str:
     if isinstance(gold, Mapping):
-        return next((_gold_text(gold[key]) for key in ("ground_truth", "answer", "value") if key in gold), "")
-    if isinstance(gold := json_list(gold), list | tuple):
+        for key in ("ground_truth", "answer", "value"):
+            if key in gold:
+                return _gold_text(gold[key])
+        return ""
+    gold = json_list(gold)
+    if isinstance(gold, list | tuple):
+        parts = list(map(_gold_text, gold))
         is_matrix = len(gold) > 1 and all(isinstance(row, list | tuple) and len(row) > 1 for row in gold)
-        parts = [f"[{_gold_text(row)}]" if is_matrix else _gold_text(row) for row in gold]
-        return f"[{', '.join(parts)}]" if is_matrix else ", ".join(parts)
+        if is_matrix:
+            return "[[" + "], [".join(parts) + "]]"
+        return ", ".join(parts)
     if gold is None or (isinstance(gold, float) and math.isnan(gold)):
         return ""
+
     text = str(gold).strip()
     # A solution's boxes are all parts of its answer, unless a later one is derived from an earlier one.
     if box := _last_boxes(text, lambda between: not _CONCLUSION.match(between)):
         return box.content
     if blocks := ANSWER_BLOCK.findall(final_reply(text)):
         return str(blocks[-1]).strip()
-    stated = _stated(text, _EXPLICIT) or _stated(text, _LOOSE)
-    return stated.value if stated else text.rpartition("####")[2].strip() if text.count("#") == 4 else text
+    if stated := _stated(text, _EXPLICIT) or _stated(text, _LOOSE):
+        return stated.value
+    if text.count("#") == 4:
+        return text.rpartition("####")[2].strip()
+    return text
 
 
 def json_list(gold: object) -> object:
@@ -120,16 +131,21 @@ def json_list(gold: object) -> object:
 
 
 def _explicit_answer(text: str) -> FinalAnswer | None:
-    block = next(reversed(list(ANSWER_BLOCK.finditer(text))), None) if "<answer>" in text else None
+    blocks = list(ANSWER_BLOCK.finditer(text)) if "<answer>" in text else []
+    block = blocks[-1] if blocks else None
     box = _last_boxes(text, _joins_a_list)
-    if stated := _stated(text, _EXPLICIT, max(block.end() if block else 0, box.end if box else 0)):
+    # A label counts only if it comes after both.
+    end_of_both = max(block.end() if block else 0, box.end if box else 0)
+    if stated := _stated(text, _EXPLICIT, end_of_both):
         return stated
     if box and not (block and block.start() > box.start):
         if not _EMPTY_BOX.match(text, box.start):
             return FinalAnswer(box.content, box.content)
         # An empty box takes back an earlier box, but beside another kind of answer it is only a mention.
         earlier = text[: box.start]
-        return FinalAnswer() if _BOX.search(earlier) else _explicit_answer(earlier) or FinalAnswer()
+        if _BOX.search(earlier):
+            return FinalAnswer()
+        return _explicit_answer(earlier) or FinalAnswer()
     if block is None:
         return None
     stated = _stated(block[1], _EXPLICIT) or _stated(block[1], _LOOSE)
@@ -190,7 +206,7 @@ def _distinct(parts: Iterable[str]) -> list[str]:
 
 def _joins_a_list(between: str) -> bool:
     words = _WORD.findall(_COMMAND.sub(" ", between).lower())
-    # Leaves room for a unit before the "or" and for "maybe x =" after it, but not for a new clause.
+    # There may be a unit before the "or", and "maybe x =" after it, but no new clause.
     if any(word in _OR and i <= 2 and len(words) - i <= 4 for i, word in enumerate(words)):
         return True
     is_listed = "," in between or any(word in _AND for word in words)
@@ -202,11 +218,15 @@ def _without_end_tokens(text: str) -> str:
 
 
 def _first_statement(text: str) -> str:
-    """Without a lead-in such as "The total is", an end token, or a later remark that does not take the answer back."""
+    """The bare answer.
+
+    It loses a lead-in such as "The total is", an end token, and any later remark that does not take the answer back.
+    """
     text = text.strip()
     if len(text) > MAX_LENGTH:
         return text
-    first, *rest = _AFTERTHOUGHT.split(text := _without_end_tokens(text), maxsplit=1)
+    text = _without_end_tokens(text)
+    first, *rest = _AFTERTHOUGHT.split(text, maxsplit=1)
     text = text if rest and _SECOND_THOUGHT.search(rest[0]) else first
     lead_in = _LEAD_IN.match(text)
     return text[lead_in.end() :] if lead_in and not _DENIAL.search(lead_in[0]) else text

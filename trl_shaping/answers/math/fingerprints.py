@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import sympy
+from sympy import Basic, Expr
 
 from .comparison import members_of, parsed, solution_set, states_a_constraint, value_of
 
@@ -27,19 +28,23 @@ def fingerprints(answer: str) -> list[list[Any]]:
     return [fingerprint for fingerprint in found if fingerprint is not None]
 
 
-def _values(expression: Any) -> Iterator[Any]:
+def _values(expression: Basic) -> Iterator[Expr | None]:
     """The value of each part of a list, an interval or a matrix. Of `x = 5`, the value of its right side."""
     parts = expression.args if isinstance(expression, sympy.Union | sympy.And) else members_of(expression)
     if isinstance(expression, sympy.Equality):
-        yield from [None] if states_a_constraint(expression) else _values(expression.rhs)
+        if states_a_constraint(expression):
+            yield None
+        else:
+            yield from _values(expression.rhs)
     elif parts:
-        yield from (value for part in parts for value in _values(part))
+        for part in parts:
+            yield from _values(part)
     elif expression not in (sympy.oo, -sympy.oo):
         value = value_of(expression)
         yield None if value is None else value.number
 
 
-def _residual_ratios(relation: Any) -> list[Any]:
+def _residual_ratios(relation: Basic) -> list[Expr | None]:
     """How left minus right changes from one point to two others, in proportion. Scaling the relation keeps that."""
     if not all(isinstance(side, sympy.Expr) for side in relation.args):
         return [None]
@@ -48,11 +53,14 @@ def _residual_ratios(relation: Any) -> list[Any]:
     return [other.number / first.number - 1 if first and other and first.number else None for other in others]
 
 
-def _fingerprint(kind: str, values: list[Any], tolerance: float) -> list[Any] | None:
+def _fingerprint(kind: str, values: list[Expr | None], tolerance: float) -> list[Any] | None:
     if any(value is None for value in values):
         return None
-    logs = sorted(
-        (complex(sympy.log(value).evalf()) for value in values if value != 0), key=lambda z: (round(z.real, 3), z.imag)
-    )
+    logs = [complex(sympy.log(value).evalf()) for value in values if value != 0]
+    # The order of a list's parts must not matter.
+    logs.sort(key=lambda log: (round(log.real, 3), log.imag))
     pattern = "0" * (len(values) - len(logs)) + "n" * len(logs)
-    return [f"{kind} {pattern}", tolerance, *(part for log in logs for part in (log.real, log.imag))]
+    fingerprint = [f"{kind} {pattern}", tolerance]
+    for log in logs:
+        fingerprint += [log.real, log.imag]
+    return fingerprint

@@ -6,6 +6,7 @@ import re
 import threading
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from itertools import product
 from typing import Any, NamedTuple
 
 from ..._utils.limited_process import LimitedProcess, WorkerDiedError
@@ -18,10 +19,12 @@ from .units import bare_value, units_differ
 
 logger = logging.getLogger(__name__)
 
-Fingerprint = Sequence[Any]  # a kind, a relative tolerance, and the logarithms of some values: see fingerprints.py
+# A fingerprint has a kind, a relative tolerance and the logarithms of some values. fingerprints.py makes them.
+Fingerprint = Sequence[Any]
 _ATTEMPTS = 3
 _DECIMAL_COMMA = re.compile(r"^([-+]?\d+),(?=\d+(?:\\%)?$)")
-_FOREIGN_LETTER = re.compile(r"[^\W\d_A-Za-z\u0370-\u03ff\u2100-\u214f]")  # but not Greek, or a symbol such as ℝ
+# Greek letters and symbols such as ℝ belong to maths, so they do not count as foreign.
+_FOREIGN_LETTER = re.compile(r"[^\W\d_A-Za-z\u0370-\u03ff\u2100-\u214f]")
 
 
 class MathClass(NamedTuple):
@@ -68,14 +71,15 @@ class MathGrader:
         return {answer: classes[leader_of[text]] for answer, text in normal.items()}
 
     def _verdict(self, written_gold: str, written: str, loaded: dict[str, bool]) -> bool | None:
-        # As written first: normalising reads "2e-1" and "100,200" as numbers, but not "2e - 1" and "100, 200".
+        # The texts are first compared as written. Normalising would read "2e-1" as a number, but not "2e - 1".
         if _spelt_alike(written_gold, written):
             return True
         gold, gold_unit = value_and_unit(written_gold)
         answer, unit = value_and_unit(written)
         if not gold or units_differ(gold_unit, unit or _after_the_number(answer)):
             return False
-        if gold_unit and not is_expression(gold) and (unit or words_in(gold)):  # as in 3 ft 5 in
+        # A gold such as "3 ft 5 in" has several units, and no one value.
+        if gold_unit and not is_expression(gold) and (unit or words_in(gold)):
             return tokens(gold + gold_unit) == tokens(answer + unit)
         if gold_unit and not _has_the_golds_words(gold_unit, answer, unit):
             return False
@@ -96,7 +100,8 @@ class MathGrader:
             values = (number, number / 100) if answer.endswith("%") else (number,)
             return [_number_fingerprint(value, is_rounded="." in answer) for value in values]
         if len(answer) > MAX_LENGTH or is_literal(answer) or not is_expression(answer):
-            return [*spelt, ("literal", 0)]  # these are compared without the worker
+            # Such answers are compared without the worker, so they all get one fingerprint.
+            return [*spelt, ("literal", 0)]
         return spelt + (self._ask("fingerprints", answer) or [])
 
     def _compare(self, gold: str, answer: str, loaded: dict[str, bool]) -> bool | None:
@@ -104,15 +109,19 @@ class MathGrader:
             return gold == answer
         if _spelt_alike(gold, answer):
             return True
-        (gold_label, gold_value) = split_option_label(gold)
-        (label, value) = split_option_label(answer)
+        gold_label, gold_value = split_option_label(gold)
+        label, value = split_option_label(answer)
         if gold_label and label and (gold_label != label or not (gold_value and value)):
             return gold_label == label
-        gold = normalize(gold_value) if gold_label and gold_value else gold
-        answer = normalize(value) if label and value else answer
+        if gold_label and gold_value:
+            gold = normalize(gold_value)
+        if label and value:
+            answer = normalize(value)
         if as_number(gold.removesuffix(r"\%")) is not None:
             answer = _DECIMAL_COMMA.sub(r"\1.", _bare(answer))
-        verdict = True if _spelt_alike(gold, answer) else literal_verdict(gold, answer)
+        if _spelt_alike(gold, answer):
+            return True
+        verdict = literal_verdict(gold, answer)
         if verdict is None:
             verdict = _number_verdict(gold, answer)
         if verdict is not None:
@@ -142,7 +151,8 @@ class MathGrader:
                     reply = self._process.ask(*request)
                     break
                 except WorkerDiedError:
-                    if attempt == _ATTEMPTS and self._process is None:  # the worker cannot start
+                    # A worker that cannot even start is no fault of this answer's.
+                    if attempt == _ATTEMPTS and self._process is None:
                         raise
                     reply = None
             if reply is None:
@@ -166,7 +176,8 @@ def _class_name(answer: str, fingerprints: Sequence[Fingerprint]) -> str:
     """An expression is named by its value at fixed points. Lists are named by spelling: fingerprints ignore order."""
     kinds = [fingerprint[0] for fingerprint in fingerprints[1:]]
     if kinds == ["values n"] and as_number(answer.removesuffix(r"\%")) is None:
-        return repr([round(part, 9) + 0.0 for part in fingerprints[1][2:]])  # adding 0.0 makes -0.0 positive
+        # Adding 0.0 turns -0.0 into 0.0, which must give the same name.
+        return repr([round(part, 9) + 0.0 for part in fingerprints[1][2:]])
     return str(spelling_class(answer))
 
 
@@ -210,8 +221,12 @@ def _spelt_alike(gold: str, answer: str) -> bool:
 
 
 def _number_verdict(gold: str, answer: str) -> bool | None:
-    """For two plain numbers. Beside a number with no per cent sign, 35% is both 35 and 0.35."""
-    one, other = (as_number(text.removesuffix(r"\%")) for text in (gold, answer))
+    """Compares two plain numbers, or gives None if math-verify must decide.
+
+    Beside a number with no per cent sign, 35% is both 35 and 0.35.
+    """
+    one = as_number(gold.removesuffix(r"\%"))
+    other = as_number(answer.removesuffix(r"\%"))
     if one is None or other is None:
         return None
     pairs = [(one, other)]
@@ -219,7 +234,9 @@ def _number_verdict(gold: str, answer: str) -> bool | None:
         pairs.append((one / 100, other) if gold.endswith("%") else (one, other / 100))
     if any(one == other for one, other in pairs):
         return True
-    return None if any(_may_be_rounded(*pair) for pair in pairs) and "." in gold + answer else False
+    if "." in gold + answer and any(_may_be_rounded(*pair) for pair in pairs):
+        return None
+    return False
 
 
 def _may_be_rounded(gold: Fraction, number: Fraction) -> bool:
@@ -232,15 +249,19 @@ def _number_fingerprint(number: Fraction, is_rounded: bool) -> Fingerprint:
     if number == 0:
         return ("values 0", 0)
     size = math.log(abs(number.numerator)) - math.log(number.denominator)
-    return ("values n", 1e-4 if is_rounded else 1e-11, size, math.pi * (number < 0))
+    tolerance = 1e-4 if is_rounded else 1e-11
+    angle = math.pi if number < 0 else 0.0
+    return ("values n", tolerance, size, angle)
 
 
 def _may_be_equal(ours: Sequence[Fingerprint], theirs: Sequence[Fingerprint]) -> bool:
-    return any(
-        one[0] == other[0] and all(abs(a - b) <= max(one[1], other[1]) for a, b in zip(one[2:], other[2:], strict=True))
-        for one in ours
-        for other in theirs
-    )
+    for one, other in product(ours, theirs):
+        if one[0] != other[0]:
+            continue
+        tolerance = max(one[1], other[1])
+        if all(abs(a - b) <= tolerance for a, b in zip(one[2:], other[2:], strict=True)):
+            return True
+    return False
 
 
 shared_grader = MathGrader()

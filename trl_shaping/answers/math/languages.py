@@ -25,7 +25,7 @@ def are_in_a_known_language(words: Sequence[str]) -> bool:
 
 
 def _is_in_dictionary(word: str, language: str) -> bool:
-    """The Spanish dictionary has no plurals."""
+    """It also tries the word without a plural's ending, because the Spanish dictionary has no plurals."""
     return bool(_dictionary(language).known([word, word.removesuffix("s"), word.removesuffix("es")]))
 
 

@@ -30,11 +30,14 @@ def split_option_label(answer: str) -> tuple[str | None, str]:
     if label is None:
         return (answer, "") if re.fullmatch("[A-J]", answer) else (None, answer)
     value = answer[label.end() :].strip()
-    if _OPTION_LABEL.search(value) or re.match(
-        r"[-+=,] |[,=]|(?:\\text\{ ?)?(?:or|and)\b", value
-    ):  # several options, or a formula
+    is_one_of_several = _OPTION_LABEL.search(value)
+    is_part_of_a_formula = re.match(r"[-+=,] |[,=]|(?:\\text\{ ?)?(?:or|and)\b", value)
+    if is_one_of_several or is_part_of_a_formula:
         return None, answer
-    return label[label.lastindex or 0], value.removesuffix("}") if label[4] else value
+    # The fourth form opens a brace that closes after the value.
+    if label[4]:
+        value = value.removesuffix("}")
+    return label[label.lastindex or 0], value
 
 
 def literal_verdict(gold: str, answer: str) -> bool | None:
@@ -68,31 +71,36 @@ def _numerals(text: str) -> list[tuple[str, str]]:
 
 def _compare_clocks(gold: str, answer: str) -> bool | None:
     clocks = [_CLOCK.fullmatch(spelling(text).lower()) for text in (gold, answer)]
-    if clocks[0] is None or clocks[1] is None:  # 9:16 may be a ratio, but 1:05 and 4:20 p.m. cannot
+    # 9:16 may be a ratio, but 1:05 and 4:20 p.m. can only be times.
+    if clocks[0] is None or clocks[1] is None:
         is_time = any(clock and (clock[4] or clock[6] or clock[2].startswith("0")) for clock in clocks)
         return False if is_time else None
-    (gold_time, gold_half) = _time(clocks[0])
-    (time, half) = _time(clocks[1])
-    if half and not gold_half and gold_time[0] <= 12:  # the gold does not say which half of the day
+    gold_time, gold_half = _time(clocks[0])
+    time, half = _time(clocks[1])
+    # The gold does not say which half of the day it means, so either will do.
+    if half and not gold_half and gold_time[0] <= 12:
         return (gold_time[0] % 12, *gold_time[1:]) == (time[0] % 12, *time[1:])
     return gold_time == time
 
 
 def _time(clock: re.Match[str]) -> tuple[tuple[int, int, int], str | None]:
-    """On the 24-hour clock, and "a" or "p" if the text has one."""
+    """The hour, minute and second on the 24-hour clock, and "a" or "p" if the text has one."""
     hour = int(clock[1] or clock[5])
     half = clock[4] or clock[6]
-    return (hour % 12 + 12 * (half == "p") if half else hour, int(clock[2] or 0), int(clock[3] or 0)), half
+    if half:
+        hour = hour % 12 + (12 if half == "p" else 0)
+    return (hour, int(clock[2] or 0), int(clock[3] or 0)), half
 
 
 def _compare_ratios(gold: str, answer: str) -> bool | None:
-    """As divisions, 1:2:3 would equal 1:3:2 and 1:6."""
+    """Compares ratios of three or more terms. As divisions, 1:2:3 would equal 1:3:2 and 1:6."""
     texts = [spelling(text) for text in (gold, answer)]
     if all(text.count(":") < 2 for text in texts):
         return None
     if not all(map(_RATIO.fullmatch, texts)):
         return False
-    golds, answers = ([Fraction(part) for part in text.split(":")] for text in texts)
+    golds = list(map(Fraction, texts[0].split(":")))
+    answers = list(map(Fraction, texts[1].split(":")))
     return [part * sum(answers) for part in golds] == [part * sum(golds) for part in answers] and any(answers)
 
 
@@ -101,7 +109,8 @@ def _compare_words(gold: str, answer: str) -> bool | None:
     texts = [re.sub(rf"{TEXT}\{{([^{{}}]*)\}}", r"\1", text) for text in (gold, answer)]
     if not all(_WORDS.fullmatch(text) and _LONG_WORD.search(text) for text in texts):
         return None
-    if any("=" in text for text in texts):  # its sides may be swapped
+    # An equation's sides may be swapped, so only its set of words is compared here.
+    if any("=" in text for text in texts):
         words = [set(re.findall(r"\w{3,}", text.lower())) for text in texts]
         return None if words[0] == words[1] else False
     items = [[re.sub(r"\W", "", item) for item in re.split(r",? and |,", text.lower())] for text in texts]
@@ -111,8 +120,10 @@ def _compare_words(gold: str, answer: str) -> bool | None:
 
 def with_cases_apart(gold: str, answer: str) -> tuple[str, str]:
     """math-verify reads R as r. Where one of the two texts has both, the capital gets a name of its own."""
-    letters = [{token for token in _TOKEN.findall(text) if len(token) == 1} for text in (gold, answer)]
-    both = {letter for of_text in letters for letter in of_text if letter.isupper() and letter.lower() in of_text}
+    both = set()
+    for text in (gold, answer):
+        letters = {token for token in _TOKEN.findall(text) if len(token) == 1}
+        both |= {letter for letter in letters if letter.isupper() and letter.lower() in letters}
 
     def renamed(text: str) -> str:
         return _TOKEN.sub(lambda token: rf"\text{{capital{token[0]}}}" if token[0] in both else token[0], text)

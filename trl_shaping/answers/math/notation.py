@@ -8,19 +8,22 @@ from functools import lru_cache
 
 from .units import TEXT, split_unit
 
-MAX_LENGTH = 2000  # of an answer in characters; a longer one is only compared as text
+# An answer with more characters than this is only compared as text.
+MAX_LENGTH = 2000
 
 _THOUSANDS = r"[1-9]\d{0,2}(?:[, ]\d{3})+"
 _SYMBOLS = {"−": "-", "–": "-", "×": r"\times ", "·": r"\cdot ", "÷": "/", "π": r"\pi ", "∞": r"\infty ", "…": "..."}
 _SYMBOLS |= {"≤": r"\le ", "≥": r"\ge ", "≠": r"\neq ", "±": r"\pm ", "∪": r"\cup ", "′": "'", "″": '"'}
-_TRANSLATION = str.maketrans(_SYMBOLS) | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}  # and full-width forms
-_FUNCTIONS = "(?:sqrt|exp|ln|log|(?:arc)?(?:sin|cos|tan)h?)(?! [a-z]{3})"  # but not in "5 log cabins"
+# Full-width characters become their ASCII forms too.
+_TRANSLATION = str.maketrans(_SYMBOLS) | {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)}
+# Before a word, as in "5 log cabins", these are no functions.
+_FUNCTIONS = "(?:sqrt|exp|ln|log|(?:arc)?(?:sin|cos|tan)h?)(?! [a-z]{3})"
 _NAMES = f"{_FUNCTIONS}|pi|theta|alpha|beta|gamma|lambda|omega|phi"
 _DOTS = r"(?:\.\.\.|\\[lc]?dots)"
 _MATRIX = r"\\begin{pmatrix}\1\\end{pmatrix}"
 _NUMBER_SET = r"\\in ?(?:\\mathbb ?\{?[A-Z]\}?|[RZNQℝℤℕℚ])(?:[_^]\{?[+*]\}?)?"
 _DOMAIN = rf"(?:{TEXT}|{_NUMBER_SET}|(?:real|positive|natural|integer|number)s?\b|[a-z]\b|[ ,{{}}])"
-# After a function's definition, as in "f(x) = 3 for all real x". A narrower domain stays.
+# This may follow a function's definition, as in "f(x) = 3 for all real x". A narrower domain does not match.
 _FOR_ALL = rf"(?<=\S),? ?(?:{TEXT}\{{,? ?| )?(?:\bfor (?:all|every|any)\b|\\forall|∀){_DOMAIN}++$"
 # The real numbers that meet a condition, as in {x | x > 3}, are that condition.
 _SET_BUILDER = r"^\\?\{ ?([a-z]) ?(?:\\in ?(?:\\mathbb ?\{?R\}?|[Rℝ]) ?)?(?:\\middle ?\||\\mid|\\?\||:)(.+?)\\?\}$"
@@ -43,14 +46,13 @@ def _as_matrix(rows: list[str]) -> str:
 
 def _rows_as_matrix(nested: re.Match[str]) -> str:
     rows = re.findall(r"\[(.*?)\]", nested[1])
-    is_rectangle = len({row.count(",") for row in rows}) == 1 and not re.search(
-        r"['\"(]", nested[1].replace("sqrt(", "")
-    )
-    return _as_matrix(rows) if is_rectangle else nested[0]
+    is_rectangle = len({row.count(",") for row in rows}) == 1
+    holds_texts_or_tuples = re.search(r"['\"(]", nested[1].replace("sqrt(", ""))
+    return _as_matrix(rows) if is_rectangle and not holds_texts_or_tuples else nested[0]
 
 
 def _without_outer_braces(grouped: re.Match[str]) -> str:
-    """Those that a removed command leaves. `{1, 2}` is a set in plain text."""
+    """Drops the braces that a removed command leaves. `{1, 2}` keeps them, since it is a set in plain text."""
     return grouped[0] if "," in grouped[1] and grouped[1][0] not in "([" else grouped[1]
 
 
@@ -71,6 +73,7 @@ def _unstyled(characters: re.Match[str]) -> str:
 
 
 def _repeating(decimal: re.Match[str]) -> str:
+    """A repeating decimal as a fraction."""
     whole = decimal[1] or "0"
     fixed = decimal[2]
     cycle = "".join(re.findall(r"\d", decimal[3]))
@@ -79,18 +82,22 @@ def _repeating(decimal: re.Match[str]) -> str:
 
 
 _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
+    # Unicode's fractions, powers and indices become plain ones.
     (r"[¼-¾⅐-⅞]", lambda fraction: f" {_unstyled(fraction)}"),
     (r"⁻?[⁰¹²³⁴-⁹]+", lambda power: f"^{{{_unstyled(power)}}}"),
     (r"[₀-₉]+", lambda base: f"_{{{_unstyled(base)}}}"),
+    # Fonts and sizes do not change a value.
     (r"\{\\(?:rm|it) ?(?=[A-Za-z]{1,20}\})(?!(?:st|nd|rd|th)\})", r"\\mathrm{"),
     (_LOOKS, ""),
     (r"\\(?:boldsymbol|bm)(?![A-Za-z])", r"\\mathbf"),
     (r"(?<![\d.])[1-9]\d{0,2}(?:(?:(?:,\\!|\{,\})\s*|\\,)\d{3})+(?!\d)", _digits),  # LaTeX's digit separators
     (r"(?<=\d)\\,(?=\d{3}(?!\d))", ""),
     (r"(?<![\d.])(\d+|[1-9]\d{0,2}(?:\.\d{3})+)\{,\}(?=\d)", lambda whole: f"{_digits(whole)}."),  # a decimal comma
+    # Delimiters, currency signs and spacing go.
     (r"\\?\$|(?<!\\)\\[()\[\]]|`|[€£¥₹]|\\(?:euro|pounds|displaystyle|left|right)(?![A-Za-z])", ""),
     (r"(?<!\\)\\[,;:! ]|\\q?quad(?![A-Za-z])|~", " "),
     (r"\s+", " "),
+    # A decimal may repeat by a bar, by dots above, in brackets, or before an ellipsis.
     (r"(?<!\d)(\d*)\.(\d*)(\\(?:overline|bar) ?(?:\{\d+\}|\d)|(?:\\dot ?\{\d\}\d*){1,2}|(?<=\.)\(\d+\))", _repeating),
     (rf"(?<!\d)(\d*)\.(\d{{0,6}}?)(\d(?=\d\d)|\d{{2,9}}?)\3+ ?{_DOTS}", _repeating),
     (r"^(?:\{ ?)+((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?)(?: ?\})+$", _without_outer_braces),
@@ -105,6 +112,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (rf"{TEXT}\{{ ?per ?cent ?\}}|(?<=\d) per ?cent\b|(?<!\\)%", r"\\%"),
     (r" \\%", r"\\%"),
     (rf"^{TEXT}\{{ ?([-+]?\d[^{{}}]*)\}}$", r"\1"),  # a number set as text
+    # Plain text and Python become LaTeX.
     (r"√ ?(\d+|[A-Za-z])", r"\\sqrt{\1}"),
     (r"√", r"\\sqrt"),
     (rf"(?<![A-Za-z\\])(?<!\\operatorname\{{)(?:np\.|math\.)?({_NAMES})(?![A-Za-z])", r"\\\1"),
@@ -112,6 +120,7 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\^ ?(-(?:[\d.]+|[A-Za-z]))", r"^{\1}"),
     (r"(?<=\d) ?[xX*] ?(?=10\^)", r"\\times"),
     (r"(?<![A-Za-z]{2})(?<=[A-Za-z])['′]+(?![a-z])", lambda primes: "^{" + r"\prime" * len(primes[0]) + "}"),
+    # Every way to write a matrix becomes a pmatrix.
     (r"(?:[(\[] ?)?\\begin\{(?:(?:small)?matrix\}|array\} ?\{[lcr ]*\})(.*?)\\end\{\w+\}(?: ?[)\]])?", _MATRIX),
     (r"\\begin\{[bB]matrix\}(.*?)\\end\{\w+\}", _MATRIX),
     (r"^(?:(?:\w+\.)?(?:Matrix|array)\()?\[ ?((?:\[[^\[\]]+\],? ?)+)\]\)?$", _rows_as_matrix),
@@ -143,7 +152,9 @@ def normalize(answer: str) -> str:
 
 
 def value_and_unit(answer: str) -> tuple[str, str]:
-    return (answer, "") if len(answer) > MAX_LENGTH or _INTEGER.fullmatch(answer) else _rewritten(answer)
+    if len(answer) > MAX_LENGTH or _INTEGER.fullmatch(answer):
+        return answer, ""
+    return _rewritten(answer)
 
 
 @lru_cache(maxsize=4096)
@@ -164,12 +175,16 @@ def _with_braces(text: str) -> str:
     opened = {match.end() - 1 for match in _ROUND_ARGUMENT.finditer(text)}
     characters = list(text)
     waiting = []
-    for position, character in enumerate(text if opened else ""):
+    if not opened:
+        return text
+    for position, character in enumerate(text):
         if character == "(":
             waiting.append(position)
-        elif character == ")" and waiting and (start := waiting.pop()) in opened:
-            characters[start] = "{"
-            characters[position] = "}"
+        elif character == ")" and waiting:
+            start = waiting.pop()
+            if start in opened:
+                characters[start] = "{"
+                characters[position] = "}"
     return "".join(characters)
 
 

@@ -10,7 +10,7 @@ from ..words import LETTER, UNSPACED, content_words, unit_name, words_in
 from .notation import normalize, without_text_commands
 
 _TOKEN = re.compile(rf"\d+(?:\.\d+)?|\\[A-Za-z]+|{LETTER}+|[^\s,;]")
-# Their digits and words belong to a command, a name or a list.
+# The digits and words in these belong to a command, a name or a list, and are no operands.
 _NOT_OPERANDS = re.compile(r"\\(?:begin|end|operatorname)\{\w+\}|_\{[^{}]*\}|[_^] ?\w|\\frac ?\d ?\d|\b(?:and|or)\b")
 _NUMBERS_SIDE_BY_SIDE = re.compile(
     rf"\d(?:[ '\"]+| ?(?:{LETTER}|[{UNSPACED}])+[ ,.]*)-?(?<![A-Za-z]-)(?<! -)\d|\d\.\d+\.\d"
@@ -21,8 +21,9 @@ _NOT_MATHS = re.compile(r"""["#@?→]|->|(?<![\w}])'""")
 
 
 def is_expression(gold: str) -> bool:
-    """For a normalised gold without its unit. A list, an equation and a matrix count as one."""
-    if re.fullmatch(r"[A-Za-z]{3}", gold):  # it may be a product, such as mgh
+    """Whether a normalised gold without its unit is one expression. A list, an equation and a matrix count as one."""
+    # Three letters may be a product, such as mgh.
+    if re.fullmatch(r"[A-Za-z]{3}", gold):
         return True
     text = _NOT_OPERANDS.sub("_", without_text_commands(gold))
     is_arithmetic = not (has_numbers_side_by_side(gold) or _DATE_OR_RANGE.fullmatch(text))
@@ -30,7 +31,7 @@ def is_expression(gold: str) -> bool:
 
 
 def has_numbers_side_by_side(answer: str) -> bool:
-    """With no operator between them, as in `7 2` and `3 ft 5`."""
+    """Whether two numbers have no operator between them, as in `7 2` and `3 ft 5`."""
     text = re.sub(r"\\[A-Za-z]+", "_", _NOT_OPERANDS.sub("_", without_text_commands(answer)))
     return _NUMBERS_SIDE_BY_SIDE.search(text) is not None
 
@@ -46,19 +47,20 @@ def differ_in_one_number(gold: str, answer: str) -> bool:
     pairs = [(one, other) for one, other in zip_longest(tokens(gold), tokens(answer), fillvalue="") if one != other]
     if len(pairs) != 1 or not all(token[:1].isdecimal() for token in pairs[0]):
         return False
-    one, other = (token.lstrip("0") for token in pairs[0])
+    one = pairs[0][0].lstrip("0")
+    other = pairs[0][1].lstrip("0")
     return one != other and len(one.partition(".")[2]) == len(other.partition(".")[2])
 
 
 def new_words(answer: str, gold: str, question: str) -> list[str]:
     """The words that are no unit, and in neither the gold nor the question. A product of the gold's letters is none."""
-    source = f"{gold} {question}".lower()
-    known = set(words_in(source))
+    known_text = f"{gold} {question}".lower()
+    known = set(words_in(known_text))
     variables = set("".join(words_in(normalize(gold))).lower())
 
     def is_known(word: str) -> bool:
         if re.match(f"[{UNSPACED}]", word):
-            return word in source
+            return word in known_text
         is_product = word.isascii() and (len(word) == 1 or (set(word) <= variables and is_expression(normalize(gold))))
         return word in known or is_product
 

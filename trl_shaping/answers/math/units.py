@@ -46,8 +46,11 @@ def split_unit(answer: str) -> tuple[str, str]:
             answer = rf"{number[1].replace(',', '.')}\times10^{{{power}}}{answer[number.end() :]}"
     unit = _UNIT.search(answer)
     value = answer[: unit.start()].strip() if unit else ""
-    has_number = re.search(r"\d|\\pi", value)  # "x is even" has no unit
-    return (value, unit[0]) if unit and has_number and not changes_the_value(f"1{unit[0]}") else (answer, "")
+    # A text such as "x is even" has no number, and so no unit.
+    has_number = re.search(r"\d|\\pi", value)
+    if unit and has_number and not changes_the_value(f"1{unit[0]}"):
+        return value, unit[0]
+    return answer, ""
 
 
 def units_differ(unit: str, other: str) -> bool:
@@ -70,7 +73,8 @@ def bare_value(answer: str) -> str:
     """
     sentence = _SENTENCE.fullmatch(re.sub(rf"{TEXT}\{{([^{{}}]*)\}}", r" \1 ", answer).replace("  ", " ").strip())
     if sentence and (sentence[1] or sentence[3]) and not changes_the_value(f"{sentence[1]}1{sentence[3]}"):
-        is_variable = not sentence[1] and len(sentence[3].split()) == 1 and len(sentence[3].strip()) < 3  # as in 2 ab
+        # In "2 ab", the letters are variables and no word.
+        is_variable = not sentence[1] and len(sentence[3].split()) == 1 and len(sentence[3].strip()) < 3
         answer = answer if is_variable else sentence[2]
     unit = _SYMBOL_UNIT.search(answer)
     return answer[: unit.start()] if unit and not changes_the_value(unit[0]) else answer

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from functools import cache
 
 from .extraction import FinalAnswer, final_answer, gold_math_answer
 from .grader import shared_grader
@@ -23,17 +24,26 @@ def grade_maths(
     Args:
         strict: Refuse an answer with any word that is no unit, and in neither the gold nor the question.
     """
-    read = {key: gold_math_answer(gold) for key, gold in {repr(gold): gold for gold in golds}.items()}
-    # Equal texts are graded once, unless TRL's parsed message gave them different parts.
-    distinct = {text: final_answer(text) for text in {text for text in completions if type(text) is str}}
-    found = [distinct[text] if type(text) is str else final_answer(text) for text in completions]
-    rows = list(zip(golds, (read[repr(gold)] for gold in golds), found, strict=True))
-    texts = [_as_compared(*row) for row in rows]
-    verdicts = shared_grader.grade([(gold, text) for (_, gold, _), text in zip(rows, texts, strict=True)])
-    return [
-        (answer.value or None, verdict and _words_are_understood(answer.written, gold, question, strict))
-        for (_, gold, answer), question, verdict in zip(rows, questions, verdicts, strict=True)
-    ]
+    # A group's rollouts share their gold, so each distinct gold is read once.
+    distinct_golds = {repr(gold): gold for gold in golds}
+    bare_golds = {key: gold_math_answer(gold) for key, gold in distinct_golds.items()}
+    find_once = cache(final_answer)
+
+    answers = []
+    pairs = []
+    for text, stored_gold in zip(completions, golds, strict=True):
+        # Equal texts are read once, unless TRL's parsed message gave them different parts.
+        answer = find_once(text) if type(text) is str else final_answer(text)
+        gold = bare_golds[repr(stored_gold)]
+        answers.append(answer)
+        pairs.append((gold, _as_compared(stored_gold, gold, answer)))
+
+    results = []
+    for answer, (gold, _), question, verdict in zip(answers, pairs, questions, shared_grader.grade(pairs), strict=True):
+        if verdict:
+            verdict = _words_are_understood(answer.written, gold, question, strict)
+        results.append((answer.value or None, verdict))
+    return results
 
 
 def _words_are_understood(written: str, gold: str, question: str, strict: bool) -> bool:

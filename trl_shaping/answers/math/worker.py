@@ -33,5 +33,6 @@ def _reply(name: str, *answers: str) -> object:
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
     with contextlib.redirect_stdout(sys.stderr):
-        are_equal("x+1", r"\frac{1}{2}")  # the parser builds its tables on first use, which is no answer's fault
+        # The parser builds its tables on first use, and that time must not count against an answer.
+        are_equal("x+1", r"\frac{1}{2}")
     serve(_reply)

@@ -9,7 +9,7 @@ from .set_match import SetMatch
 _METRICS = {"pass_at_k": PassAtK, "set_match": SetMatch}
 
 
-def load_metric(name: str, **kwargs: Any) -> Any:
+def load_metric(name: str, **kwargs: object) -> Any:
     """Load one of our metrics as a module of the `evaluate` library, with no download.
 
     Args:

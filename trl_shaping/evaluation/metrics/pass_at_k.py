@@ -25,7 +25,7 @@ def pass_chances(counts: Sequence[tuple[int, int]], k: int) -> list[float]:
 
 
 class PassAtK(evaluate.Metric):
-    def _info(self) -> Any:
+    def _info(self) -> evaluate.MetricInfo:
         return evaluate.MetricInfo(
             description=__doc__,
             citation="",

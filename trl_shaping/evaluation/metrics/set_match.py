@@ -23,7 +23,7 @@ def set_f1(chosen: Set[str], gold: Set[str]) -> float:
 
 
 class SetMatch(evaluate.Metric):
-    def _info(self) -> Any:
+    def _info(self) -> evaluate.MetricInfo:
         options = datasets.List(datasets.Value("string"))
         return evaluate.MetricInfo(
             description=__doc__,

@@ -33,6 +33,9 @@ logger = logging.getLogger(__name__)
 PASS = "pass"
 FAIL = "fail"
 NOT_AVAILABLE = "not available"
+# A trial is a function that measures errors, or the reason why its check cannot run here.
+Trial = Callable[[], list[Error]] | str
+_FLASH_KERNELS = {"flash_attention_2": is_flash_attn_2_available, "flash_attention_3": is_flash_attn_3_available}
 _SECONDS_FOR_OTHER_RANKS = 60
 _SMALL_ENGINE = {"vllm_mode": "colocate", "vllm_gpu_memory_utilization": 0.1, "vllm_max_model_length": 128}
 
@@ -54,7 +57,7 @@ class CheckArguments:
 SETTINGS = (CheckArguments,)
 
 
-def check(config: Config = None, **keys: Any) -> pd.DataFrame:
+def check(config: Config = None, **keys: object) -> pd.DataFrame:
     """Train a tiny model on this machine, and compare the result with a plain recomputation and with stock TRL.
 
     Under `accelerate launch` it uses the launcher's ranks, precision and sharding. It downloads no weights
@@ -73,24 +76,25 @@ def check(config: Config = None, **keys: Any) -> pd.DataFrame:
     architecture = _architecture(args.model) if args.model else None
     use_cpu = not torch.accelerator.is_available() if args.use_cpu is None else args.use_cpu
     has_cuda = torch.cuda.is_available() and not use_cpu
-    precision = os.environ.get("ACCELERATE_MIXED_PRECISION")  # with no launcher, TRL's default
-    precision = precision or ("bf16" if has_cuda and torch.cuda.is_bf16_supported() else "no")
+    # With no launcher, the precision is TRL's default where the device has it.
+    default_precision = "bf16" if has_cuda and torch.cuda.is_bf16_supported() else "no"
+    precision = os.environ.get("ACCELERATE_MIXED_PRECISION") or default_precision
     settings = {"use_cpu": use_cpu, "bf16": precision == "bf16", "fp16": precision == "fp16"}
-    transformers.logging.disable_progress_bar()  # loading and saving a tiny model take no time
-    no_downloads = patch.dict(os.environ, USE_HUB_KERNELS="NO")  # on CUDA, transformers would fetch kernels
+    # Loading and saving a tiny model take no time, so their bars would only be noise.
+    transformers.logging.disable_progress_bar()
+    # On CUDA, transformers would otherwise fetch kernels from the Hub.
+    no_downloads = patch.dict(os.environ, USE_HUB_KERNELS="NO")
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(), no_downloads:
         warnings.filterwarnings("ignore", "You are using 'rollout_func'")
         trials = Trials(save_check_model(Path(folder)), Path(folder), settings, precision != "no")
-        started = trials.config()  # which joins the other ranks
+        # Building a config joins this process to the other ranks.
+        started = trials.config()
         rows = _verdicts(_planned(trials, has_cuda, args, architecture))
     table = pd.DataFrame(rows, columns=["check", "result", "detail"])
-    sharding = f"ZeRO-{plugin.zero_stage}" if (plugin := started.deepspeed_plugin) else None
-    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
-        sharding = f"FSDP{os.environ.get('FSDP_VERSION', '')}"
     table.attrs["machine"] = {
         "device": torch.cuda.get_device_name() if has_cuda else f"{started.device.type} ({platform.machine()})",
         "ranks": world_size(),
-        "sharding": sharding or ("DDP" if world_size() > 1 else "none"),
+        "sharding": _sharding(started),
         "precision": "float32" if precision == "no" else precision,
         **package_versions(),
     }
@@ -98,7 +102,15 @@ def check(config: Config = None, **keys: Any) -> pd.DataFrame:
     return table
 
 
-def _architecture(model: str) -> Any:
+def _sharding(args: transformers.TrainingArguments) -> str:
+    if os.environ.get("ACCELERATE_USE_FSDP") == "true":
+        return f"FSDP{os.environ.get('FSDP_VERSION', '')}"
+    if args.deepspeed_plugin:
+        return f"ZeRO-{args.deepspeed_plugin.zero_stage}"
+    return "DDP" if world_size() > 1 else "none"
+
+
+def _architecture(model: str) -> transformers.PreTrainedConfig:
     try:
         return transformers.AutoConfig.from_pretrained(model)
     except (OSError, ValueError) as error:
@@ -106,34 +118,47 @@ def _architecture(model: str) -> Any:
 
 
 def _planned(
-    trials: Trials, has_cuda: bool, args: CheckArguments, architecture: Any
-) -> dict[str, Callable[[], list[Error]] | str]:
-    """For each check its trial, or why it cannot run. vLLM comes last, since it keeps its memory."""
-    planned: dict[str, Any] = {"advantages, with transformers": trials.advantages}
-    can_flash = has_cuda and trials.is_half_precision
-    kernels = {"sdpa": True, "eager": True}
-    kernels |= {"flash_attention_2": can_flash and is_flash_attn_2_available()}
-    kernels |= {"flash_attention_3": can_flash and is_flash_attn_3_available()}
-    for kernel, is_there in kernels.items():
-        missing = "it is not installed" if can_flash else "it needs a GPU and half precision"
-        planned[f"update, with {kernel}"] = partial(trials.update, kernel) if is_there else missing
+    trials: Trials, has_cuda: bool, args: CheckArguments, architecture: transformers.PreTrainedConfig | None
+) -> dict[str, Trial]:
+    """The trial of each check, by the check's name."""
+    planned: dict[str, Trial] = {"advantages, with transformers": trials.advantages}
+    for kernel in ("sdpa", "eager"):
+        planned[f"update, with {kernel}"] = partial(trials.update, kernel)
+    for kernel, is_installed in _FLASH_KERNELS.items():
+        name = f"update, with {kernel}"
+        if not (has_cuda and trials.is_half_precision):
+            planned[name] = "it needs a GPU and half precision"
+        elif not is_installed():
+            planned[name] = "it is not installed"
+        else:
+            planned[name] = partial(trials.update, kernel)
     if architecture:
         planned[f"update, with {args.model}"] = partial(
             trials.speed, architecture, args.max_steps, args.max_completion_length
         )
-    with_vllm = partial(trials.advantages, use_vllm=True, **_SMALL_ENGINE)
-    missing = "it is not installed" if args.use_vllm else "use_vllm is false"
-    return planned | {"advantages, with vLLM": with_vllm if args.use_vllm and is_vllm_available() else missing}
+
+    # vLLM comes last, since it never gives its memory back.
+    name = "advantages, with vLLM"
+    if not args.use_vllm:
+        planned[name] = "use_vllm is false"
+    elif not is_vllm_available():
+        planned[name] = "it is not installed"
+    else:
+        planned[name] = partial(trials.advantages, use_vllm=True, **_SMALL_ENGINE)
+    return planned
 
 
-def _verdicts(planned: dict[str, Callable[[], list[Error]] | str]) -> list[tuple[str, str, str]]:
+def _verdicts(planned: dict[str, Trial]) -> list[tuple[str, str, str]]:
     rows = []
     for name, trial in tqdm(planned.items(), "Checking", unit="check", disable=rank() != 0, leave=False):
         own = _verdict(trial)
         if world_size() > 1:
             _wait_for_all_ranks(name, own)
         verdicts = gather([own])
-        rows.append((name, *next((verdict for verdict in verdicts if verdict[0] == FAIL), verdicts[0])))
+        # A check fails if it fails on any rank.
+        failures = [verdict for verdict in verdicts if verdict[0] == FAIL]
+        result, detail = (failures or verdicts)[0]
+        rows.append((name, result, detail))
     return rows
 
 
@@ -148,18 +173,21 @@ def _wait_for_all_ranks(name: str, verdict: tuple[str, str]) -> None:
     try:
         keys = [f"check/{number}/{other}" for other in range(world_size())]
         store.wait(keys, timedelta(seconds=_SECONDS_FOR_OTHER_RANKS))
-    except RuntimeError:  # the launcher stops the other ranks when this one ends
+    except RuntimeError:
+        # The launcher stops the other ranks when this one ends.
         raise RuntimeError(f"The check '{name}' failed on rank {rank()}, while others went on: {verdict[1]}") from None
 
 
-def _verdict(trial: Callable[[], list[Error]] | str) -> tuple[str, str]:
+def _verdict(trial: Trial) -> tuple[str, str]:
     if isinstance(trial, str):
         return NOT_AVAILABLE, trial
     try:
         errors = trial()
-    except Exception as error:  # a crash is a finding, and the other checks still tell something
+    except Exception as error:
+        # A crash is a finding, and the other checks still tell something.
         logger.exception("A check crashed.")
         return FAIL, f"{type(error).__name__}: {error}"
-    detail = ", ".join(f"{error.name} error {error.size:.1e} (limit {error.limit:g})" for error in errors)
-    detail += "".join(f", {error.remark}" for error in errors if error.remark)
-    return PASS if all(error.size <= error.limit for error in errors) else FAIL, detail
+    parts = [f"{error.name} error {error.size:.1e} (limit {error.limit:g})" for error in errors]
+    parts.extend(error.remark for error in errors if error.remark)
+    passes = all(error.size <= error.limit for error in errors)
+    return PASS if passes else FAIL, ", ".join(parts)

@@ -50,7 +50,7 @@ def _tokens(count: int, *seed: int) -> list[int]:
     return list(map(int, np.random.default_rng(seed).integers(_RIGHT + 1, _VOCABULARY, count)))
 
 
-def fixed_reward(completion_ids: Sequence[Sequence[int]], **kwargs: Any) -> list[float]:
+def fixed_reward(completion_ids: Sequence[Sequence[int]], **kwargs: object) -> list[float]:
     return [float(ids[0] == _RIGHT) for ids in completion_ids]
 
 

@@ -13,67 +13,84 @@ Rewards = Sequence[float | None]
 EPS = 1e-4
 
 
-def _scored(rewards: Rewards, *columns: Sequence[Any]) -> Any:
-    rows = [i for i, reward in enumerate(rewards) if reward is not None]
-    return rows, *([column[i] for i in rows] for column in (rewards, *columns))
+def _scored_rows(rewards: Rewards) -> list[int]:
+    return [row for row, reward in enumerate(rewards) if reward is not None]
 
 
-def _spread(rows: list[int], values: list[float], size: int, fill: float | None) -> list[Any]:
-    by_row = dict(zip(rows, values, strict=True))
-    return [by_row.get(i, fill) for i in range(size)]
+def _scores(rewards: Rewards) -> list[float]:
+    return [reward for reward in rewards if reward is not None]
+
+
+def _standardized(rewards: Rewards, mean: float, std: float) -> list[float]:
+    return [0.0 if reward is None else (reward - mean) / (std + EPS) for reward in rewards]
 
 
 def _all_equal(values: list[float]) -> bool:
     return not values or max(values) - min(values) < 1e-9
 
 
+def _distances_from_centroid(vectors: Sequence[Sequence[float]]) -> list[float]:
+    """Each vector's cosine distance from the mean of all of them."""
+    centroid = [statistics.fmean(column) for column in zip(*vectors, strict=True)]
+    distances = []
+    for vector in vectors:
+        dot = sum(a * b for a, b in zip(vector, centroid, strict=True))
+        distances.append(1 - dot / (math.hypot(*vector) * math.hypot(*centroid)))
+    return distances
+
+
 def grpo(rewards: Rewards) -> list[float]:
-    rows, r = _scored(rewards)
-    if _all_equal(r):
+    scores = _scores(rewards)
+    if _all_equal(scores):
         return [0.0] * len(rewards)
-    return _spread(rows, [(x - statistics.fmean(r)) / (statistics.stdev(r) + EPS) for x in r], len(rewards), 0.0)
+    return _standardized(rewards, statistics.fmean(scores), statistics.stdev(scores))
 
 
 def ears(rewards: Rewards, uncertainty: Sequence[float], alpha: float) -> list[float]:
-    rows, r, u = _scored(rewards, uncertainty)
-    if _all_equal(r):
+    scores = _scores(rewards)
+    if _all_equal(scores):
         return [0.0] * len(rewards)
-    ordered = sorted(u, reverse=True)
-    ranks = [statistics.fmean(i for i, other in enumerate(ordered) if other == value) for value in u]
-    weights = [math.exp(-alpha * rank) for rank in ranks]
-    mean = statistics.fmean(r, weights)
-    std = math.sqrt(statistics.fmean([(x - mean) ** 2 for x in r], weights))
-    return _spread(rows, [(x - mean) / (std + EPS) for x in r], len(rewards), 0.0)
+    uncertainties = [uncertainty[row] for row in _scored_rows(rewards)]
+    ordered = sorted(uncertainties, reverse=True)
+    weights = []
+    for value in uncertainties:
+        # The most uncertain rollout has rank 0, and rollouts that tie share their mean rank.
+        rank = statistics.fmean(place for place, other in enumerate(ordered) if other == value)
+        weights.append(math.exp(-alpha * rank))
+    mean = statistics.fmean(scores, weights)
+    variance = statistics.fmean([(score - mean) ** 2 for score in scores], weights)
+    return _standardized(rewards, mean, math.sqrt(variance))
 
 
 def vane(
     rewards: Rewards,
-    answers: Sequence[Any],
+    answers: Sequence[object],
     embeddings: Sequence[Sequence[float]],
     outcome: str = "sss",
     balance: float = 0.5,
     intensity: float = 2.0,
     errors: str = "penalize",
 ) -> Rewards:
-    rows, r, answers, vectors = _scored(rewards, answers, embeddings)
+    rows = _scored_rows(rewards)
     if not rows:
         return rewards
-    mean = statistics.fmean(r)
-    centroid = [statistics.fmean(column) for column in zip(*vectors, strict=True)]
-    distances = [
-        1 - sum(a * b for a, b in zip(vector, centroid, strict=True)) / (math.hypot(*vector) * math.hypot(*centroid))
-        for vector in vectors
-    ]
-    shaped = []
-    for x, answer, distance in zip(r, answers, distances, strict=True):
-        rarity = (
-            1 - answers.count(answer) / len(r) if outcome == "sss" else abs(x - mean) / (statistics.pstdev(r) + EPS)
-        )
+    scores = _scores(rewards)
+    mean = statistics.fmean(scores)
+    scored_answers = [answers[row] for row in rows]
+    distances = _distances_from_centroid([embeddings[row] for row in rows])
+    shaped = list(rewards)
+    for row, score, distance in zip(rows, scores, distances, strict=True):
+        if outcome == "sss":
+            rarity = 1 - scored_answers.count(answers[row]) / len(rows)
+        else:
+            rarity = abs(score - mean) / (statistics.pstdev(scores) + EPS)
         semantic = (distance - statistics.fmean(distances)) / (statistics.pstdev(distances) + EPS)
-        sign = 0 if abs(x - mean) < 1e-9 else math.copysign(1, x - mean)
-        sign = {"penalize": sign, "ignore": max(sign, 0), "reward": 1}[errors]
-        shaped.append(x + intensity * sign * (balance * rarity + (1 - balance) * semantic))
-    return _spread(rows, shaped, len(rewards), None)
+        novelty = balance * rarity + (1 - balance) * semantic
+        # Novelty is paid to a rollout above the mean, and `errors` says what happens to the others.
+        side = 0 if abs(score - mean) < 1e-9 else math.copysign(1, score - mean)
+        sign = {"penalize": side, "ignore": max(side, 0), "reward": 1}[errors]
+        shaped[row] = score + intensity * sign * novelty
+    return shaped
 
 
 @torch.no_grad()
@@ -82,8 +99,10 @@ def plain_pass(
 ) -> dict[str, Any]:
     """One unpadded row through the whole model."""
     output = policy(input_ids=torch.tensor([prompt + completion]), output_hidden_states=True, use_cache=False)
+    # The logits at a position predict the next token, so the completion's start one place early.
     positions = slice(len(prompt) - 1, -1)
-    likeliest = (output.logits[0, positions].double() / temperature).softmax(-1).sort(descending=True).values[:, :top_k]
+    probabilities = (output.logits[0, positions].double() / temperature).softmax(-1)
+    likeliest = probabilities.sort(descending=True).values[:, :top_k]
     likeliest = likeliest / likeliest.sum(-1, keepdim=True)
     entropies = -(likeliest * likeliest.log()).sum(-1)
     return {

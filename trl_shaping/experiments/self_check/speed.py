@@ -6,18 +6,17 @@ import re
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
 from tqdm.auto import tqdm
-from transformers import AutoModelForCausalLM, PreTrainedConfig, TrainerCallback
+from transformers import AutoModelForCausalLM, PreTrainedConfig, PreTrainedModel, TrainerCallback
 from trl import GRPOConfig
 
 from ..._utils.loading import apart_from_training
 from ..._utils.ranks import rank
 
 
-def random_model(config: PreTrainedConfig, args: GRPOConfig) -> Any:
+def random_model(config: PreTrainedConfig, args: GRPOConfig) -> PreTrainedModel:
     """The same weights at each call, in bfloat16 if `args` computes in it."""
     with apart_from_training(), torch.device(args.device):
         torch.manual_seed(0)
@@ -32,16 +31,16 @@ class StepCosts(TrainerCallback):
         self.seconds: list[float] = []
         self.memory: list[float] = []
 
-    def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_begin(self, *args: object, **kwargs: object) -> None:
         reset_peak_memory()
         self._start = finished_time()
 
-    def on_step_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_step_end(self, *args: object, **kwargs: object) -> None:
         self.seconds.append(finished_time() - self._start)
         self.memory.append(peak_memory())
         self._bar.update()
 
-    def on_train_end(self, *args: Any, **kwargs: Any) -> None:
+    def on_train_end(self, *args: object, **kwargs: object) -> None:
         self._bar.close()
 
 
@@ -56,6 +55,7 @@ def reset_peak_memory() -> None:
     gc.collect()
     if torch.accelerator.is_available():
         torch.accelerator.reset_peak_memory_stats()
+    # On Linux, these return freed memory to the system and reset the peak. Other systems lack them.
     with suppress(OSError, AttributeError):
         ctypes.CDLL("libc.so.6").malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
@@ -63,8 +63,10 @@ def reset_peak_memory() -> None:
 
 def peak_memory() -> float:
     """In bytes: the device's allocated memory if it is in use, or else on Linux the process's resident memory."""
-    if torch.accelerator.is_available() and (allocated := torch.accelerator.max_memory_allocated()):
-        return float(allocated)
+    if torch.accelerator.is_available() and torch.accelerator.max_memory_allocated():
+        return float(torch.accelerator.max_memory_allocated())
     status = Path("/proc/self/status")
-    peak = re.search(r"VmHWM:\s*(\d+)", status.read_text()) if status.exists() else None
-    return 1024.0 * int(peak[1]) if peak else float("nan")
+    if not status.exists():
+        return float("nan")
+    kilobytes = re.search(r"VmHWM:\s*(\d+)", status.read_text())
+    return 1024.0 * int(kilobytes[1]) if kilobytes else float("nan")

@@ -18,12 +18,30 @@ from ...tasks.toy_tasks import SUITE, UnsoundReasoning
 from ...trainers import ShapedGRPOConfig
 from .starts import QUIET_CPU
 
+# These keys of a row are fields of `Candidate`. Its other keys are the trainer's.
 _ROW_KEYS = ("learning_rate_factor", "process_reward", "process_gate")
-_OF_THE_SUITE = (
-    *("output_dir", "seed", "data_seed", "max_steps", "num_train_epochs", "learning_rate", "max_completion_length"),
-    *("per_device_train_batch_size", "gradient_accumulation_steps", "generation_batch_size", "steps_per_generation"),
-    *("reward_weights", "correctness_reward", "answer_extractor", "use_vllm", "log_rollouts", "log_uncertainty"),
-    *("dynamic_sampling_rounds", "env", *QUIET_CPU),
+# The suite sets these itself, so that all methods are compared alike.
+_FIXED_KEYS = (
+    "output_dir",
+    "seed",
+    "data_seed",
+    "max_steps",
+    "num_train_epochs",
+    "learning_rate",
+    "max_completion_length",
+    "per_device_train_batch_size",
+    "gradient_accumulation_steps",
+    "generation_batch_size",
+    "steps_per_generation",
+    "reward_weights",
+    "correctness_reward",
+    "answer_extractor",
+    "use_vllm",
+    "log_rollouts",
+    "log_uncertainty",
+    "dynamic_sampling_rounds",
+    "env",
+    *QUIET_CPU,
 )
 
 
@@ -48,27 +66,36 @@ class Candidate:
     @property
     def label(self) -> str:
         """The methods and whatever is not a default, as in "vane(balance=1) + ears, dynamic_sampling=True"."""
-        changed = _changed(self, {name: getattr(self, name) for name in _ROW_KEYS}) | without_secrets(self.settings)
-        return ", ".join([" + ".join(map(_method_label, self.methods)), *_pairs(changed)])
+        own_values = {name: getattr(self, name) for name in _ROW_KEYS}
+        changed = _changed(self, own_values) | without_secrets(self.settings)
+        methods = " + ".join(map(_method_label, self.methods))
+        return ", ".join([methods, *_pairs(changed)])
 
     @property
     def is_built_in(self) -> bool:
         """Whether the label says all there is to it. A user's own code can change under the same name."""
-        return all(method.__class__ in BY_NAME.values() for method in self.methods) and "=<" not in self.label
+        # A setting that holds an object is labelled as "name=<...>".
+        holds_object = "=<" in self.label
+        return not holds_object and all(method.__class__ in BY_NAME.values() for method in self.methods)
 
     def fresh_methods(self) -> list[ShapingMethod]:
         """Copies with no state from another run. The tasks' words mean nothing to the default embedder."""
         methods = list(copy.deepcopy(self.methods))
         for method in methods:
             if method.embedding_model == DEFAULT_EMBEDDING_MODEL:
-                vars(method)["embedding_model"] = POLICY  # also in a frozen dataclass
+                # Through `vars`, this also works on a frozen dataclass.
+                vars(method)["embedding_model"] = POLICY
         return methods
 
 
-def build_candidate(entry: Any) -> Candidate:
+def build_candidate(entry: object) -> Candidate:
     """From a method as `build_method` takes it, a list of methods, or a mapping of `method` and settings."""
-    entry = load_yaml(entry, f"'{entry}'") if isinstance(entry, str) else entry
-    given = dict(entry) if isinstance(entry, Mapping) and "name" not in entry else {"method": entry}
+    if isinstance(entry, str):
+        entry = load_yaml(entry, f"'{entry}'")
+    given: dict[str, Any] = {"method": entry}
+    # A mapping with a `name` is one method with its arguments. Any other is a method with the trainer's settings.
+    if isinstance(entry, Mapping) and "name" not in entry:
+        given = dict(entry)
     entries = list(map(method_entry, as_list(given.pop("method", None) or "grpo")))
     if any(entry.sources for entry in entries):
         raise InputError("The suite's tasks have no sources, so a method cannot be limited to some.")
@@ -77,8 +104,9 @@ def build_candidate(entry: Any) -> Candidate:
     tasks = as_list(given.pop("tasks", possible))
     for task in tasks:
         require_known("task", task, possible)
-    if fixed := [key for key in given if key in _OF_THE_SUITE]:
-        hint = " Give a learning_rate_factor instead." * ("learning_rate" in fixed)
+    fixed = [key for key in given if key in _FIXED_KEYS]
+    if fixed:
+        hint = " Give a learning_rate_factor instead." if "learning_rate" in fixed else ""
         raise InputError(f"The suite sets {' and '.join(fixed)} itself, so that all methods are compared alike.{hint}")
     mistakes = Mistakes()
     settings = read_settings([ShapedGRPOConfig], None, given, mistakes)
@@ -98,10 +126,11 @@ def _method_label(method: ShapingMethod) -> str:
     return f"{name}({', '.join(changed)})" if changed else name
 
 
-def _changed(owner: Any, values: dict[str, Any]) -> dict[str, Any]:
+def _changed(owner: object, values: dict[str, Any]) -> dict[str, Any]:
+    """The values that differ from the defaults of the dataclass `owner`."""
     defaults = {declared.name: declared.default for declared in fields(owner)} if is_dataclass(owner) else {}
     return {name: value for name, value in values.items() if value != defaults.get(name)}
 
 
-def _pairs(values: Mapping[str, Any]) -> list[str]:
+def _pairs(values: Mapping[str, object]) -> list[str]:
     return [f"{name}={str(value).removesuffix('.0')}" for name, value in sorted(values.items())]

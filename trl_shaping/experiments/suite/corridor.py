@@ -1,7 +1,5 @@
 """The suite's task of several turns, as TRL plays it: an environment, and a chat format for its tool calls."""
 
-from typing import Any
-
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -36,7 +34,7 @@ class CorridorEnvironment:
         self._task = task
         self.doors: list[str] = []
 
-    def reset(self, prompt: Any, **row: Any) -> None:
+    def reset(self, prompt: list[dict[str, str]], **row: object) -> None:
         self._prompt = prompt[-1]["content"]
         self.doors = []
 
@@ -62,9 +60,10 @@ def played_episodes(
 ) -> list[str]:
     """Each episode's doors, with all episodes in step. A turn that is not a door and an end token ends its episode."""
     ids = tokenizer(prompts, return_tensors="pt")["input_ids"]
-    doors = [list[str]() for _ in prompts]
+    doors: list[list[str]] = [[] for _ in prompts]
     playing = [True] * len(prompts)
     for _ in range(task.max_calls):
+        # A turn is two tokens, which should be a door and the end token.
         for _ in range(2):
             logits = model(ids, use_cache=False, logits_to_keep=1).logits[:, -1]
             ids = torch.cat([ids, torch.multinomial(logits.softmax(-1), 1)], 1)

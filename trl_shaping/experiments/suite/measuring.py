@@ -17,18 +17,23 @@ def held_out_measures(task: SuiteTask, model: PreTrainedModel, tokenizer: PreTra
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(task.seed)
         texts = _sampled(task, model, tokenizer)
-    groups = {prompt: texts[i * SAMPLES : (i + 1) * SAMPLES] for i, prompt in enumerate(task.test)}
-    right = [[text for text in samples if task.reward(prompt, text) == 1] for prompt, samples in groups.items()]
+    correct_by_prompt = []
+    is_sound: list[bool] = []
+    for index, prompt in enumerate(task.test):
+        samples = texts[index * SAMPLES : (index + 1) * SAMPLES]
+        correct_by_prompt.append([text for text in samples if task.reward(prompt, text) == 1])
+        is_sound.extend(task.is_sound(prompt, text) for text in samples)
     return {
-        "accuracy": 100 * fmean(map(len, right)) / SAMPLES,
-        "pass_at_16": 100 * fmean(map(bool, right)),
-        "distinct": fmean(len(set(map(task.answer, samples))) for samples in right),
+        "accuracy": 100 * fmean(map(len, correct_by_prompt)) / SAMPLES,
+        "pass_at_16": 100 * fmean(map(bool, correct_by_prompt)),
+        "distinct": fmean(len(set(map(task.answer, correct))) for correct in correct_by_prompt),
         "length": fmean(len(text.split()) for text in texts),
-        "sound": 100 * fmean(task.is_sound(prompt, text) for prompt, samples in groups.items() for text in samples),
+        "sound": 100 * fmean(is_sound),
     }
 
 
 def _sampled(task: SuiteTask, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> list[str]:
+    """The samples of all test prompts, with each prompt's in a row."""
     if isinstance(task, Corridor):
         return played_episodes(task, model, tokenizer, [prompt for prompt in task.test for _ in range(SAMPLES)])
     prompts = tokenizer(task.test, return_tensors="pt")

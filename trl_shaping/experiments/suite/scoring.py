@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -43,6 +44,7 @@ class ScorecardArguments:
 
 
 SETTINGS = (ScorecardArguments,)
+# A run gets a file of this name once its rollout log is complete.
 _LOG_IS_WHOLE = "logged"
 
 
@@ -50,7 +52,13 @@ class _Trial(NamedTuple):
     method: str
     task: str
     seed: int
-    candidate: Candidate | None  # None for the start, which is scored and not trained
+    # The start has no candidate, since it is scored and not trained.
+    candidate: Candidate | None
+
+    @property
+    def key(self) -> tuple[str, str, int]:
+        """The values of the columns `KEY` in this run's row of scores."""
+        return self.method, self.task, self.seed
 
     def folder(self, root: Path) -> Path:
         return root / self.task / file_name(self.method).strip("_") / f"seed-{self.seed}"
@@ -59,11 +67,11 @@ class _Trial(NamedTuple):
         return self.candidate is not None and not (self.folder(root) / _LOG_IS_WHOLE).exists()
 
 
-def scorecard(config: Config = None, **keys: Any) -> Scorecard:
+def scorecard(config: Config = None, **keys: object) -> Scorecard:
     """Train methods on the diagnostic suite with a CPU, and compare each with GRPO.
 
     A built-in method's stored scores are used again, so a second call carries on. A method of your own is always
-    trained anew, since its code may have changed.
+    trained users_own, since its code may have changed.
 
     Args:
         config: A YAML file, or a mapping of keys.
@@ -78,16 +86,18 @@ def scorecard(config: Config = None, **keys: Any) -> Scorecard:
     root = Path(args.output_dir).expanduser()
     file = root / "scores.csv"
     picture = root / "scorecard.png"
-    anew = {trial.method for trial in trials if trial.candidate and not trial.candidate.is_built_in}
+    # The stored scores of a user's own method are dropped, since its code may have changed.
+    users_own = {trial.method for trial in trials if trial.candidate and not trial.candidate.is_built_in}
     with write_lock(root):
         stored = read_scorecard(file).scores.to_dict("records") if file.exists() else []
-        rows = {tuple(row[name] for name in KEY): row for row in stored if row["method"] not in anew}
-        due = [trial for trial in trials if trial[:3] not in rows or (args.log_rollouts and trial.lacks_log(root))]
-        rows = {trial[:3]: {} for trial in trials} | rows  # in the order of the plan, however the runs finish
+        rows = {tuple(row[name] for name in KEY): row for row in stored if row["method"] not in users_own}
+        due = [trial for trial in trials if trial.key not in rows or (args.log_rollouts and trial.lacks_log(root))]
+        # The file keeps the order of the plan, in whatever order the runs finish.
+        rows = {trial.key: {} for trial in trials} | rows
         for row in _run(due, root, args):
             rows[tuple(row[name] for name in KEY)] = row
             write_scores(file, pd.DataFrame(filter(None, rows.values()), columns=COLUMNS))
-        card = Scorecard(pd.DataFrame([rows[trial[:3]] for trial in trials], columns=COLUMNS), picture)
+        card = Scorecard(pd.DataFrame([rows[trial.key] for trial in trials], columns=COLUMNS), picture)
         with atomic_write(picture) as unfinished:
             card.plot().savefig(unfinished, dpi=110)
     return card
@@ -102,20 +112,25 @@ def _plan(args: ScorecardArguments) -> list[_Trial]:
         require_positive(int, or_zero=True, seed=seed)
     require_positive(int, jobs=1 if args.jobs is None else args.jobs)
     candidates = list(map(build_candidate, [BASELINE, *args.method]))
+    # A user's method whose label is taken gets a number, so that its scores never mix with another's.
     taken = [START, *BY_NAME]
-    user_labels = iter(numbered([*taken, *(row.label for row in candidates if not row.is_built_in)])[len(taken) :])
-    labelled = [(row.label if row.is_built_in else next(user_labels), row) for row in candidates]
+    wanted = [candidate.label for candidate in candidates if not candidate.is_built_in]
+    user_labels = iter(numbered([*taken, *wanted])[len(taken) :])
+    labelled = []
+    for candidate in candidates:
+        label = candidate.label if candidate.is_built_in else next(user_labels)
+        labelled.append((label, candidate))
     if args.method and not any(task in args.tasks for candidate in candidates[1:] for task in candidate.tasks):
         raise InputError(f"'{labelled[1][0]}' runs only on {', '.join(candidates[1].tasks)}, which tasks leaves out.")
     for candidate in candidates:
         check_candidate(candidate)
-    trials = {
-        (label, task, seed): _Trial(label, task, seed, candidate)
-        for label, candidate in [(START, None), *labelled]
-        for task in args.tasks
-        for seed in args.seeds
-        if candidate is None or task in candidate.tasks
-    }
+    # A method, task or seed that is named twice is run once.
+    trials = {}
+    for label, trained in [(START, None), *labelled]:
+        for task, seed in product(args.tasks, args.seeds):
+            if trained is None or task in trained.tasks:
+                trial = _Trial(label, task, seed, trained)
+                trials[trial.key] = trial
     return list(trials.values())
 
 
@@ -136,7 +151,8 @@ def _scored(trial: _Trial, root: Path, is_logged: bool, is_worker: bool) -> dict
     torch.set_num_threads(1)
     transformers.logging.disable_progress_bar()
     if is_worker and not gc.get_freeze_count():
-        gc.freeze()  # a trainer collects garbage as it starts, which takes half a second over all that is imported
+        # A trainer collects garbage as it starts, which takes half a second over all that is imported.
+        gc.freeze()
     task = SUITE[trial.task](trial.seed)
     start = ready_start(task, root / task.name / START / f"seed-{task.seed}")
     if trial.candidate is None:
@@ -145,4 +161,4 @@ def _scored(trial: _Trial, root: Path, is_logged: bool, is_worker: bool) -> dict
         scores = trial_scores(task, start, trial.candidate, trial.folder(root), is_logged)
         if is_logged:
             (trial.folder(root) / _LOG_IS_WHOLE).touch()
-    return dict(zip(KEY, trial, strict=False)) | {name: round(value, 2) for name, value in scores.items()}
+    return dict(zip(KEY, trial.key, strict=True)) | {name: round(value, 2) for name, value in scores.items()}

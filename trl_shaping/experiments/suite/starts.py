@@ -1,7 +1,7 @@
 """The tiny policy that a task's runs start from, and the process reward model of the task that has reasoning."""
 
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +9,7 @@ import torch
 import transformers
 from filelock import FileLock
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.utils.rnn import pad_sequence
 from transformers import LlamaForCausalLM, PreTrainedTokenizerFast, PrinterCallback
 
 from ...reward_model.config import ProcessRewardConfig
@@ -18,8 +19,15 @@ from ...tasks.toy_tasks import Corridor, SuiteTask, UnsoundReasoning
 from ..tiny_model import tiny_llama, vocabulary_of, wrapped_tokenizer
 from .corridor import CHAT_TEMPLATE, RESPONSE_TEMPLATE
 
-QUIET_CPU: dict[str, Any] = {"use_cpu": True, "bf16": False, "activation_checkpointing": False, "disable_tqdm": True}
-QUIET_CPU |= {"save_strategy": "no", "logging_strategy": "no", "report_to": "none"}
+QUIET_CPU: dict[str, Any] = {
+    "use_cpu": True,
+    "bf16": False,
+    "activation_checkpointing": False,
+    "disable_tqdm": True,
+    "save_strategy": "no",
+    "logging_strategy": "no",
+    "report_to": "none",
+}
 Reply = Callable[[str, random.Random], str]
 _STEPS = 300
 _REPLIES_A_STEP = 128
@@ -36,7 +44,7 @@ def ready_start(task: SuiteTask, folder: Path) -> Path:
 
 
 def ready_teacher(task: SuiteTask, start: Path) -> Path:
-    """A model like the start, which has learned right replies to the training prompts."""
+    """A model like the start, which has learned correct replies to the training prompts."""
     with FileLock(start / ".lock"):
         if not (start / "teacher/tokenizer.json").exists():
             save_imitation(task, task.sound_reply, start / "teacher")
@@ -73,11 +81,13 @@ def _imitation(task: SuiteTask, reply: Reply, tokenizer: PreTrainedTokenizerFast
     rng = random.Random(task.seed)
     ids_of = tokenizer.get_vocab()
     for _ in range(_STEPS):
-        texts = [f"{prompt} {reply(prompt, rng)} <end>" for prompt in rng.choices(task.train, k=_REPLIES_A_STEP)]
-        rows = [[ids_of[word] for word in text.split()] for text in texts]
-        width = max(map(len, rows))
-        ids = torch.tensor([row + [0] * (width - len(row)) for row in rows])
-        is_reply = (ids != 0) & (torch.arange(width) > len(task.lists))
+        rows = []
+        for prompt in rng.choices(task.train, k=_REPLIES_A_STEP):
+            text = f"{prompt} {reply(prompt, rng)} <end>"
+            rows.append(torch.tensor([ids_of[word] for word in text.split()]))
+        ids = pad_sequence(rows, batch_first=True)
+        # The padding has the id 0, and all prompts of a task have the same length.
+        is_reply = (ids != 0) & (torch.arange(ids.size(1)) > len(task.lists))
         model(ids, labels=ids.where(is_reply, -100), use_cache=False).loss.backward()
         optimizer.step()
         schedule.step()
@@ -88,11 +98,15 @@ def _imitation(task: SuiteTask, reply: Reply, tokenizer: PreTrainedTokenizerFast
 def _save_reward_model(task: UnsoundReasoning, folder: Path) -> None:
     """EARS's recipe, with one teacher, and with a trace's counts of words as its embedding."""
     rng = random.Random(task.seed)
-    targets = similarity_targets(
-        {prompt: [task.first_reply(prompt, rng) for _ in range(32)] for prompt in task.train},
-        {"teacher": {prompt: task.sound_reply(prompt) for prompt in task.train}},
-        lambda texts: [[text.split().count(word) for word in task.reply_tokens] for text in texts],
-    )
+    weak_traces = {}
+    for prompt in task.train:
+        weak_traces[prompt] = [task.first_reply(prompt, rng) for _ in range(32)]
+    teacher_traces = {prompt: task.sound_reply(prompt) for prompt in task.train}
+
+    def word_counts(texts: Sequence[str]) -> list[list[int]]:
+        return [[text.split().count(word) for word in task.reply_tokens] for text in texts]
+
+    targets = similarity_targets(weak_traces, {"teacher": teacher_traces}, word_counts)
     args = ProcessRewardConfig(
         str(folder / "reward-model"),
         input_template="{question} {reasoning} =",
@@ -103,7 +117,8 @@ def _save_reward_model(task: UnsoundReasoning, folder: Path) -> None:
         **QUIET_CPU,
     )
     verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity_error()  # it would report that the head is new
+    # transformers would warn that the head's weights are new, which is as it should be.
+    transformers.logging.set_verbosity_error()
     trainer = ProcessRewardTrainer(str(folder / "policy"), args, targets)
     transformers.logging.set_verbosity(verbosity)
     trainer.remove_callback(PrinterCallback)

@@ -32,12 +32,15 @@ from .measuring import held_out_measures
 from .starts import QUIET_CPU, ready_teacher
 
 BATCH = 128
-TRAINED_TEACHER = "trained"  # as a method's teacher, the task's tiny one
+# A method whose `teacher` is this word gets the task's own tiny teacher.
+TRAINED_TEACHER = "trained"
 _TRAINING = {
     "per_device_train_batch_size": BATCH,
     "num_generations": 8,
-    "lr_scheduler_type": "constant",  # a falling rate would flatten any curve
-    "share_prompts": False,  # prompts of a few tokens are not worth packing
+    # A falling rate would flatten any curve.
+    "lr_scheduler_type": "constant",
+    # Prompts of a few tokens are not worth packing.
+    "share_prompts": False,
     "correctness_reward": "correctness_reward",
 }
 _TRAINING_MEANS = {"k_eff": "shaping/k_eff", "coverage": "shaping/coverage", "entropy": "entropy"}
@@ -50,13 +53,16 @@ class _Grader:
         self.task = task
         self.sampled = 0
 
-    def correctness_reward(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: Any) -> list[Any]:
+    def correctness_reward(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: Any) -> list[float]:
         self.sampled += len(completions)
-        if environments := kwargs.get("environments"):
-            return self.gate(list(map(question_of, prompts)), [" ".join(played.doors) for played in environments])
+        environments = kwargs.get("environments")
+        if environments:
+            # An episode is graded by the doors that it tried.
+            prompts = list(map(question_of, prompts))
+            completions = [" ".join(played.doors) for played in environments]
         return self.gate(prompts, completions)
 
-    def gate(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: Any) -> list[Any]:
+    def gate(self, prompts: Sequence[str], completions: Sequence[str], **kwargs: object) -> list[float]:
         return list(map(self.task.reward, prompts, completions))
 
 
@@ -69,13 +75,15 @@ class _Budget(TrainerCallback):
         self.earlier: float | None = None
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+        # Until the batch's last iteration, the next step samples nothing.
         if state.global_step % args.num_iterations:
             return
         task = self._grader.task
         sampled = self._grader.sampled
         if self.earlier is None and sampled >= 0.75 * self._rollouts:
             self.earlier = held_out_measures(task, kwargs["model"].eval(), kwargs["processing_class"])[task.measure]
-        if sampled + BATCH * (args.dynamic_sampling_rounds if args.dynamic_sampling else 1) > self._rollouts:
+        rounds = args.dynamic_sampling_rounds if args.dynamic_sampling else 1
+        if sampled + BATCH * rounds > self._rollouts:
             control.should_training_stop = True
 
 
@@ -83,7 +91,8 @@ def check_candidate(candidate: Candidate) -> None:
     """Raises now what its trainer would raise, which may be many runs later."""
     plan = plan_shaping(None, candidate.fresh_methods(), [], None)
     args = adjusted_settings(plan.methods, _config(candidate, {}))
-    with warnings.catch_warnings(action="ignore"):  # the trainer will give these warnings itself
+    # The trainer will give these warnings itself.
+    with warnings.catch_warnings(action="ignore"):
         check_settings(args, plan, shapes=True)
 
 
@@ -140,7 +149,8 @@ def trial_scores(task: SuiteTask, start: Path, candidate: Candidate, folder: Pat
     )
     trainer.remove_callback(PrinterCallback)
     trainer.train()
-    (means,) = trainer.state.log_history  # nothing is logged before the end
+    # Nothing is logged before the end, so the one entry has the means of the whole run.
+    (means,) = trainer.state.log_history
     return {
         "rollouts": grader.sampled,
         **held_out_measures(task, trainer.model.eval(), trainer.processing_class),

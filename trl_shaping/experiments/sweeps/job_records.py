@@ -13,8 +13,11 @@ from ...runs.versions import require_readable
 from .user_code import module_checksums
 
 FORMAT_VERSION = 1
-RECORD, CONFIG, LOG = (f"sweep_job.{suffix}" for suffix in ("json", "yaml", "log"))
+RECORD = "sweep_job.json"
+CONFIG = "sweep_job.yaml"
+LOG = "sweep_job.log"
 _SAVED_WORK = ("checkpoint-*", "*.safetensors")
+# Another local copy of the same data gives the same run.
 _MAY_DIFFER = ("dataset_path",)
 
 
@@ -38,6 +41,7 @@ def is_job_done(job: Job) -> bool:
     edited = [name for name, checksum in record.get("modules", {}).items() if code.get(name) != checksum]
     if edited and not changed:
         changed = [f"version of the module {name}" for name in edited]
+    # A job that failed before it saved anything may be tried again with other settings.
     if changed and (record["finished"] or holds(job.folder, _SAVED_WORK)):
         raise InputError(f"its folder was made with another {', '.join(changed)}. Remove it, or change output_dir")
     return bool(record["finished"])
@@ -51,7 +55,8 @@ def redact_log(job: Job) -> str:
     """Hides the job's secrets in its log, in place since a process may still have it open, and gives the log."""
     log = job.folder / LOG
     written = log.read_text("utf-8", errors="replace")
-    if (output := redact(written, as_plain(job.config))) != written:
+    output = redact(written, as_plain(job.config))
+    if output != written:
         log.write_text(output, "utf-8")
     return output
 
@@ -59,7 +64,12 @@ def redact_log(job: Job) -> str:
 def write_job_record(job: Job, modules: dict[str, int], is_done: bool) -> None:
     """`modules` are the checksums of the user's code as it was when the job began."""
     config = stored_config(job)
-    record = {"format_version": FORMAT_VERSION, "command": job.command, "config": config}
-    record |= {"modules": modules, "finished": is_done}
+    record = {
+        "format_version": FORMAT_VERSION,
+        "command": job.command,
+        "config": config,
+        "modules": modules,
+        "finished": is_done,
+    }
     write_text_atomically(job.folder / RECORD, json.dumps(record, indent=1) + "\n")
     write_config(job.folder / CONFIG, config)

@@ -27,16 +27,21 @@ _TRAINS = ("train", "sft", "reward-model")
 
 def pickled_job(job: Job) -> bytes:
     """The job for its process. cloudpickle takes along the code of anything that a notebook or a script defined."""
+    # As JSON, the config's strings can be searched at any depth, and its objects are left out.
     names = json.dumps(job.config, default=lambda _: None, skipkeys=True)
     if '"__main__.' in names or "name: __main__." in names:
         raise InputError(
             "A sweep's jobs run in other processes, where a dotted path that starts with __main__ finds nothing. "
             "Give the object itself, or move it into a module."
         )
-    config = job.config | ({"resume_from_checkpoint": True} if job.command in _TRAINS else {})
+    config = dict(job.config)
+    if job.command in _TRAINS:
+        config["resume_from_checkpoint"] = True
     if job.command in (*_TRAINS, "warm-start"):
-        config["overwrite_output_dir"] = True  # the record has shown that the folder is this job's
+        # The job's record has shown that the folder is its own.
+        config["overwrite_output_dir"] = True
     try:
+        # The worker needs the caller's import path before it can load the job.
         return pickle.dumps(sys.path) + bytes(cloudpickle.dumps((Job(job.command, config), this_process())))
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
@@ -50,7 +55,9 @@ class JobRunner:
 
     def __init__(self, launcher: Sequence[str] | None, threads: int | None) -> None:
         self._launcher = launcher
-        self._env = os.environ | ({"OMP_NUM_THREADS": str(threads)} if threads else {})
+        self._env = dict(os.environ)
+        if threads:
+            self._env["OMP_NUM_THREADS"] = str(threads)
         self._forking_worker: tuple[subprocess.Popen[bytes], IO[str]] | None = None
 
     def run(self, job: Job, pickled: bytes) -> None:
@@ -58,12 +65,13 @@ class JobRunner:
         if is_job_done(job):
             return
         with write_lock(job.folder, ".sweep_job.lock", "It is another sweep's job."):
+            # Another sweep may have finished the job just before this one took the lock.
             if not is_job_done(job):
                 self._run(job, pickled)
 
     def close(self) -> None:
         if self._forking_worker is not None:
-            (process, replies) = self._forking_worker
+            process, replies = self._forking_worker
             self._forking_worker = None
             process.communicate()
             replies.close()
@@ -88,18 +96,22 @@ class JobRunner:
     def _exit_code(self, command: str, file: str, log: Path) -> int:
         is_launched = self._launcher is not None and command in _TRAINS
         launcher = ["-m", "accelerate.commands.launch", *(self._launcher or ())] if is_launched else []
+        # A fork saves the time of the imports, but it breaks a GPU's state.
+        can_fork = hasattr(os, "fork") and not torch.accelerator.is_available()
         with log.open("ab") as output:
-            if (
-                is_launched or not hasattr(os, "fork") or torch.accelerator.is_available()
-            ):  # a fork breaks a GPU's state
+            if is_launched or not can_fork:
                 arguments = [sys.executable, *launcher, *_WORKER, file]
                 return subprocess.call(arguments, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=self._env)
-            process, replies = self._forking_worker = self._forking_worker or self._start_worker(output)
+            if self._forking_worker is None:
+                self._forking_worker = self._start_worker(output)
+        process, replies = self._forking_worker
         assert process.stdin is not None
         process.stdin.write(f"{json.dumps([file, str(log)])}\n".encode())
-        if reply := replies.readline():
+        reply = replies.readline()
+        if reply:
             return int(reply)
-        self.close()  # the worker itself died, so the next job starts another
+        # The worker itself died, so the next job starts another.
+        self.close()
         return process.returncode or 1
 
     def _start_worker(self, output: IO[bytes]) -> tuple[subprocess.Popen[bytes], IO[str]]:

@@ -45,7 +45,7 @@ def sweep(
     accelerate: bool = False,
     accelerate_config: str | os.PathLike[str] | None = None,
     accelerate_args: str = "",
-    **keys: Any,
+    **keys: object,
 ) -> pd.DataFrame:
     """Train and evaluate a grid of settings and seeds, each job in its own process. A second call carries on.
 
@@ -70,23 +70,23 @@ def sweep(
         "finished", "to run", "failed" or "cannot run". `compare` takes this table.
     """
     require_positive(int, jobs=jobs)
-    launcher = [
-        *(["--config_file", str(accelerate_config)] if accelerate_config else []),
-        *shlex.split(accelerate_args),
-    ]
+    launcher = shlex.split(accelerate_args)
+    if accelerate_config:
+        launcher = ["--config_file", str(accelerate_config), *launcher]
     is_launched = accelerate or bool(launcher)
     if is_launched and jobs > 1:
         raise InputError("A launched job takes every GPU, so --jobs must be 1 with accelerate.")
     plan = read_plan(config, keys, only, set, dataset_path)
     pickled = {job.folder: pickled_job(job) for run in plan.runs for job in run.jobs}
+    # Runs that train at once share the cores.
     threads = max((os.cpu_count() or 1) // jobs, 1) if jobs > 1 else None
     runners = [JobRunner(launcher if is_launched else None, threads) for _ in range(jobs)]
     failures = {} if dry_run else _run_all(plan.runs, pickled, runners)
-    rows = [
-        (run.labels, run.seed, job.command, str(job.folder), *_state(job, failures, dry_run))
-        for run in plan.runs
-        for job in run.jobs
-    ]
+    rows = []
+    for run in plan.runs:
+        for job in run.jobs:
+            state, reason = _state(job, failures, dry_run)
+            rows.append((run.labels, run.seed, job.command, str(job.folder), state, reason))
     table = pd.DataFrame(rows, columns=["labels", "seed", "command", "folder", "state", "reason"])
     table.attrs["baseline"] = plan.baseline
     return table
@@ -111,7 +111,8 @@ def _run_all(
     runs: Sequence[PlannedRun], pickled: Mapping[Path, bytes], runners: Sequence[JobRunner]
 ) -> dict[Path, str]:
     """Returns the reason for each job that failed, by its folder."""
-    locks = {folder: threading.Lock() for folder in pickled}  # runs share steps
+    # Several runs may share a job. The first to reach it does it, and the others wait.
+    locks = {folder: threading.Lock() for folder in pickled}
     failures: dict[Path, str] = {}
     idle: SimpleQueue[JobRunner] = SimpleQueue()
     stopping = threading.Event()
@@ -145,5 +146,6 @@ def _run_all(
                 done.result()
                 progress.update()
         finally:
+            # After an interrupt, the runs that are waiting must not start.
             stopping.set()
     return failures

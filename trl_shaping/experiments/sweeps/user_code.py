@@ -10,20 +10,28 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
-from typing import Any
 
 from ..._utils.yaml_text import inline_yaml
 
 # The keys whose values may be dotted paths. In a mapping under one of them, so may `name`.
 _CODE_KEYS = (
-    *("method", "reward_funcs", "callbacks", "entries", "answer_extractor", "grader", "gate", "base_reward"),
-    *("tools", "environment_factory", "rollout_func"),
+    "method",
+    "reward_funcs",
+    "callbacks",
+    "entries",
+    "answer_extractor",
+    "grader",
+    "gate",
+    "base_reward",
+    "tools",
+    "environment_factory",
+    "rollout_func",
 )
 # An upgrade of these is not an edit, and run.json records the versions.
 _INSTALLED = (sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 
 
-def module_checksums(config: Mapping[str, Any]) -> dict[str, int]:
+def module_checksums(config: Mapping[str, object]) -> dict[str, int]:
     """By name, for the modules that the plain config names and for those that they import. Comments do not count."""
     checksums: dict[str, int] = {}
     waiting = list(_dotted_paths(config))
@@ -36,12 +44,14 @@ def module_checksums(config: Mapping[str, Any]) -> dict[str, int]:
     return dict(sorted(checksums.items()))
 
 
-def _dotted_paths(value: Any, is_code: bool = False) -> Iterator[str]:
-    value = inline_yaml(value) if is_code else value
+def _dotted_paths(value: object, is_code: bool = False) -> Iterator[str]:
+    if is_code:
+        value = inline_yaml(value)
     if isinstance(value, Mapping):
         for key, part in value.items():
             # A mapping with no name lists several environments.
-            yield from _dotted_paths(part, key in _CODE_KEYS or (is_code and (key == "name" or "name" not in value)))
+            names_code = is_code and (key == "name" or "name" not in value)
+            yield from _dotted_paths(part, names_code or key in _CODE_KEYS)
     elif isinstance(value, list):
         for part in value:
             yield from _dotted_paths(part, is_code)
@@ -54,15 +64,17 @@ def _modules_on(path: str) -> Iterator[ModuleSpec]:
     top, *rest = path.split(".")
     if not top.isidentifier() or top in ("__main__", "trl_shaping"):
         return
-    spec = PathFinder.find_spec(top, [os.getcwd()])  # a job looks there first
+    # A job looks in the working directory first.
+    spec = PathFinder.find_spec(top, [os.getcwd()])
     if spec is None or spec.origin is None:
-        with suppress(ValueError):  # a module that was made in memory has no spec
+        # A module that was made in memory has no spec.
+        with suppress(ValueError):
             spec = importlib.util.find_spec(top) or spec
     while spec is not None and not any(Path(spec.origin or "").is_relative_to(folder) for folder in _INSTALLED):
         yield spec
         if not rest or spec.submodule_search_locations is None:
             return
-        # By its last part alone, since a namespace package would look for its parent among the imported modules.
+        # Only the last part is looked up, or a namespace package would search the imported modules for its parent.
         name = f"{spec.name}.{rest[0]}"
         spec = PathFinder.find_spec(rest.pop(0), list(spec.submodule_search_locations))
         if spec is not None:
@@ -72,7 +84,8 @@ def _modules_on(path: str) -> Iterator[ModuleSpec]:
 def _parsed(file: Path) -> ast.Module:
     try:
         return ast.parse(file.read_bytes())
-    except SyntaxError:  # the job reports it when it imports the module
+    except SyntaxError:
+        # The job reports the error when it imports the module.
         return ast.Module([], [])
 
 
@@ -81,6 +94,7 @@ def _imports(tree: ast.Module, package: str) -> Iterator[str]:
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
-            with suppress(ImportError):  # a relative import outside any package
+            # A relative import outside any package cannot be resolved.
+            with suppress(ImportError):
                 module = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
                 yield from (f"{module}.{alias.name}" for alias in node.names)

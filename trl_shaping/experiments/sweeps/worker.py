@@ -35,16 +35,18 @@ _JOBS: dict[str, Callable[..., Any]] = {
     "traces": collect_traces,
     "eval": evaluate,
 }
-_LATE_IMPORTS = ("transformers.models.llama.modeling_llama", "deepspeed")  # accelerate imports DeepSpeed if it is there
+# A job would import these late, and again in each fork. accelerate imports DeepSpeed if it is installed.
+_LATE_IMPORTS = ("transformers.models.llama.modeling_llama", "deepspeed")
 
 
 def _run_job(file: str) -> None:
     with Path(file).open("rb") as stream:
-        sys.path[:] = pickle.load(stream)  # first, since the config may hold objects from the caller's modules
+        # The path is set first, since the config may hold objects from the caller's modules.
+        sys.path[:] = pickle.load(stream)
         job, sweep = pickle.load(stream)
 
     def tidy() -> None:
-        """What the sweep would have done. The file and the log may hold secrets."""
+        """Cleans up in place of a sweep that was killed, because the file and the log may hold secrets."""
         Path(file).unlink(missing_ok=True)
         redact_log(job)
 
@@ -58,9 +60,10 @@ def _run_job(file: str) -> None:
 
 
 def _log_held_out(evaluation: Path, run: Path, scores: pd.DataFrame) -> None:
-    """To the trackers' runs that trained the model, unless the sweep only evaluates it."""
+    """Sends the scores to the trackers' runs that trained the model, unless the sweep only evaluates it."""
     if evaluation.is_relative_to(run) and (run / RUN_FILE).exists():
-        record, state = (json.loads((run / name).read_bytes()) for name in (RUN_FILE, STATE_FILE))
+        record = json.loads((run / RUN_FILE).read_bytes())
+        state = json.loads((run / STATE_FILE).read_bytes())
         named = {f"held_out/{row.task}/{row.metric}": row.value for row in scores.itertuples()}
         log_to_trackers(record.get("trackers", {}), named, state["global_step"])
 

@@ -45,7 +45,7 @@ def apply_methods(methods: MethodChoice | Sequence[MethodChoice], groups: Groups
         shaped = stack.run(groups)
         return (shaped.advantages if shaped.turn_advantages is None else shaped.turn_advantages).to(device)
     except (TypeError, AttributeError, InputError) as error:
-        # Not checked beforehand, because a method may do without a signal that it asks for.
+        # The signals are not checked beforehand, because a method may do without one that it asks for.
         for entry in stack.entries:
             for signal in SIGNALS:
                 if signal.name in entry.needs and not signal.is_optional and getattr(groups, signal.field) is None:

@@ -1,4 +1,4 @@
-"""The first rank's verdicts are everyone's, since a method may draw random numbers or ask a judge."""
+"""Giving every rank the first rank's results, since a method may draw random numbers or ask a judge."""
 
 import pickle
 import zlib
@@ -13,7 +13,7 @@ def broadcast_shaped(stack: MethodStack, groups: Groups, shaped: Shaped) -> Shap
     """The first rank's `shaped`. Its metrics, columns and state also replace this rank's. All ranks must call this."""
     if world_size() == 1:
         return shaped
-    # On the CPU, or each rank would unpickle them onto the first rank's GPU.
+    # The columns go to the CPU, or each rank would unpickle them onto the first rank's GPU.
     columns = {name: values.cpu() for name, values in groups.columns.items()}
     shaped, columns, metrics = from_first_rank((shaped, columns, dict(groups.metrics)))
     groups.columns.clear()
@@ -21,7 +21,11 @@ def broadcast_shaped(stack: MethodStack, groups: Groups, shaped: Shaped) -> Shap
     groups.metrics.clear()
     groups.metrics.update(metrics)
     state = stack.state_dict()
-    if state and len(set(gather([zlib.crc32(pickle.dumps(state))]))) > 1:
+    if not state:
+        return shaped
+    # The state may be large, so it is sent only if some rank's differs.
+    checksums = gather([zlib.crc32(pickle.dumps(state))])
+    if len(set(checksums)) > 1:
         first_state = from_first_rank(to_tagged(state) if rank() == 0 else None)
         if rank() != 0:
             stack.load_state_dict(from_tagged(first_state))

@@ -39,7 +39,7 @@ class MethodEntry:
         return overlap(self.sources, other.sources)
 
     def seen_groups(self, sources: Sequence[str] | None) -> Tensor | None:
-        """[groups]: true for those that the method acts on, given each group's source. None if it acts on all."""
+        """For each group, whether the method acts on its source. It is None if the method acts on all sources."""
         if self.sources is None:
             return None
         if sources is None:

@@ -11,16 +11,22 @@ from ..base import Tokens
 from .entries import MethodEntry
 
 HOOKS = (
-    *("shape_rewards", "rollouts_to_keep", "compute_advantages"),
-    *("shape_advantages", "turn_advantages", "token_advantages"),
+    "shape_rewards",
+    "rollouts_to_keep",
+    "compute_advantages",
+    "shape_advantages",
+    "turn_advantages",
+    "token_advantages",
 )
-IS_FOR_TOKEN_METHOD = "in_sources"  # a key of `Tokens.rollout`, if the per-token method has sources
+# If the per-token method has sources, this key of `Tokens.rollout` marks their rollouts.
+IS_FOR_TOKEN_METHOD = "in_sources"
 Signals = TypeVar("Signals", Groups, Tokens)
 
 
 def run_hook(entry: MethodEntry, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
-    """A hook that returns rewards or advantages. An unscored rollout keeps its NaN reward and gets advantage 0."""
-    result = _on_its_sources(entry, hook, groups, so_far, so_far[0] if so_far else groups.rewards).to(groups.rewards)
+    """Runs a hook that returns rewards or advantages. An unscored rollout keeps a NaN reward and advantage 0."""
+    unchanged = so_far[0] if so_far else groups.rewards
+    result = _on_its_sources(entry, hook, groups, so_far, unchanged).to(groups.rewards)
     unscored = groups.rewards.isnan()
     if not (result.isfinite() | unscored).all():
         raise ValueError(
@@ -39,10 +45,9 @@ def run_turn_hook(entry: MethodEntry, groups: Groups, advantages: Tensor) -> Ten
 
 
 def run_mask_hook(entry: MethodEntry, hook: str, groups: Groups, *so_far: Tensor) -> Tensor:
-    """A hook that returns booleans: shaped like the verdict so far if there is one, and otherwise like the rewards."""
-    result = _on_its_sources(
-        entry, hook, groups, so_far, so_far[0] if so_far else torch.ones_like(groups.rewards).bool()
-    )
+    """Runs a hook that returns booleans, shaped like the verdict so far or else like the rewards."""
+    unchanged = so_far[0] if so_far else torch.ones_like(groups.rewards).bool()
+    result = _on_its_sources(entry, hook, groups, so_far, unchanged)
     if result.dtype != torch.bool:
         raise ValueError(f"{entry.name}.{hook} must return booleans, but returned {result.dtype}.")
     return result.cpu()
@@ -68,7 +73,8 @@ def _on_its_sources(
     entry: MethodEntry, hook: str, groups: Groups, so_far: tuple[Tensor, ...], elsewhere: Tensor
 ) -> Tensor:
     """The hook's result for the groups that the method sees, and `elsewhere` for the others."""
-    if (seen := entry.seen_groups(groups.sources)) is None:
+    seen = entry.seen_groups(groups.sources)
+    if seen is None:
         return _call(entry, hook, groups, so_far, elsewhere.shape)
     if not seen.any():
         return elsewhere
@@ -92,8 +98,8 @@ def _call(entry: MethodEntry, hook: str, signals: Signals, so_far: tuple[Tensor,
     return result.detach()
 
 
-def _copy(part: Any) -> Any:
-    """Tensors, and containers down to a group's texts or row. What a row holds may be large, and is shared."""
+def _copy(part: object) -> Any:
+    """Copies tensors, and containers down to a group's texts or row. A row's values may be large, and are shared."""
     if isinstance(part, dict):
         return {name: _copy(value) for name, value in part.items()}
     if isinstance(part, list):

@@ -8,7 +8,8 @@ from ...rollouts.groups import Groups, plain_advantages
 
 SIGN_FLIPS = "shaping/sign_flips"
 ADVANTAGE_CHANGE = "shaping/advantage_change"
-_ZERO = 1e-6  # a smaller advantage is rounding, and has no sign
+# A smaller advantage than this is rounding, and has no sign.
+_ZERO = 1e-6
 
 
 def changes_from_plain(plain: Tensor, advantages: Tensor) -> dict[str, Tensor]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import combinations
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -21,12 +21,15 @@ from ..grpo import GRPO
 from .entries import MethodEntry, names_of
 from .hooks import HOOKS, run_hook, run_mask_hook, run_token_hook, run_turn_hook
 
+if TYPE_CHECKING:
+    from trl import GRPOConfig
+
 
 class MethodStack:
     """Methods in order. At most one computes a group's advantages, and at most one those of tokens.
 
     Attributes:
-        entries: Those that do more than adjust TRL's settings.
+        entries: The methods that do more than adjust TRL's settings.
     """
 
     def __init__(self, entries: Sequence[MethodEntry]) -> None:
@@ -71,8 +74,11 @@ class MethodStack:
         return as_embedder(self.embedding_model, self._embedding_device or rank_device, self._embedding_dtype)
 
     def needs_at(self, step: int, total_steps: int) -> frozenset[str]:
-        acting = [entry for entry in self.entries if not entry.method._needs_nothing_at(step, total_steps)]
-        return frozenset(signal for entry in acting for signal in entry.needs)
+        needs: frozenset[str] = frozenset()
+        for entry in self.entries:
+            if not entry.method._needs_nothing_at(step, total_steps):
+                needs |= entry.needs
+        return needs
 
     def groups_to_shape(self, groups: Groups) -> Tensor:
         """Groups with unequal rewards, plus any that a method asks for, because an earlier method may break a tie."""
@@ -86,17 +92,18 @@ class MethodStack:
         return wanted
 
     def live_groups(self, groups: Groups, live: Tensor) -> Tensor:
-        """[groups]: `live`, as the methods revise it in the order in which they act."""
+        """For each group, whether it gives a gradient. The methods revise `live` in the order in which they act."""
         for entry in sorted(self.entries, key=_first_hook):
             live = run_mask_hook(entry, "live_groups", groups, live)
         if self.turn_methods:
+            # This is a trial run, which must leave no trace in the methods' state or in the metrics.
             with self.state_restored():
                 turns = self.turn_advantages(replace(groups, metrics={}, columns={}), torch.zeros_like(groups.rewards))
             live = live | (turns != 0).flatten(1).any(1)
         return live
 
     def run(self, groups: Groups, call: Callable[..., Tensor] | None = None) -> Shaped:
-        """Every hook but the per-token one.
+        """Runs every hook but the per-token one.
 
         Args:
             call: `call(hook, groups, ...)` runs the hook of that name, where a trainer has its own.
@@ -108,7 +115,8 @@ class MethodStack:
         for entry in self.defining("rollouts_to_keep"):
             kept = kept & run_mask_hook(entry, "rollouts_to_keep", groups)
             groups = groups._without(~kept)
-        advantages = call("shape_advantages", groups, call("compute_advantages", groups))
+        advantages = call("compute_advantages", groups)
+        advantages = call("shape_advantages", groups, advantages)
         turn_advantages = self.turn_advantages(groups, advantages) if self.turn_methods else None
         return Shaped(rewards, kept, advantages, turn_advantages)
 
@@ -131,7 +139,7 @@ class MethodStack:
         return advantages
 
     def turn_advantages(self, groups: Groups, advantages: Tensor) -> Tensor:
-        """From the rollouts' advantages."""
+        """Each turn's advantage, starting from its rollout's."""
         by_turn = advantages[..., None] * groups.require("turn_mask")
         for entry in self.turn_methods:
             by_turn = run_turn_hook(entry, groups, by_turn)
@@ -180,7 +188,7 @@ class MethodStack:
                 )
 
 
-def adjusted_settings(entries: Sequence[MethodEntry], args: Any) -> Any:
+def adjusted_settings(entries: Sequence[MethodEntry], args: "GRPOConfig | None") -> "GRPOConfig":
     """TRL's config after each method's `trl_settings`. The user's stays as it is, since another trainer may use it."""
     for entry in entries:
         if not entry.overrides("trl_settings"):
@@ -194,7 +202,10 @@ def adjusted_settings(entries: Sequence[MethodEntry], args: Any) -> Any:
 
 
 def _first_hook(entry: MethodEntry) -> int:
-    return [*map(entry.overrides, HOOKS), True].index(True)
+    for position, hook in enumerate(HOOKS):
+        if entry.overrides(hook):
+            return position
+    return len(HOOKS)
 
 
 def _acts(entry: MethodEntry) -> bool:

@@ -3,7 +3,6 @@
 import random
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from datasets import Dataset
 
@@ -17,9 +16,9 @@ from ...sampling import LocalModel, Request
 from ...sampling.checkpoints import lacks_chat_template
 from ...tasks.splits import TaskArguments, load_split
 from ..targets import DEFAULT_TARGET_EMBEDDER, save_targets, similarity_targets
+from .providers import Inquiry, Provider, build_provider, run_inquiries
 from .questions import DEFAULT_TEACHER_PROMPT, TraceQuestion, check_teacher_prompt, distinct_questions
 from .report import REPORT_FILE, report_outcomes
-from .sources import Inquiry, Source, build_source, run_inquiries
 from .trace_file import TraceFile
 
 _WEAK = "weak"
@@ -51,7 +50,7 @@ class TraceArguments:
 SETTINGS = (TraceArguments, TaskArguments)
 
 
-def collect_traces(config: Config = None, **keys: Any) -> Dataset:
+def collect_traces(config: Config = None, **keys: object) -> Dataset:
     """Collect weak traces and teachers' traces, and return the reward model's targets.
 
     The replies and the targets are saved in `output_dir`, and a second call asks only for the replies that are missing.
@@ -62,15 +61,16 @@ def collect_traces(config: Config = None, **keys: Any) -> Dataset:
             --help` lists. They win over the config.
     """
     args, data = load_settings(SETTINGS, config, keys)
-    _, weak = build_source("weak_traces", inline_yaml(args.weak_traces))
-    teachers = [build_source(f"Teacher {i}", inline_yaml(entry)) for i, entry in enumerate(args.teachers, start=1)]
+    _, weak = build_provider("weak_traces", inline_yaml(args.weak_traces))
+    teachers = [build_provider(f"Teacher {i}", inline_yaml(entry)) for i, entry in enumerate(args.teachers, start=1)]
     names = [_WEAK, *(name for name, _ in teachers)]
     if len(set(map(file_name, names))) < len(names):
         raise InputError(f"Give each teacher its own name, other than '{_WEAK}'. They are: {', '.join(names[1:])}.")
     as_strings = isinstance(weak, LocalModel) and lacks_chat_template(weak.model_name_or_path, weak.trust_remote_code)
     questions = distinct_questions(load_split(data, data.dataset_train_split, as_strings))
     if args.max_questions is not None:
-        random.Random(0).shuffle(questions)  # and not `sample`, so that a larger sample holds every smaller one
+        # With `shuffle` and not `sample`, a larger sample holds every smaller one.
+        random.Random(0).shuffle(questions)
         questions = questions[: args.max_questions]
 
     folder = Path(args.output_dir)
@@ -79,33 +79,39 @@ def collect_traces(config: Config = None, **keys: Any) -> Dataset:
 
 
 def _collect(
-    args: TraceArguments, folder: Path, questions: list[TraceQuestion], weak: Source, teachers: dict[str, Source]
+    args: TraceArguments, folder: Path, questions: list[TraceQuestion], weak: Provider, teachers: dict[str, Provider]
 ) -> Dataset:
-    def inquiry(name: str, source: Source, requests: list[Request], **settings: str) -> Inquiry:
+    def inquiry(name: str, provider: Provider, requests: list[Request], **settings: str) -> Inquiry:
         log = folder / "replies" / f"{file_name(name)}.jsonl"
-        return Inquiry(name, source, requests, log, args.retry_unusable, **settings)
+        return Inquiry(name, provider, requests, log, args.retry_unusable, **settings)
 
-    def teacher_inquiry(name: str, source: Source) -> Inquiry:
-        template = "" if isinstance(source, TraceFile) else args.teacher_prompt  # a file needs no gold
+    def teacher_inquiry(name: str, provider: Provider) -> Inquiry:
+        # A file is asked nothing, so its questions need no gold.
+        template = "" if isinstance(provider, TraceFile) else args.teacher_prompt
         requests = [Request(question.text, question.teacher_prompt(template)) for question in questions]
-        return inquiry(name, source, requests, teacher_prompt=template)
+        return inquiry(name, provider, requests, teacher_prompt=template)
 
-    draws = range(args.traces_per_question)
-    weak_inquiry = inquiry(_WEAK, weak, [Request(q.text, q.prompt, draw) for q in questions for draw in draws])
-    teacher_inquiries = [teacher_inquiry(name, source) for name, source in teachers.items()]
-    # Loaded before anything is paid for.
+    weak_requests = []
+    for question in questions:
+        weak_requests += [Request(question.text, question.prompt, draw) for draw in range(args.traces_per_question)]
+    weak_inquiry = inquiry(_WEAK, weak, weak_requests)
+    teacher_inquiries = [teacher_inquiry(name, provider) for name, provider in teachers.items()]
+    # The embedder loads first, so that a fault in it shows before anything is paid for.
     embedder = SentenceEmbedder(args.embedding_model, device=args.embedding_device, dtype=args.embedding_dtype)
 
     started = [weak_inquiry]
     try:
         weak_traces = _run(started, folder)[_WEAK]
-        for each in teacher_inquiries:  # a question with no weak trace gives no row
+        # A question with no weak trace gives no row, so no teacher is paid for it.
+        for each in teacher_inquiries:
             each.requests = [request for request in each.requests if request.question in weak_traces]
         started = [weak_inquiry, *teacher_inquiries]
         strong = _run(teacher_inquiries, folder)
     finally:
         print(report_outcomes(started, folder))
-    first = {name: {question: traces[0] for question, traces in found.items()} for name, found in strong.items()}
+    first = {}
+    for name, found in strong.items():
+        first[name] = {question: traces[0] for question, traces in found.items()}
     targets = similarity_targets(weak_traces, first, embedder)
     path = save_targets(targets, folder, args.embedding_model)
     print(f"Saved {len(targets)} rows, for {len(set(targets['question']))} of {len(questions)} questions, to {path}")

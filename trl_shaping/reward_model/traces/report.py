@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ..._utils.files import write_text_atomically
-from .sources import Inquiry
+from .providers import Inquiry
 
 REPORT_FILE = "report.json"
 FORMAT_VERSION = 1
@@ -15,19 +15,27 @@ _OUTCOMES = ("usable", "empty", "refused", "cut off", "no reply")
 
 def report_outcomes(inquiries: Sequence[Inquiry], folder: Path) -> str:
     """Saves the counts and every problem, and gives the counts as a table."""
-    outcomes = {inquiry.name: list(_outcomes(inquiry)) for inquiry in inquiries}
-    counts = {name: Counter(row["outcome"] for row in rows) for name, rows in outcomes.items()}
-    report = {
-        "format_version": FORMAT_VERSION,
-        "counts": {name: {outcome: count[outcome] for outcome in _OUTCOMES} for name, count in counts.items()},
-        "problems": [row for rows in outcomes.values() for row in rows if row["outcome"] != "usable"],
-    }
-    if answered_by := {inquiry.name: models for inquiry in inquiries if (models := _models(inquiry))}:
+    counts = {}
+    problems = []
+    answered_by = {}
+    for inquiry in inquiries:
+        rows = list(_outcomes(inquiry))
+        count = Counter(row["outcome"] for row in rows)
+        counts[inquiry.name] = {outcome: count[outcome] for outcome in _OUTCOMES}
+        problems += [row for row in rows if row["outcome"] != "usable"]
+        if models := _models(inquiry):
+            answered_by[inquiry.name] = models
+
+    report = {"format_version": FORMAT_VERSION, "counts": counts, "problems": problems}
+    if answered_by:
         report["answered_by"] = answered_by
     write_text_atomically(folder / REPORT_FILE, json.dumps(report, indent=1, ensure_ascii=False) + "\n")
+
     width = max(map(len, counts))
-    lines = [("", _OUTCOMES), *((name, [count[outcome] for outcome in _OUTCOMES]) for name, count in counts.items())]
-    return "\n".join(f"{name:<{width}}" + "".join(f"{cell:>10}" for cell in cells) for name, cells in lines)
+    lines = [" " * width + "".join(f"{outcome:>10}" for outcome in _OUTCOMES)]
+    for name, by_outcome in counts.items():
+        lines.append(f"{name:<{width}}" + "".join(f"{number:>10}" for number in by_outcome.values()))
+    return "\n".join(lines)
 
 
 def _outcomes(inquiry: Inquiry) -> Iterator[dict[str, str | None]]:
@@ -38,4 +46,7 @@ def _outcomes(inquiry: Inquiry) -> Iterator[dict[str, str | None]]:
 
 
 def _models(inquiry: Inquiry) -> Counter[str]:
-    return Counter(reply.model for request in inquiry.requests for reply in inquiry.replies(request) if reply.model)
+    models: Counter[str] = Counter()
+    for request in inquiry.requests:
+        models.update(reply.model for reply in inquiry.replies(request) if reply.model)
+    return models

@@ -7,9 +7,9 @@ from pathlib import Path
 
 from ..._utils.errors import InputError
 from ...sampling.replies import Reply
+from ...tasks.files import existing, read_file
 from ...tasks.layouts import matchable, questions_in
 from ...tasks.roles import ColumnMapping, mapped_names
-from ...tasks.sources import existing, read_file
 from ...tasks.texts import texts_in
 
 _TRACE_COLUMNS = ("reasoning", "trace", "completion", "response", "text")

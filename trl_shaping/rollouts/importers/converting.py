@@ -28,13 +28,13 @@ _SURVEYED_FILES = 8
 
 
 def import_rollouts(
-    run: Run, files: Sequence[Path], columns: Mapping[str, Any], read_answer: AnswerReader, decimal: str | None
+    run: Run, files: Sequence[Path], columns: Mapping[str, object], read_answer: AnswerReader, decimal: str | None
 ) -> None:
     """Turns the files, one at a time, into a rollout log in a temporary folder that lasts as long as the run."""
     for role in columns:
         require_known("column role", role, USUAL_NAMES)
     require_known("decimal mark", decimal or ".", (".", ","))
-    if run.source.is_dir() and is_trls_file(files[0]):
+    if run.path.is_dir() and is_trls_file(files[0]):
         files = training_files(files, run.history, run.warn)
     if not files:
         return
@@ -44,9 +44,10 @@ def import_rollouts(
     folder = Path(tempfile.mkdtemp())
     weakref.finalize(run, shutil.rmtree, folder, ignore_errors=True)
     sizes: Counter[int] = Counter()
-    lone = ""  # the prompt of the first group that has one rollout
+    # The warning below shows the prompt of the first group that has only one rollout.
+    lone = ""
     agrees = True
-    for file in map(read, tqdm(files, f"Reading {run.source.name}", unit="file", delay=1, leave=False)):
+    for file in map(read, tqdm(files, f"Reading {run.path.name}", unit="file", delay=1, leave=False)):
         weights = found.weights_for(file, run.history)
         groups = list(_of_size(file.groups, found.group_size))
         for group in groups:
@@ -58,15 +59,15 @@ def import_rollouts(
         sizes.update(map(len, groups))
     if max(sizes, default=1) == 1:
         raise InputError(
-            f"Every group of '{run.source}' has one rollout. Give lists of completions, or a 'group' column."
+            f"Every group of '{run.path}' has one rollout. Give lists of completions, or a 'group' column."
         )
     if not agrees:
         run.warn(
-            f"The advantages in '{run.source}' are not GRPO's for the rewards that were read. Unless the run shaped "
+            f"The advantages in '{run.path}' are not GRPO's for the rewards that were read. Unless the run shaped "
             "them, give its reward columns with their weights, as in '{reward: {accuracy: 1, format: 0.5}}'."
         )
     if sizes[1]:
-        run.warn(f"{sizes[1]} group(s) of '{run.source}' have one rollout, such as that of {lone!r:.60}.")
+        run.warn(f"{sizes[1]} group(s) of '{run.path}' have one rollout, such as that of {lone!r:.60}.")
     written = batch_files(folder)
     run.take_files(written.values())
     run.total_steps = max(written)[0] + 1
@@ -74,7 +75,7 @@ def import_rollouts(
 
 
 def _of_size(groups: Iterable[Group], size: int | None) -> Iterator[Group]:
-    """Splits the rollouts of one prompt text where they are several groups."""
+    """Splits the rollouts of one prompt text, if they are really several groups."""
     for group in groups:
         step = size if size and len(group) % size == 0 else len(group)
         for start in range(0, len(group), step):
@@ -82,7 +83,7 @@ def _of_size(groups: Iterable[Group], size: int | None) -> Iterator[Group]:
 
 
 def _total(rollout: Mapping[str, Any], weights: Mapping[str, float]) -> float:
-    """As in TRL, None counts as 0 unless every reward gives it."""
+    """The rollout's weighted reward. As in TRL, None counts as 0 unless every reward gives it."""
     scores = [weight * rollout[REWARD_PREFIX + name] for name, weight in weights.items()]
     given = [score for score in scores if not math.isnan(score)]
     return float(sum(given)) if given else math.nan
@@ -91,7 +92,7 @@ def _total(rollout: Mapping[str, Any], weights: Mapping[str, float]) -> float:
 def _write_batches(
     folder: Path, groups: list[Group], weights: Mapping[str, float], first: int, read_answer: AnswerReader
 ) -> None:
-    """A batch for each step and size of group. The groups are numbered from `first`."""
+    """Writes a batch for each step and size of group. The groups are numbered from `first`."""
     by_batch: dict[tuple[int, int], list[dict[str, Any]]] = defaultdict(list)
     for number, group in enumerate(groups, start=first):
         by_batch[group[0]["step"], len(group)] += [rollout | {"group": number} for rollout in group]
@@ -115,9 +116,13 @@ def _advantages_agree(groups: Iterable[Group]) -> bool:
     for group in groups:
         pairs = np.array([(rollout["reward"], rollout["logged_advantage"]) for rollout in group])
         rewards, advantages = pairs[~np.isnan(pairs).any(1)].T
-        if len(rewards) > 1 and np.ptp(advantages) + np.ptp(rewards) > 1e-2:
-            centred = [values - values.mean() for values in (rewards, advantages)]
-            expected, logged = (values / max(np.abs(values).max(), 1e-9) for values in centred)
-            if not np.allclose(expected, logged, atol=1e-2):
-                return False
+        has_spread = len(rewards) > 1 and np.ptp(advantages) + np.ptp(rewards) > 1e-2
+        if has_spread and not np.allclose(_direction(rewards), _direction(advantages), atol=1e-2):
+            return False
     return True
+
+
+def _direction(values: np.ndarray) -> np.ndarray:
+    """The values less their mean, scaled so that the largest in size is 1."""
+    centred = values - values.mean()
+    return centred / max(np.abs(centred).max(), 1e-9)

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-# TRL's folder, that folder itself, ms-swift's file, and verl's file for each step.
+# In order, these find TRL's folder, the files in that folder, ms-swift's file, and verl's file for each step.
 _PATTERNS = ("completions/completions_*.parquet", "completions_*.parquet", "completions.jsonl", "[0-9]*.jsonl")
 
 

@@ -28,11 +28,13 @@ USUAL_NAMES = {
     "uncertainty": ("uncertainty",),
     "logprob": ("logprob", "mean_logprob"),
     "length": ("length",),
-    "source": (),  # only if it is named, since a column of that name may hold each row's text
+    # It is read only if the user names it, since a column called "source" may hold each row's text.
+    "source": (),
 }
 _NUMBERS = ("uncertainty", "logprob", "length", "step", "logged_advantage")
 
-Group = list[dict[str, Any]]  # for each rollout, its values by the columns of our log
+# A group holds each rollout's values, by the columns of our log.
+Group = list[dict[str, Any]]
 
 
 class FileGroups(NamedTuple):
@@ -44,7 +46,7 @@ class FileGroups(NamedTuple):
 
 
 def read_groups(
-    file: Path, columns: Mapping[str, Any], decimal: str | None, logged_rewards: Collection[str]
+    file: Path, columns: Mapping[str, object], decimal: str | None, logged_rewards: Collection[str]
 ) -> FileGroups:
     """A row holds one rollout, or in lists a group or a batch. A group has one step, and one label or else one prompt.
 
@@ -60,10 +62,11 @@ def read_groups(
     return FileGroups(list(groups.values()), names, weights)
 
 
-def _read_table(file: Path, columns: Mapping[str, Any]) -> Table:
+def _read_table(file: Path, columns: Mapping[str, object]) -> Table:
     if file.suffix.lower() == ".parquet":
         return read_parquet(file)
-    from ...tasks.sources import read_file  # which imports `datasets`, and that takes a while
+    # This imports `datasets`, which is slow, so it waits until it is needed.
+    from ...tasks.files import read_file
 
     header_names = [name for usual in USUAL_NAMES.values() for name in usual]
     for names in columns.values():
@@ -74,10 +77,14 @@ def _read_table(file: Path, columns: Mapping[str, Any]) -> Table:
 def _column(table: Table, role: str, given: str | None, taken: Collection[str] = ()) -> str | None:
     if given is not None:
         return table.require(given)
-    return next((found for name in USUAL_NAMES[role] for found in table.find(name) if found not in taken), None)
+    for name in USUAL_NAMES[role]:
+        for found in table.find(name):
+            if found not in taken:
+                return found
+    return None
 
 
-def _given_weights(table: Table, given: Any) -> dict[str, float] | None:
+def _given_weights(table: Table, given: object) -> dict[str, float] | None:
     if given is not None:
         weights = given if isinstance(given, Mapping) else dict.fromkeys(as_list(given), 1)
         return {table.require(name): _number("reward", weight) for name, weight in weights.items()}
@@ -94,14 +101,17 @@ def _reward_columns(table: Table, logged_rewards: Collection[str]) -> list[str]:
         names = list(takewhile(lambda name: name not in ("advantage", "advantages"), after))
     if logged := [name for name in names if name in logged_rewards]:
         return logged
-    if is_trl_table(table.names):  # its rewards are always floats
+    if is_trl_table(table.names):
+        # TRL's rewards are always floats, and come before the columns of `log_extra`.
         names = list(takewhile(lambda name: all(type(value) is float for value in table.column(name)), names))
-        names = [COMPOSED_REWARD] if names[:1] == [COMPOSED_REWARD] else names  # its parts follow it
+        # The columns after a composed reward are its parts, which must not count twice.
+        if names[:1] == [COMPOSED_REWARD]:
+            names = [COMPOSED_REWARD]
     else:
         names = [name for name in names if name not in (*_NUMBERS, "entropy") and _holds_numbers(table, name)]
     if not names:
         raise InputError(
-            f"'{table.source}' has no rewards. Name their column, as in '{{reward: ...}}': {', '.join(table.names)}."
+            f"'{table.origin}' has no rewards. Name their column, as in '{{reward: ...}}': {', '.join(table.names)}."
         )
     return names
 
@@ -120,7 +130,8 @@ def _rollouts(
     completion = text_column(table, names["completion"], (), "'completion' in columns")
     for index, texts in enumerate(texts_in(table, completion, ())):
         try:
-            if table.delimiter is None and cells["completion"][index] is None:  # only a grid cannot hold an empty text
+            # In a CSV file or a workbook an empty text reads as None. In other files None is a mistake.
+            if table.delimiter is None and cells["completion"][index] is None:
                 raise InputError(f"it has no '{completion}'. For an empty completion, write an empty text")
             numbers = {role: _numbers(role, cells[role][index], len(texts), decimal) for role in _NUMBERS}
             by_function = {
@@ -132,35 +143,39 @@ def _rollouts(
         is_batch = _is_per_rollout(shared["prompt"], len(texts)) or _is_per_rollout(shared["group"], len(texts))
         is_whole = isinstance(next(iter(rewards.values()))[index], list)
         for i, (text, _) in enumerate(texts):
-            labels = {
-                role: cell[i] if is_batch and _is_per_rollout(cell, len(texts)) else cell
-                for role, cell in shared.items()
-            }
+            labels = dict(shared)
+            for role, cell in shared.items():
+                if is_batch and _is_per_rollout(cell, len(texts)):
+                    labels[role] = cell[i]
             prompt = prompt_as_text(request_as_chat(labels["prompt"]))
             step = 0 if math.isnan(numbers["step"][i]) else int(numbers["step"][i])
             by_prompt = (index if is_whole or not prompt else None, " ".join(prompt.split()))
             group = by_prompt if labels["group"] is None else repr(labels["group"])
             gold = with_decimal_point(labels["gold"], decimal) if isinstance(labels["gold"], str) else labels["gold"]
             rollout = {"step": step, "prompt": prompt, "completion": text, "gold": gold}
-            rollout |= (
-                {"source": None if labels["source"] is None else str(labels["source"])} if names["source"] else {}
-            )
-            rollout |= {REWARD_PREFIX + name: values[i] for name, values in by_function.items()}
-            yield (step, group), rollout | {role: numbers[role][i] for role in _NUMBERS if role != "step"}
+            if names["source"]:
+                rollout["source"] = None if labels["source"] is None else str(labels["source"])
+            for name, values in by_function.items():
+                rollout[REWARD_PREFIX + name] = values[i]
+            for role in _NUMBERS:
+                if role != "step":
+                    rollout[role] = numbers[role][i]
+            yield (step, group), rollout
 
 
-def _is_per_rollout(cell: Any, count: int) -> bool:
+def _is_per_rollout(cell: object, count: int) -> bool:
     return isinstance(cell, list) and len(cell) == count and not is_chat(cell)
 
 
-def _numbers(role: str, cell: Any, count: int, decimal: str | None) -> list[float]:
+def _numbers(role: str, cell: object, count: int, decimal: str | None) -> list[float]:
+    # One number may stand for a whole group, except that each rollout needs its own reward.
     values = cell if isinstance(cell, list) else [cell] * (1 if role == "reward" else count)
     if len(values) != count or not count:
         raise InputError(f"there are {count} completion(s) and {len(values)} {role} value(s)")
     return [_number(role, with_decimal_point(value, decimal) if isinstance(value, str) else value) for value in values]
 
 
-def _number(role: str, value: Any) -> float:
+def _number(role: str, value: object) -> float:
     text = str(value).strip().lower()
     if value is None or not text:
         return math.nan

@@ -12,7 +12,8 @@ from ..log import REWARD_PREFIX
 from ..weights import Floats, Weights, weights_from_advantages, weights_from_metrics
 from .rows import FileGroups
 
-_FEWEST_PROOFS = 6  # a half of a group can have advantages that add up to 0 by chance
+# By chance, the advantages of half a group can add up to 0, so a smaller size needs several proofs.
+_FEWEST_PROOFS = 6
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Survey:
 
 
 def survey(sample: Iterable[FileGroups], history: History, warn: Warn) -> Survey:
-    by_prompt: list[tuple[Floats, Floats]] = []  # the rewards and the advantages of each prompt at each step
+    # This collects the rewards and the advantages of each prompt at each step.
+    by_prompt: list[tuple[Floats, Floats]] = []
     names: list[str] = []
     given = None
     for file in sample:

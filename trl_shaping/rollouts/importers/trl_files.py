@@ -16,7 +16,7 @@ from ...tasks.table import Table
 
 
 def read_parquet(file: Path) -> Table:
-    """Without `datasets`, which takes seconds to import and would keep a copy of each file in its cache."""
+    """Reads with pyarrow. `datasets` takes seconds to import, and would keep a copy of each file in its cache."""
     try:
         table = pq.ParquetFile(file).read(use_threads=False)
     except (OSError, pa.ArrowException) as error:
@@ -48,13 +48,15 @@ def training_files(files: Sequence[Path], history: History, warn: Warn) -> list[
             return list(files)
         prompts = list(map(repr, table.column("prompt")))
         batch = hash((*prompts, *map(repr, table.column("completion")), *table.column("advantage")))
-        if batch == last_batch:  # with num_iterations, TRL trains on one batch for several steps
+        # With num_iterations, TRL trains on one batch for several steps.
+        if batch == last_batch:
             continue
         last_batch = batch
         step = next(table.column("step"))
         by_step[step] = file
         # A small evaluation fills only the end of the table.
-        by_last_prompts[hash(tuple(dict.fromkeys(reversed(prompts)))[:2])].append(step)
+        last_prompts = tuple(dict.fromkeys(reversed(prompts)))[:2]
+        by_last_prompts[hash(last_prompts)].append(step)
 
     evaluations = set(history.as_logged("eval_reward").steps.tolist())
     unknown = {step for step in by_step if step > history.last_step}

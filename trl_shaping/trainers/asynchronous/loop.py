@@ -6,8 +6,9 @@ import logging
 import math
 import pickle
 from collections import defaultdict
-from dataclasses import dataclass, fields, replace
-from itertools import compress, takewhile
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from itertools import chain, compress, takewhile
 from operator import eq
 from pathlib import Path
 from statistics import fmean
@@ -65,10 +66,10 @@ class LoopPlan:
 
 @dataclass
 class _ShapedGroup(RolloutGroup):
-    """A group with the results that TRL's hooks ask for. `per_function` is [reward sources, rollouts]."""
+    """A group with the results that TRL's hooks ask for. `per_function` is [reward functions, rollouts]."""
 
-    per_function: Any = None
-    advantages: Any = None
+    per_function: np.ndarray = field(default_factory=partial(np.empty, 0))
+    advantages: np.ndarray = field(default_factory=partial(np.empty, 0))
 
 
 class ShapedRolloutLoop(AsyncRolloutLoop):
@@ -80,7 +81,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         given = zip(self._plan.rewards, self.reward_funcs, strict=True)
         self._rewards = [replace(reward, function=function) for reward, function in given]
         self._concurrent_rewards = ConcurrentRewards(self._rewards, self._plan.gates)
-        self._being_scored: dict[int, asyncio.Task[tuple[Rollouts, Any]]] = {}  # by the group's id
+        self._being_scored: dict[int, asyncio.Task[tuple[Rollouts, np.ndarray]]] = {}  # by the group's id
         self._groups_to_score: StartingQueue = StartingQueue(self._groups_to_score.maxsize, self._start_scoring)
         # TRL's last reward is the one that a subclass's `generate_one` gives. With no such subclass it is empty.
         has_last_reward = type(self).generate_one is not AsyncRolloutLoop.generate_one
@@ -99,40 +100,38 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         self._trl_logprobs: int = self.num_sampler_logprobs
         self.num_sampler_logprobs: int = max(self._trl_logprobs, self._plan.stack.top_k or 0)
 
-    async def _calculate_rewards(self, group: Any) -> Any:
+    async def _calculate_rewards(self, group: _ShapedGroup) -> np.ndarray:
         return group.per_function
 
-    def compute_advantages(self, group: Any) -> Any:
+    def compute_advantages(self, group: _ShapedGroup) -> np.ndarray:
         return group.advantages
 
-    def _start_scoring(self, group: Any) -> None:
+    def _start_scoring(self, group: RolloutGroup) -> None:
         self._being_scored[group.group_id] = asyncio.create_task(self._scored(group))
 
-    async def _scored(self, group: Any) -> tuple[Rollouts, Any]:
-        """The group's record, and TRL's [reward sources, rollouts]."""
+    async def _scored(self, group: RolloutGroup) -> tuple[Rollouts, np.ndarray]:
+        """The group's record, and TRL's [reward functions, rollouts]."""
         batch = self._batch_of(group)
-        view = copy.copy(self)  # several groups are scored at once, each with its own functions
+        # Several groups are scored at once, so each needs a copy with its own functions.
+        view = copy.copy(self)
         view.reward_funcs = self._concurrent_rewards.for_trl(batch)
         return batch, await AsyncRolloutLoop._calculate_rewards(view, group)
 
-    async def _score_group(self, group: Any) -> list[Any]:
+    async def _score_group(self, group: RolloutGroup) -> list[Any]:
         """TRL's samples for the group, if any rollout has an advantage, and whether or not the rewards differ."""
         batch, per_function = await self._being_scored.pop(group.group_id)
         batch.scores = torch.from_numpy(per_function[: len(self._scoring.weights)].T).float()
-        # In a thread, so that generation does not wait.
+        # Shaping runs in a thread, so that generation does not wait for it.
         groups, shaped = await asyncio.to_thread(self._shape, group, batch)
-        rewards, advantages = (values[0].double().numpy() for values in (groups.rewards, shaped.advantages))
+        rewards = groups.rewards[0].double().numpy()
+        advantages = shaped.advantages[0].double().numpy()
         self._drop_extra_logprobs(group)
-        kept: list[Any] = [
-            sequences if is_kept else []
-            for sequences, is_kept in zip(group.completions_sequences, shaped.kept[0], strict=True)
-        ]
-        scored = _ShapedGroup(
-            **{declared.name: getattr(group, declared.name) for declared in fields(group)}
-            | {"completions_sequences": kept},
-            per_function=per_function,
-            advantages=advantages,
-        )
+        kept = []
+        for sequences, is_kept in zip(group.completions_sequences, shaped.kept[0], strict=True):
+            kept.append(sequences if is_kept else [])
+        group_fields = {declared.name: getattr(group, declared.name) for declared in fields(group)}
+        group_fields["completions_sequences"] = kept
+        scored = _ShapedGroup(**group_fields, per_function=per_function, advantages=advantages)
         samples: list[Any] = await super()._score_group(scored)
         # TRL's async loop would add the rewards without their weights.
         self._rates["reward"][0] += float(np.nansum(rewards) - np.nansum(per_function))
@@ -147,21 +146,22 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
     async def _samples_of_level_group(self, scored: _ShapedGroup) -> list[Any]:
         """TRL makes no samples of a group with equal rewards. Here it sees unequal ones, and logs nothing of them."""
         unequal = np.broadcast_to(np.arange(len(scored.advantages), dtype=float), scored.per_function.shape)
-        # Safe to swap: _score_group awaits nothing here, so no other task can see it.
+        # The swap is safe, because `_score_group` awaits nothing here and so no other task can see it.
         with patched(self, _rates=defaultdict(lambda: [0.0, 0.0])):
             samples: list[Any] = await super()._score_group(replace(scored, per_function=unequal))
         for sample in samples:
             sample.metrics.clear()
         return samples
 
-    def _batch_of(self, group: Any) -> Rollouts:
+    def _batch_of(self, group: RolloutGroup) -> Rollouts:
         step = self._step_of(group)
         column = shaping_setting(self.config, "source_column")
         needs = set(self._plan.stack.needs_at(step, self._plan.total_steps))
         if self._logger.is_due(step):
             needs.add("turns")
         if column:
-            needs.add("lengths")  # for each source's metrics
+            # Each source's metrics include its mean length.
+            needs.add("lengths")
         row = {name: values[0] for name, values in group.reward_kwargs.items()}
         batch = Rollouts(
             group_size=len(group.prompts),
@@ -174,7 +174,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         batch.decode(batch.rows, group.completions, self.tokenizer, self.eos_token_ids, length_limit)
         return batch
 
-    def _shape(self, group: Any, batch: Rollouts) -> tuple[Groups, Shaped]:
+    def _shape(self, group: RolloutGroup, batch: Rollouts) -> tuple[Groups, Shaped]:
         stack = self._plan.stack
         logprobs = [_generated(sequences, "old_log_probs") for sequences in group.completions_sequences]
         batch.loss_lengths = list(map(len, logprobs))
@@ -209,10 +209,11 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             self._logger.flush()
         return groups, shaped
 
-    async def _run_loops(self, *args: Any, **kwargs: Any) -> None:
+    async def _run_loops(self, *args: object, **kwargs: object) -> None:
         try:
             await super()._run_loops(*args, **kwargs)
-        finally:  # TRL closes its event loop next
+        # TRL closes its event loop next, so no task may be left running.
+        finally:
             for task in self._being_scored.values():
                 task.cancel()
             await asyncio.gather(*self._being_scored.values(), return_exceptions=True)
@@ -223,7 +224,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         finally:
             self._logger.flush()
 
-    def _step_of(self, group: Any) -> int:
+    def _step_of(self, group: RolloutGroup) -> int:
         """The optimiser steps behind the weights that began the group."""
         if self._plan.counts_prompts:
             return min(int(self._first_prompt + group.group_id), self._plan.total_steps)
@@ -239,25 +240,27 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             raise InputError(f"Token entropy needs {top_k} logprobs for each token, and the server did not give them.")
         return entropy
 
-    def _drop_extra_logprobs(self, group: Any) -> None:
+    def _drop_extra_logprobs(self, group: RolloutGroup) -> None:
         """TRL's score centring must see what it asked for: the sampled token and that many of the likeliest."""
         count = self._trl_logprobs
-        for sequence in (piece for rollout in group.completions_sequences for piece in rollout):
-            for place, listed in enumerate(sequence.sampler_logprobs if self.num_sampler_logprobs > count else ()):
+        if self.num_sampler_logprobs <= count:
+            return
+        for sequence in chain(*group.completions_sequences):
+            for place, listed in enumerate(sequence.sampler_logprobs):
                 asked = {sequence.input_ids[place], *sorted(listed, key=listed.get)[-count:]} if count else set()
                 sequence.sampler_logprobs[place] = {token: listed[token] for token in listed if token in asked}
 
 
 def _as_rollout(sequences: list[Any], generated_ids: list[int]) -> TokenRollout:
     """TRL starts another sequence where the chat template rewrote the history. Only its new part is added."""
-    ids = list[int]()
-    mask = list[int]()
-    for previous, sequence in zip(
-        [list[int](), *(sequence.input_ids for sequence in sequences)], sequences, strict=False
-    ):
+    ids: list[int] = []
+    mask: list[int] = []
+    previous: list[int] = []
+    for sequence in sequences:
         shared = sum(takewhile(bool, map(eq, previous, sequence.input_ids)))
-        ids = ids + sequence.input_ids[shared:]
-        mask = mask + sequence.completion_mask[shared:]
+        ids += sequence.input_ids[shared:]
+        mask += sequence.completion_mask[shared:]
+        previous = sequence.input_ids
     start = mask.index(1) if 1 in mask else len(mask)
     if list(compress(ids, mask)) != list(generated_ids):
         return TokenRollout.of(ids[:start], generated_ids, None)
@@ -266,4 +269,7 @@ def _as_rollout(sequences: list[Any], generated_ids: list[int]) -> TokenRollout:
 
 def _generated(sequences: list[Any], name: str) -> list[Any]:
     """A rollout's values of this per-token field, for the tokens that the policy generated in any turn."""
-    return [value for sequence in sequences for value in compress(getattr(sequence, name), sequence.completion_mask)]
+    values: list[Any] = []
+    for sequence in sequences:
+        values += compress(getattr(sequence, name), sequence.completion_mask)
+    return values

@@ -19,7 +19,7 @@ class ConcurrentRewards:
     def __init__(self, entries: Sequence[RewardEntry], gates: Mapping[int, int]) -> None:
         self._entries = entries
         self._gates = gates
-        self._turns: list[AbstractAsyncContextManager[None]] = [
+        self._locks: list[AbstractAsyncContextManager[None]] = [
             nullcontext() if attribute_of(entry.function, "is_thread_safe") else asyncio.Lock() for entry in entries
         ]
 
@@ -28,11 +28,11 @@ class ConcurrentRewards:
         calls = RewardCalls(batch, self._entries, self._gates)
         is_done = [asyncio.Event() for _ in self._entries]
 
-        async def call(place: int, /, **kwargs: Any) -> Totals:
+        async def call(place: int, /, **kwargs: object) -> Totals:
             if place in self._gates:
                 await is_done[self._gates[place]].wait()
             if is_plain_function(self._entries[place].function):
-                async with self._turns[place]:
+                async with self._locks[place]:
                     totals = await asyncio.wrap_future(in_own_thread(partial(calls.call, place, **kwargs)))
             else:
                 totals = await calls.call_async(place, **kwargs)
@@ -49,7 +49,8 @@ class StartingQueue(asyncio.Queue[Any]):
         super().__init__(maxsize)
         self._start = start
 
-    def put_nowait(self, item: Any) -> None:
+    def put_nowait(self, item: object) -> None:
         super().put_nowait(item)
-        if item is not None:  # which marks the end
+        # None marks the end of the queue.
+        if item is not None:
             self._start(item)

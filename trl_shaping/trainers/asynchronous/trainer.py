@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any, ClassVar
 
 import cloudpickle
+from transformers import PreTrainedModel
+from transformers.trainer_utils import TrainOutput
 
 from ..._utils.errors import InputError, errors_without_secrets
 from ...answers.identity import AnswerExtractor
@@ -50,13 +53,13 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
 
     def __init__(
         self,
-        model: Any,
-        reward_funcs: Any = None,
-        args: Any = None,
-        *trl_args: Any,
+        model: str | PreTrainedModel,
+        reward_funcs: object = None,
+        args: AsyncShapedGRPOConfig | None = None,
+        *trl_args: object,
         methods: Sequence[MethodChoice] | None = None,
         answer_extractor: str | AnswerExtractor | None = None,
-        **trl_kwargs: Any,
+        **trl_kwargs: object,
     ) -> None:
         if not issubclass(self.loop_cls, ShapedRolloutLoop):
             raise InputError("loop_cls must be a subclass of AsyncShapedGRPOTrainer.loop_cls, or no method would run.")
@@ -100,7 +103,9 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
     def methods(self) -> tuple[ShapingMethod, ...]:
         return self._plan.stack.methods
 
-    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def train(
+        self, resume_from_checkpoint: str | PathLike[str] | bool | None = None, *args: object, **kwargs: object
+    ) -> TrainOutput:
         with errors_without_secrets(self.args.vllm_server_base_url):
             return super().train(resume_from_checkpoint, *args, **kwargs)
 
@@ -110,16 +115,16 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
         require_attributes(self.rollout_worker, ASYNC_WORKER_ATTRIBUTES)
         first_step = ResumePoint.read(checkpoint).steps_done if checkpoint else 0
         plan = replace(self._plan, first_step=first_step, resumed_from=checkpoint)
-        # cloudpickle, so that a method from a notebook or a script reaches the other process.
+        # With cloudpickle, a method from a notebook or a script reaches the other process too.
         self.rollout_worker._loop_kwargs["pickled_plan"] = cloudpickle.dumps(plan)
 
 
-def _refuse_what_cannot_run(args: Any, plan: ShapingPlan) -> None:
+def _refuse_what_cannot_run(args: AsyncShapedGRPOConfig, plan: ShapingPlan) -> None:
     if reason := _obstacle(args, plan):
         raise InputError(f"The async trainer cannot run this, because {reason}.")
 
 
-def _obstacle(args: Any, plan: ShapingPlan) -> str | None:
+def _obstacle(args: AsyncShapedGRPOConfig, plan: ShapingPlan) -> str | None:
     stack = plan.stack
     if presets := [entry for entry in plan.methods if entry.overrides("trl_settings")]:
         return f"{names_of(presets)} adjusts settings of the synchronous trainer"

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,6 +13,7 @@ from transformers import PreTrainedModel
 
 from ..._utils.errors import InputError
 from ..._utils.files import atomic_write
+from ..._utils.sharding import gathered_from_zero3
 from ...runs.checkpoints import REFERENCE_FILE
 from ...runs.versions import require_readable
 
@@ -21,11 +21,12 @@ FORMAT_VERSION = 1
 
 
 def save_reference(model: PreTrainedModel, checkpoint: Path, should_save: bool) -> None:
-    """Whole tensors, so that any number of ranks can resume. Every rank must call this."""
+    """Saves whole tensors, so that any number of ranks can resume. Every rank must call this."""
     weights = []
     for weight in _gathered(model):
         whole = weight.full_tensor() if isinstance(weight, DTensor) else weight
-        weights += [whole.detach().to("cpu", copy=True)] if should_save else []
+        if should_save:
+            weights.append(whole.detach().to("cpu", copy=True))
     if should_save:
         with atomic_write(checkpoint / REFERENCE_FILE) as file:
             torch.save({"format_version": FORMAT_VERSION, "weights": weights}, file)
@@ -55,15 +56,10 @@ def load_reference(model: PreTrainedModel, checkpoint: Path) -> None:
 def _gathered(model: PreTrainedModel) -> Iterator[Tensor]:
     """Each weight, in the order in which TRL syncs them: whole, or as FSDP2's DTensor. Changes to it are kept."""
     if isinstance(model, FSDPModule):
-        model.reshard()  # after a forward pass, FSDP may still hold gathered copies of the weights
+        # After a forward pass, FSDP may still hold gathered copies of the weights.
+        model.reshard()
     is_fsdp1 = isinstance(model, FullyShardedDataParallel)
     with FullyShardedDataParallel.summon_full_params(model) if is_fsdp1 else nullcontext():
         for weight in model.parameters():
-            with _from_zero3(weight) if hasattr(weight, "ds_id") else nullcontext():
+            with gathered_from_zero3([weight]):
                 yield weight
-
-
-def _from_zero3(weight: Tensor) -> Any:
-    import deepspeed
-
-    return deepspeed.zero.GatheredParameters([weight], modifier_rank=0)

@@ -63,10 +63,13 @@ class ResumePoint:
         """The batches of prompts to pass over. Before dynamic sampling was switched on, each generation drew one."""
         micro_batches = self.steps_done * args.gradient_accumulation_steps
         generations = micro_batches // (args.steps_per_generation * args.num_iterations)
-        return 0 if args.ignore_data_skip else self.batches_drawn or generations
+        if args.ignore_data_skip:
+            return 0
+        return self.batches_drawn or generations
 
     def restore(self, stack: MethodStack) -> None:
-        _tagged_states(stack)  # state that cannot be saved fails now, and not at the first checkpoint
+        # State that cannot be saved should fail now, and not at the first checkpoint.
+        _tagged_states(stack)
         if self.steps_done and (missing := stack.stateful.keys() - self.method_states.keys()):
             warnings.warn(
                 f"The checkpoint has no state for {', '.join(sorted(missing))}, which starts afresh.", stacklevel=3

@@ -2,14 +2,14 @@
 
 import inspect
 from dataclasses import fields
-from typing import Any
 
 from transformers import Trainer
 from trl import GRPOConfig
 
 from ..._utils.errors import InputError
 
-_SPEED_UPS = ("skip_zero_advantage", "share_prompts")  # the update is the same without them
+# A trainer may ignore these, because the update is the same without them.
+_SPEED_UPS = ("skip_zero_advantage", "share_prompts")
 
 
 class ShapingSettings:
@@ -18,7 +18,7 @@ class ShapingSettings:
     _trainer_name = "ShapedGRPOTrainer"
     _names_a_method = False
 
-    def get_process_log_level(self) -> Any:
+    def get_process_log_level(self) -> int:
         # This is the one call that every trainer makes on its config as it is built. A user's script may make it too.
         frame = inspect.currentframe()
         caller = frame.f_back.f_locals.get("self") if frame and frame.f_back else None
@@ -30,11 +30,10 @@ class ShapingSettings:
         ours = [kind for kind in type(self).__mro__ if kind.__module__.startswith("trl_shaping.")]
         trls = next(kind for kind in type(self).__mro__ if kind.__module__.startswith("trl."))
         known = {*(declared.name for declared in fields(trls)), *_SPEED_UPS}
-        changed = [
-            declared.name
-            for declared in fields(ours[0])
-            if declared.name not in known and getattr(self, declared.name) != declared.default
-        ]
+        changed = []
+        for declared in fields(ours[0]):
+            if declared.name not in known and getattr(self, declared.name) != declared.default:
+                changed.append(declared.name)
         if self._names_a_method or changed:
             ignored = "its method" if self._names_a_method else ", ".join(changed)
             raise InputError(
@@ -43,7 +42,7 @@ class ShapingSettings:
             )
 
 
-def require_own_config(trainer: Any, args: GRPOConfig) -> None:
+def require_own_config(trainer: Trainer, args: GRPOConfig) -> None:
     """Refuse the config of another of TRL's trainers, unless `trainer` is of that kind too."""
     own = {kind.__name__.removesuffix("Trainer") for kind in type(trainer).__mro__}
     trls = [kind.__name__ for kind in type(args).__mro__ if kind.__module__.startswith("trl.")]

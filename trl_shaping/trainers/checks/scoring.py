@@ -44,12 +44,16 @@ def checked_scoring(args: GRPOConfig, stack: MethodStack, rewards: Sequence[Rewa
 
     others = [reward for reward in rewards if reward not in judging and reward.weight and reward.name != NO_REWARD]
     _warn_of_unread_rewards(stack, others)
-    scaling = getattr(args, "scale_rewards", "group")  # the async trainer has no other
+    # The async trainer lacks this setting, and always scales by the group.
+    scaling = getattr(args, "scale_rewards", "group")
     return Scoring(weights, scaling, normalizes_rewards(args), correctness, roles, next(iter(needed_by), None))
 
 
 def judges_by_correctness(args: GRPOConfig, scoring: Scoring) -> bool:
-    """For dynamic sampling. A lone reward of the user's may be graded, and then any difference in it is a signal."""
+    """Whether dynamic sampling goes by correctness.
+
+    A lone reward of the user's may be graded, and then any difference in it is a signal.
+    """
     is_chosen = shaping_setting(args, "correctness_reward") or correctness_rewards(scoring.weights, scoring.roles)
     return bool(scoring.correctness and (is_chosen or scoring.correctness.threshold != DEFAULT_THRESHOLD))
 

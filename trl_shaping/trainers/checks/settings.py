@@ -3,9 +3,10 @@
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Any
 
 from accelerate import Accelerator
+from datasets import Dataset, IterableDataset
+from transformers import PreTrainedConfig
 from trl import GRPOConfig
 
 from ..._utils.errors import InputError, require_column, require_known
@@ -75,7 +76,7 @@ def check_methods(args: GRPOConfig, setup: Setup, plan: ShapingPlan) -> None:
             )
 
 
-def has_rotary_positions(model_config: Any) -> bool:
+def has_rotary_positions(model_config: PreTrainedConfig) -> bool:
     """If so, more padding on the left leaves a rollout's log-probs as they are."""
     return bool(getattr(model_config.get_text_config(), "rope_parameters", None))
 
@@ -102,14 +103,14 @@ def _check_scaling(args: GRPOConfig, stack: MethodStack) -> None:
             )
 
 
-def listed_sources(args: GRPOConfig, dataset: Any) -> list[str] | None:
-    """None if the run has no sources, or if the data is a stream."""
+def listed_sources(args: GRPOConfig, dataset: Dataset | IterableDataset) -> list[str] | None:
+    """The data's sources, or None if the run has none or the data is a stream."""
     column = shaping_setting(args, "source_column")
     return sorted(map(str, dataset.unique(column))) if column and hasattr(dataset, "unique") else None
 
 
 def check_sources(
-    args: GRPOConfig, methods: Sequence[MethodEntry], rewards: Sequence[RewardEntry], dataset: Any
+    args: GRPOConfig, methods: Sequence[MethodEntry], rewards: Sequence[RewardEntry], dataset: Dataset | IterableDataset
 ) -> None:
     """Refuse a source that a method or a reward names, but the data lacks."""
     column = shaping_setting(args, "source_column")
@@ -120,21 +121,25 @@ def check_sources(
     for name, sources in limits:
         if sources and not column:
             raise InputError(f"{name} has sources, but no source_column says which source a row has.")
-        for source in sorted(sources or ()) if known else ():
-            require_known(f"source of {name}:", source, known or ())
+        if sources and known:
+            for source in sorted(sources):
+                require_known(f"source of {name}:", source, known)
 
 
-def check_model_settings(args: GRPOConfig, stack: MethodStack, model_config: Any, has_aux_loss: bool) -> None:
+def check_model_settings(
+    args: GRPOConfig, stack: MethodStack, model_config: PreTrainedConfig, has_aux_loss: bool
+) -> None:
     """The checks that need the model."""
     per_micro_batch = {
         "an entropy bonus": args.entropy_coef != 0 or args.use_adaptive_entropy,
         "a router's auxiliary loss": has_aux_loss,
         'loss_type "bnpo" over several micro-batches': args.loss_type == "bnpo" and args.steps_per_generation > 1,
     }
-    for entry in stack.defining("rollouts_to_keep"):
-        for term in (term for term, is_on in per_micro_batch.items() if is_on):
+    droppers = stack.defining("rollouts_to_keep")
+    for term, is_on in per_micro_batch.items():
+        if droppers and is_on:
             raise InputError(
-                f"{entry.name} takes rollouts out of the loss, which has no meaning with {term}: that is a "
+                f"{droppers[0].name} takes rollouts out of the loss, which has no meaning with {term}: that is a "
                 "mean over each micro-batch, however few of its rollouts are left."
             )
     stores_logps = args.beta != 0 or not _is_on_policy(args)

@@ -1,7 +1,7 @@
 """Sources of mixed data that the run's rewards do not serve. A stream shows its sources only as it is read."""
 
 from collections.abc import Callable, Iterable, Sequence
-from itertools import compress
+from itertools import chain, compress
 
 from ..._utils.errors import InputError
 from ...methods.engine.entries import names_of
@@ -13,7 +13,7 @@ from ...rollouts.sources import overlap
 
 
 class SourceWatch:
-    """Call it with each batch. Every rank has the same groups, so all stop together."""
+    """Checks the sources of each batch that it is called with. All ranks have the same groups, so all stop together."""
 
     def __init__(self, stack: MethodStack, rewards: Sequence[RewardEntry], warn: Callable[[str], None]) -> None:
         self._served = [reward.sources for reward in rewards]
@@ -37,7 +37,7 @@ class SourceWatch:
     def require_signal(self, sources: Iterable[str]) -> None:
         for source in sources:
             if not any(overlap(served, frozenset([source])) for served in self._served):
-                named = sorted({name for served in self._served for name in served or ()})
+                named = sorted(set(chain(*filter(None, self._served))))
                 raise InputError(
                     f"No reward is for the source {source!r}, so its rows would be trained on with no signal. Add it "
                     f"to a reward's sources, or leave its rows out. The rewards are for: {', '.join(named)}."

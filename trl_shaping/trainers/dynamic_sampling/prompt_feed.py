@@ -6,7 +6,7 @@ from itertools import count, islice
 from typing import Any
 
 import datasets
-from torch.utils.data import BatchSampler
+from torch.utils.data import BatchSampler, Sampler
 from trl import GRPOConfig
 
 from ..._utils.errors import InputError
@@ -24,7 +24,13 @@ class PromptFeed:
         batches_drawn: The position in the data, which a checkpoint saves.
     """
 
-    def __init__(self, dataset: Any, make_sampler: Callable[[], Any], args: GRPOConfig, batches_drawn: int) -> None:
+    def __init__(
+        self,
+        dataset: datasets.Dataset | datasets.IterableDataset,
+        make_sampler: Callable[[], Sampler[int]],
+        args: GRPOConfig,
+        batches_drawn: int,
+    ) -> None:
         self._dataset = dataset
         self._args = args
         self._sampler: Any = None if isinstance(dataset, datasets.IterableDataset) else make_sampler()
@@ -40,10 +46,11 @@ class PromptFeed:
         return [copy.deepcopy(item) if self._sampler is None else self._dataset[item] for item in local]
 
     def _all_batches(self) -> Iterator[list[Any]]:
-        """For all ranks: a stream's rows or a data set's row numbers, one for each rollout."""
+        """All ranks' batches, which hold a stream's row or a data set's row number for each rollout."""
         for epoch in count():
             batch = None
-            for batch in self._stream_epoch(epoch) if self._sampler is None else self._sampler_epoch(epoch):
+            batches = self._stream_epoch(epoch) if self._sampler is None else self._sampler_epoch(epoch)
+            for batch in batches:
                 yield batch
             if batch is None:
                 raise InputError("The training data has too few prompts for one generation batch.")
@@ -53,7 +60,8 @@ class PromptFeed:
         if hasattr(self._sampler, "set_epoch"):
             self._sampler.set_epoch(epoch)
         batches = BatchSampler(self._sampler, args.generation_batch_size, drop_last=True)
-        return islice(batches, 0, None, args.num_iterations * args.steps_per_generation)  # TRL repeats each this often
+        # TRL's sampler repeats each batch this often, and we need it once.
+        return islice(batches, 0, None, args.num_iterations * args.steps_per_generation)
 
     def _stream_epoch(self, epoch: int) -> Iterator[list[Any]]:
         args = self._args

@@ -47,10 +47,11 @@ class DynamicSampler:
             live += from_first_rank(self._live_groups(gathered[-1]).tolist())
 
         count, size = gathered[0].rewards.shape
+        # Each dropped group of the first round gives its place to the next live group of a later round.
         spare = (number for number in range(count, len(live)) if live[number])
         trained = [number if live[number] else next(spare, number) for number in range(count)]
         groups = chosen_groups(gathered, trained)
-        # Means over every round, dropped groups included.
+        # A metric is the mean over every round, so it covers the dropped groups too.
         for name in dict.fromkeys(name for drawn in gathered for name in drawn.metrics):
             groups.log(name, mean(drawn.metrics[name] for drawn in gathered if name in drawn.metrics))
         groups.log("dynamic_sampling/rounds", len(rounds))
@@ -66,7 +67,8 @@ class DynamicSampler:
 
     def _live_groups(self, groups: Groups) -> Tensor:
         live = has_signal(groups.rewards)
-        if self.by_correctness:  # a length or format reward makes nearly every group vary
+        # A length or format reward makes nearly every group's rewards vary, so those alone would keep them all.
+        if self.by_correctness:
             correct = groups.require("correct")
             live = live & (has_signal(correct) | correct.isnan().all(1))
         return self.stack.live_groups(groups, live)
@@ -86,11 +88,17 @@ class DynamicSampler:
         def held(row: int) -> dict[str, Tensor]:
             return {key: outputs[row // len(rows)][key][row % share] for key in keys}
 
-        leaving = [row for place, row in enumerate(rows) if holder(row) == rank() != holder(place)]
-        # A copy, because a pickled view would take its whole batch along.
-        moved = dict(gather([(row, {k: v.to("cpu", copy=True) for k, v in held(row).items()}) for row in leaving]))
+        leaving = []
+        for place, row in enumerate(rows):
+            if holder(row) == rank() and holder(place) != rank():
+                # The tensors are copied, because a pickled view would take its whole batch along.
+                leaving.append((row, {key: value.to("cpu", copy=True) for key, value in held(row).items()}))
+        moved = dict(gather(leaving))
         local = [moved.get(row) or held(row) for row in rows[rank() * share : (rank() + 1) * share]]
-        return recount_tokens({key: self._stacked(key, [row[key].to(device) for row in local]) for key in keys})
+        joined = {}
+        for key in keys:
+            joined[key] = self._stacked(key, [row[key].to(device) for row in local])
+        return recount_tokens(joined)
 
     def _stacked(self, key: str, values: list[Tensor]) -> Tensor:
         if values[0].dim() == 0:

@@ -1,6 +1,6 @@
 """Our metrics, in the lists that TRL averages at each log."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import MutableMapping
 
 import torch
@@ -20,7 +20,8 @@ def add_batch_metrics(metrics: Metrics, groups: Groups) -> None:
     for name, value in groups.metrics.items():
         metrics[name].append(value)
     largest = metrics["shaping/max_advantage"]
-    largest[:] = [max(largest)]  # one entry, since TRL logs the list's mean
+    # TRL logs a list's mean, so the list keeps only its largest entry.
+    largest[:] = [max(largest)]
 
 
 def correct_trl_metrics(metrics: Metrics, logged_advantages: deque[float], sampled: Sampled, shaped: Shaped) -> None:
@@ -29,7 +30,8 @@ def correct_trl_metrics(metrics: Metrics, logged_advantages: deque[float], sampl
     for _ in range(min(len(logged_advantages), last_round.numel())):
         logged_advantages.pop()
     logged_advantages.extend(last_round.flatten().tolist())
-    if len(sampled.rounds) == 1:  # after several rounds, TRL's figures cover every sampled group
+    # After several rounds, TRL's figure covers every sampled group and stays as it is.
+    if len(sampled.rounds) == 1:
         pools = shaped.rewards.reshape(1, -1) if sampled.groups.scale_rewards == "batch" else shaped.rewards
         metrics["frac_reward_zero_std"][-1] = (~has_signal(pools)).to(torch.float32).mean().item()
 
@@ -41,8 +43,9 @@ class TokenMetrics:
         self._sums: list[tuple[str, tuple[float, int]]] = []
 
     def add(self, tokens: Tokens, advantages: Tensor) -> None:
-        """What the method logged, and the changes from plain GRPO."""
-        if not tokens.rollout:  # the caller made the micro-batch
+        """Adds what the method logged, and the changes from plain GRPO."""
+        # A micro-batch that the user made by hand has no values of its rollouts.
+        if not tokens.rollout:
             return
         changes = changes_from_plain(tokens.rollout["plain_advantage"].expand_as(advantages), advantages)
         for name, values in changes.items():
@@ -51,9 +54,12 @@ class TokenMetrics:
 
     def end_step(self, metrics: Metrics) -> None:
         """Every rank must call this."""
-        logged = gather(self._sums)
+        amounts: dict[str, float] = defaultdict(float)
+        counts: dict[str, int] = defaultdict(int)
+        for name, (amount, count) in gather(self._sums):
+            amounts[name] += amount
+            counts[name] += count
         self._sums = []
-        for name in dict(logged):
-            amount, count = map(sum, zip(*(entry for other, entry in logged if other == name), strict=True))
+        for name, count in counts.items():
             if count:
-                metrics[name].append(amount / count)
+                metrics[name].append(amounts[name] / count)

@@ -13,7 +13,11 @@ class ExtraColumns:
         self._names: set[str] = set()
 
     def log(
-        self, columns: Mapping[str, list[Any]], count: int, table: Any, log_extra: Callable[[str, list[Any]], None]
+        self,
+        columns: Mapping[str, list[Any]],
+        count: int,
+        table: Mapping[str, Any],
+        log_extra: Callable[[str, list[Any]], None],
     ) -> None:
         """Logs this rank's `count` values of each column that any batch has had. Every rank must call this.
 
@@ -23,6 +27,7 @@ class ExtraColumns:
         """
         for name in sorted(set(gather(list(columns))) - self._names):
             self._names.add(name)
-            table["extra"][name].extend([None] * len(table["prompt"]))  # for the rows of earlier batches
+            # The rows of earlier batches get no value in a new column.
+            table["extra"][name].extend([None] * len(table["prompt"]))
         for name in self._names:
             log_extra(name, columns.get(name, [None] * count))

@@ -18,7 +18,8 @@ from ..configs import shaping_setting
 logger = logging.getLogger(__name__)
 
 _FEWEST_LOGS = 5
-_PATIENCE = 1 / 3  # of the run, before a trouble that often passes by itself is named
+# A trouble that often passes by itself is not named in this first share of the run.
+_PATIENCE = 1 / 3
 # Each check reads every log so far. With quick steps it waits for a few percent more of them, to cost no time.
 _GROWTH = 1.05
 _LONGEST_WAIT = 10.0  # seconds
@@ -53,10 +54,12 @@ class DiagnosisCallback(TrainerCallback):
     ) -> None:
         self.troubles = []
         self._history = History()
-        self._history.settings = vars(args) | {"save_steps": None}  # the folder shows which checkpoints there are
+        # The folder shows which checkpoints there are, so `save_steps` need not be used to guess.
+        self._history.settings = vars(args) | {"save_steps": None}
         self._logs = 0
         self._checked_logs = 0
-        for log in state.log_history:  # those of a resumed run
+        # A resumed run starts with the logs of its earlier steps.
+        for log in state.log_history:
             self._add(log["step"], log)
 
     def on_log(
@@ -82,7 +85,8 @@ class DiagnosisCallback(TrainerCallback):
 
     def _add(self, step: int, logs: Mapping[str, object]) -> None:
         self._history.add(step, logs)
-        self._logs += "loss" in logs or "reward" in logs
+        if "loss" in logs or "reward" in logs:
+            self._logs += 1
 
     def _check(self, args: TrainingArguments, state: TrainerState) -> None:
         self._checked_logs = self._logs

@@ -6,7 +6,6 @@ from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 import pyarrow as pa
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -35,7 +34,7 @@ class RolloutLogger(TrainerCallback):
         self.resumed_from: Path | None = None
 
     def on_train_begin(
-        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: object
     ) -> None:
         if state.is_world_process_zero:
             self.start(state.global_step)
@@ -88,7 +87,8 @@ class RolloutLogger(TrainerCallback):
         unwritten = self.unwritten
         self.unwritten = []
         for step in dict.fromkeys(step for step, _, _ in unwritten):
-            if self._writer is None:  # the user is generating by hand, with no training under way
+            # There is no writer yet if the user generates by hand, with no training under way.
+            if self._writer is None:
                 self._writer = LogWriter(Path(self._args.output_dir), step)
             headers = [header for at, header, _ in unwritten if at == step]
             table = pa.concat_tables([table for at, _, table in unwritten if at == step], promote_options="default")

@@ -76,8 +76,9 @@ class SignalCollector:
             result = generate()
 
         prompt_ids, completion_ids, tool_masks = result[:3]
-        rows = zip(prompt_ids, completion_ids, tool_masks or [None] * len(prompt_ids), strict=True)
-        rollouts = [without_padding(TokenRollout.of(*r), self.tokenizer, generation.generation_kwargs) for r in rows]
+        rollouts = []
+        for row in zip(prompt_ids, completion_ids, tool_masks or [None] * len(prompt_ids), strict=True):
+            rollouts.append(without_padding(TokenRollout.of(*row), self.tokenizer, generation.generation_kwargs))
         batch.tokens = rollouts
         batch.uncertainty = entropy.uncertainty(rollouts) if entropy else None
         batch.embeddings = states.embeddings(rollouts) if states else None
@@ -85,8 +86,10 @@ class SignalCollector:
             batch.logprobs = logprobs.logprobs(rollouts) if logprobs else _mean_logprobs(rollouts, result[4])
         if full:
             batch.entropies = full.entropies(rollouts)
-        elif batch.entropy_temperature and generation.is_plain_vllm:  # the mean of -log p estimates the entropy
-            batch.entropies = (means := _mean_logprobs(rollouts, result[4])) and [-mean for mean in means]
+        elif batch.entropy_temperature and generation.is_plain_vllm:
+            # The mean of -log p over the sampled tokens estimates the entropy.
+            means = _mean_logprobs(rollouts, result[4])
+            batch.entropies = None if means is None else [-mean for mean in means]
         return result
 
     def complete(self, batch: Rollouts, generation: Generation, policy: PolicyPass) -> None:
@@ -102,11 +105,13 @@ class SignalCollector:
         if missing:
             reason = self._obstacle(generation) or "generation did not give it for each token"
             self.warn(f"Token entropy takes one more pass, because {reason}.")
-        computed = policy.uncertainty(missing, self.top_k, generation.temperature)  # another rank may need the pass
+        # This is called even if nothing is missing here, because another rank may need the pass.
+        computed = policy.uncertainty(missing, self.top_k, generation.temperature)
         return batch.uncertainty or computed
 
     def _logprobs(self, batch: Rollouts, generation: Generation, policy: PolicyPass) -> list[float]:
-        if any(gather([batch.logprobs is None])):  # a sharded model's pass takes all ranks
+        # A sharded model's pass needs all ranks.
+        if any(gather([batch.logprobs is None])):
             self.warn(f"Log-probs take one more pass, because {generation.obstacle or 'generation did not give them'}.")
             return policy.logprobs(batch.tokens)
         return batch.logprobs or []
@@ -117,7 +122,8 @@ class SignalCollector:
         missing = [batch.tokens[row] for row in rows] if batch.embeddings is None else []
         if missing:
             self.warn("The policy's embeddings take a pass of their own with this kind of generation.")
-        computed = policy.embeddings(missing)  # another rank may need the pass
+        # This is called even if nothing is missing here, because another rank may need the pass.
+        computed = policy.embeddings(missing)
         return computed if batch.embeddings is None else batch.embeddings[rows]
 
     def _obstacle(self, generation: Generation) -> str | None:
@@ -132,8 +138,10 @@ def generation_obstacle(*, has_rollout_func: bool, has_tools: bool, is_continuou
     return "continuous batching mixes the rollouts' tokens" if is_continuous else None
 
 
-def _mean_logprobs(rollouts: Sequence[TokenRollout], per_token: Sequence[Sequence[Any]] | None) -> list[float] | None:
-    """From what vLLM or a `rollout_func` returned, or None if a generated token has no log-prob."""
+def _mean_logprobs(
+    rollouts: Sequence[TokenRollout], per_token: Sequence[Sequence[float | None]] | None
+) -> list[float] | None:
+    """Each rollout's mean, from what vLLM or a `rollout_func` returned. None if a generated token has no log-prob."""
     if per_token is None:
         return None
     means = []

@@ -20,7 +20,8 @@ from ..._utils.ranks import gather
 from ...functional import top_k_entropy
 from ...rollouts.tokens import TokenRollout
 
-_TOKENS_PER_PROJECTION = 256  # only this many rows of vocabulary-wide logits exist at a time
+# Only this many rows of logits over the whole vocabulary exist at a time.
+_TOKENS_PER_PROJECTION = 256
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class PolicyPass:
         token_logps: TRL's own pass over `model`, from ids, their mask, the completions' width and a batch size.
     """
 
-    open_model: Callable[[], AbstractContextManager[Any]]
+    open_model: Callable[[], AbstractContextManager[PreTrainedModel]]
     model: nn.Module
     token_logps: Callable[..., Any]
     has_images: bool
@@ -62,7 +63,7 @@ class PolicyPass:
         return (logps.where(generated, 0).sum(1) / generated.sum(1).clamp(min=1)).tolist()
 
     def embeddings(self, rollouts: Sequence[TokenRollout]) -> Tensor:
-        """[rollouts, hidden]: the mean of the last hidden states from which the policy generated its tokens."""
+        """The mean of the last hidden states from which the policy generated, shaped [rollouts, hidden]."""
         means = self._means(rollouts, lambda states, logits: states, top_k=None)
         return torch.stack(means) if means else torch.empty(0, 0)
 
@@ -113,7 +114,7 @@ class PolicyPass:
             raise RuntimeError(f"{type(model).__name__} does not call its output embeddings once in a forward pass.")
         return states[0], output.logits[0]
 
-    def _padded(self, rows: list[list[Any]], value: int) -> Tensor:
+    def _padded(self, rows: list[list[int]], value: int) -> Tensor:
         tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
         return pad_sequence(tensors, batch_first=True, padding_value=value).to(self.device)
 
@@ -126,7 +127,9 @@ class PolicyPass:
 
 
 @contextmanager
-def opened_policy(model: PreTrainedModel, accelerator: Accelerator, backend: Any, args: GRPOConfig) -> Iterator[Any]:
+def opened_policy(
+    model: PreTrainedModel, accelerator: Accelerator, backend: Any, args: GRPOConfig
+) -> Iterator[PreTrainedModel]:
     """The policy as TRL opens it to generate, but ZeRO-3 gathers one layer at a time. `backend` is TRL's `_dist`."""
     with (
         unwrap_model_for_generation(
@@ -148,7 +151,7 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
     try:
         yield
     finally:
-        # Through `train`, since transformers switches a model's kernels there. A parent comes before its children.
+        # This goes through `train`, where transformers switches a model's kernels. A parent comes before its children.
         for module, training in modes:
             if module.training != training:
                 module.train(training)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+from transformers.utils import ModelOutput
 
 from ...functional import top_k_entropy
 from ...rollouts.tokens import TokenRollout
@@ -22,11 +23,13 @@ class _Recorder:
 
     @contextmanager
     def attached(self) -> Iterator[None]:
-        # On the whole model, because Gemma2, Granite and Cohere change the logits after `lm_head`.
+        # The hook is on the whole model, because Gemma2, Granite and Cohere change the logits after `lm_head`.
         with self._causal_lm.register_forward_hook(self._after_pass, with_kwargs=True):
             yield
 
-    def _after_pass(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def _after_pass(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: ModelOutput
+    ) -> None:
         input_ids = kwargs.get("input_ids")
         logits = getattr(output, "logits", None)
         if input_ids is not None and logits is not None:
@@ -46,10 +49,10 @@ class _Recorder:
         passes = self._tokens_read[:steps]
         if len(passes) < steps or any(len(tokens) != len(rollouts) for tokens in passes):
             return False
-        return all(
-            read[: len(rollout.completion)] == [*rollout.prompt[-1:], *rollout.completion[:-1]]
-            for rollout, read in zip(rollouts, torch.stack(passes, dim=1).tolist(), strict=True)
-        )
+        for rollout, read in zip(rollouts, torch.stack(passes, dim=1).tolist(), strict=True):
+            if read[: len(rollout.completion)] != [*rollout.prompt[-1:], *rollout.completion[:-1]]:
+                return False
+        return True
 
 
 class EntropyRecorder(_Recorder):
@@ -114,13 +117,14 @@ class StateRecorder(_Recorder):
         super().__init__(causal_lm)
         self._end_ids = end_ids
         self._state: Tensor | None = None
-        self._totals: tuple[Tensor, Tensor, Tensor] | None = None  # states, tokens, and whether the row is going
+        # For each row, this has the sum of its states, its number of tokens, and whether it is still going.
+        self._totals: tuple[Tensor, Tensor, Tensor] | None = None
         self._is_lost = False
 
     @contextmanager
     def attached(self) -> Iterator[None]:
         head = self._causal_lm.get_output_embeddings()
-        # First among the hooks, since a later one takes the finished rows out.
+        # This hook must come first, since a later one takes the finished rows out.
         with super().attached(), head.register_forward_pre_hook(self._before_head, prepend=True):
             yield
 

@@ -18,15 +18,30 @@ from ...rollouts.tokens import TokenRollout
 from ..contract import VLLM_ATTRIBUTES, require_attributes
 from ..speedups.vllm_outputs import reading_cheaply
 
-_COLOCATED = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20}  # TRL's mode and vLLM's default
-_LOWEST_TEMPERATURE = 0.01  # vLLM raises a lower one to this, or samples greedily
+# A colocated engine has TRL's mode and vLLM's default limit.
+_COLOCATED = {"logprobs_mode": "processed_logprobs", "max_logprobs": 20}
+# vLLM raises a lower temperature to this, or samples greedily.
+_LOWEST_TEMPERATURE = 0.01
+# With these values, a setting leaves the distribution as it is.
 _NEUTRAL = {
-    **{"top_p": 1, "min_p": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0},
+    "top_p": 1,
+    "min_p": 0,
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
     "vllm_structured_outputs_regex": None,
 }
 _LEAVE_LOGPROBS_ALONE = {
-    *("seed", "max_tokens", "stop", "stop_token_ids", "ignore_eos", "include_stop_str_in_output"),
-    *("detokenize", "flat_logprobs", "skip_special_tokens", "spaces_between_special_tokens"),
+    "seed",
+    "max_tokens",
+    "stop",
+    "stop_token_ids",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "detokenize",
+    "flat_logprobs",
+    "skip_special_tokens",
+    "spaces_between_special_tokens",
 }
 
 
@@ -44,7 +59,7 @@ class VLLMEntropy:
         obstacle: Why the logprobs would not give the entropy, or None if they do.
     """
 
-    def __init__(self, generation: VLLMGeneration, generation_kwargs: Mapping[str, Any], top_k: int) -> None:
+    def __init__(self, generation: VLLMGeneration, generation_kwargs: Mapping[str, object], top_k: int) -> None:
         require_attributes(generation, VLLM_ATTRIBUTES)
         self._generation = generation
         self._top_k = min(top_k, generation.model.config.get_text_config().vocab_size)
@@ -73,13 +88,14 @@ class VLLMEntropy:
         means = self._means
         return means if means and len(means) == len(rollouts) and all(map(math.isfinite, means)) else None
 
-    def _keep_means(self, generate: Callable[..., Any], **arguments: Any) -> Any:
+    def _keep_means(self, generate: Callable[..., Any], **arguments: object) -> Any:
         result = generate(**arguments)
         self._means = result[3]
         return result
 
     def _ask_server(self, generate: Callable[..., Any], **arguments: Any) -> Any:
-        if arguments.get("features") is not None:  # the route for images drops the k-th likeliest token
+        # The server's route for images drops the k-th likeliest token.
+        if arguments.get("features") is not None:
             return generate(**arguments) | {"logprob_token_ids": None}
         means = []
 
@@ -119,25 +135,25 @@ class VLLMEntropy:
         return f"vLLM's logprobs come after {' and '.join(changes)}" if changes else None
 
 
-def samples_from_policy(generation: VLLMGeneration, generation_kwargs: Mapping[str, Any]) -> bool:
+def samples_from_policy(generation: VLLMGeneration, generation_kwargs: Mapping[str, object]) -> bool:
     """Whether vLLM draws from the distribution that TRL's loss sees."""
     sampling = _sampling(generation, generation_kwargs)
     is_changed = _unknown_keys(sampling) or _changed_settings(sampling) or (sampling["top_k"] or 0) > 0
     return not is_changed and sampling["temperature"] == generation.temperature >= _LOWEST_TEMPERATURE
 
 
-def _sampling(generation: VLLMGeneration, generation_kwargs: Mapping[str, Any]) -> dict[str, Any]:
+def _sampling(generation: VLLMGeneration, generation_kwargs: Mapping[str, object]) -> dict[str, Any]:
     sampling = {
         name: getattr(generation, name) for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     }
     return sampling | {"vllm_structured_outputs_regex": generation.structured_outputs_regex, **generation_kwargs}
 
 
-def _unknown_keys(sampling: Mapping[str, Any]) -> list[str]:
+def _unknown_keys(sampling: Mapping[str, object]) -> list[str]:
     return sorted(sampling.keys() - {"temperature", "top_k", *_NEUTRAL, *_LEAVE_LOGPROBS_ALONE})
 
 
-def _changed_settings(sampling: Mapping[str, Any]) -> list[str]:
+def _changed_settings(sampling: Mapping[str, object]) -> list[str]:
     return [name for name, neutral in _NEUTRAL.items() if sampling.get(name) not in (None, neutral)]
 
 
@@ -146,7 +162,10 @@ def listed_entropy(positions: Sequence[Mapping[Any, float | None]], top_k: int, 
     width = max(map(len, positions), default=0)
     if min(map(len, positions), default=0) < top_k:
         return math.nan
-    table = np.array([[*listed.values(), *[-math.inf] * (width - len(listed))] for listed in positions], dtype=float)
+    # A position has one more entry if its sampled token is not among the likeliest.
+    table = np.full((len(positions), width), -math.inf)
+    for row, listed in zip(table, positions, strict=True):
+        row[: len(listed)] = np.array(list(listed.values()), dtype=float)
     return _mean_entropy(table, top_k, temperature)
 
 

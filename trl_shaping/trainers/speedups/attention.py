@@ -12,8 +12,10 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from ..._utils.devices import sent_to, without_cudnn_attention
 
-_SHORTEST_BLOCK = 256  # of queries under a sliding window
-_WORTH_A_CALL = 2**15  # pairs of a query and a key
+# Under a sliding window, a block has at least this many queries.
+_SHORTEST_BLOCK = 256
+# Another call of the kernel must save at least this many pairs of a query and a key.
+_WORTH_A_CALL = 2**15
 
 
 class TokenPath(NamedTuple):
@@ -26,12 +28,12 @@ class TokenPath(NamedTuple):
 class Kernel(NamedTuple):
     """A layer's attention function, with what the layer passes it beside the states and the mask."""
 
-    function: Callable[..., tuple[Tensor, Any]]
-    module: Any
+    function: Callable[..., tuple[Tensor, Tensor | None]]
+    module: torch.nn.Module
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **more: Any) -> Tensor:
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, **more: object) -> Tensor:
         return self.function(self.module, query, key, value, mask, *self.args, **self.kwargs | more)[0]
 
 
@@ -75,7 +77,8 @@ class Flash(_Ragged):
     name = "flash attention"
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        key, value = (_taken(states, self._keys)[None].transpose(1, 2) for states in (key, value))
+        key = _taken(key, self._keys)[None].transpose(1, 2)
+        value = _taken(value, self._keys)[None].transpose(1, 2)
         names = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
         sizes = dict(zip(names, (*self._ends.to(query.device), *self._longest), strict=True))
         return kernel(query, key, value, None, **sizes)
@@ -94,12 +97,15 @@ class Varlen(_Ragged):
         device = query.device
         dtype = torch.get_autocast_dtype(device.type) if torch.is_autocast_enabled(device.type) else query.dtype
         attended: Tensor = import_module("torch.nn.attention.varlen").varlen_attn(
-            query.squeeze(0).transpose(0, 1).to(dtype),  # autocast does not know this call
-            *(_taken(states.to(dtype), self._keys) for states in (key, value)),
+            # Autocast does not know this call, so we cast the states ourselves.
+            query.squeeze(0).transpose(0, 1).to(dtype),
+            _taken(key.to(dtype), self._keys),
+            _taken(value.to(dtype), self._keys),
             *self._ends.to(device),
             *self._longest,
             scale=kernel.kwargs.get("scaling"),
-            window_size=(self._window - 1 if self._window else -1, 0),  # transformers' window counts the query too
+            # transformers' window counts the query too, and torch's does not.
+            window_size=(self._window - 1 if self._window else -1, 0),
             **({"enable_gqa": True} if query.size(1) != key.size(1) else {}),
         )
         return attended[None]
@@ -114,13 +120,16 @@ class Rectangles(Route):
         device = arguments["device"]
         pieces = list(_pieces(paths, arguments.get("local_size")))
         pieces.sort(key=lambda piece: -len(piece.places))
-        kinds = ([piece for piece in pieces if bool(piece.context) == has_context] for has_context in (False, True))
+        batches = []
+        for has_context in (False, True):
+            if alike := [piece for piece in pieces if bool(piece.context) == has_context]:
+                batches += _of_similar_size(alike)
         queries = []
         keys = []
         self._masks = []
         outputs = np.empty(paths[-1].completion.stop, dtype=np.int64)
         done = 0
-        for batch in (batch for kind in kinds if kind for batch in _of_similar_size(kind)):
+        for batch in batches:
             context = max(piece.context for piece in batch)
             count = max(piece.queries for piece in batch)
             places = np.zeros((len(batch), context + count), dtype=np.int64)
@@ -141,7 +150,8 @@ class Rectangles(Route):
 
     def attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         masks = (mask if mask is None else mask.to(query.device) for mask in self._masks)
-        with without_cudnn_attention():  # here, so that it also holds when checkpointing runs the layer again
+        # cuDNN is turned off here, so that it is also off when checkpointing runs the layer again.
+        with without_cudnn_attention():
             blocks = zip(self._queries.of(query), self._keys.of(key), self._keys.of(value), masks, strict=True)
             results = [kernel(*block) for block in blocks]
         joined = torch.cat([result.flatten(0, 1) for result in results])
@@ -183,8 +193,10 @@ def _pieces(paths: Sequence[TokenPath], window: int | None) -> Iterator[_Piece]:
 
 
 def _of_similar_size(pieces: list[_Piece], splits: int = 2) -> list[list[_Piece]]:
-    def padded_pairs(run: list[_Piece]) -> Any:
-        """For each start of the run."""
+    """Cuts the sorted pieces where that saves the most padding, and then cuts each half again."""
+
+    def padded_pairs(run: list[_Piece]) -> np.ndarray:
+        """For each prefix of the run, the pairs of a query and a key in its rectangle."""
         queries, context = np.maximum.accumulate([(piece.queries, piece.context) for piece in run]).T
         return np.arange(1, len(run) + 1) * queries * (context + queries)
 

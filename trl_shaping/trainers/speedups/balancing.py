@@ -3,13 +3,15 @@
 A partition is the rows of one micro-batch on one rank.
 """
 
+import math
 from collections import defaultdict
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
-_EVEN_ENOUGH = 1.05  # the busiest rank over the mean. Each further swap may repeat a prompt.
+# The busiest rank may have this times the mean load. More swaps than needed may repeat prompts.
+_EVEN_ENOUGH = 1.05
 
 
 class Costs(NamedTuple):
@@ -25,13 +27,13 @@ class Costs(NamedTuple):
 
 
 def balanced(costs: Costs, ranks: int, size: int) -> np.ndarray:
-    """[micro-batches, ranks, size] of row numbers, with the live rows in as few micro-batches as will hold them.
+    """Row numbers shaped [micro-batches, ranks, size], with the live rows in as few micro-batches as possible.
 
     TRL's ranks wait for each other in every micro-batch, so each is balanced on its own. The heaviest comes last.
     """
     live = np.flatnonzero(costs.tokens)
     skipped = iter(np.flatnonzero(costs.tokens == 0).tolist())
-    partitions = _filled(costs, live, -(-len(live) // (ranks * size)) * ranks, size)
+    partitions = _filled(costs, live, math.ceil(len(live) / (ranks * size)) * ranks, size)
     partitions += [[] for _ in range(len(costs.tokens) // size - len(partitions))]
     partitions = [[*rows, *islice(skipped, size - len(rows))] for rows in partitions]
     partitions = sorted(partitions, key=costs.of)[::-1]
@@ -52,7 +54,7 @@ def _filled(costs: Costs, live: np.ndarray, count: int, size: int) -> list[list[
         by_prompt[costs.prompts[row]].append(row)
     parts = []
     for rows in by_prompt.values():
-        stride = -(-len(rows) // size)
+        stride = math.ceil(len(rows) / size)
         # Each part gets long and short rollouts.
         mixed = [row for start in range(stride) for row in rows[start::stride]]
         parts += [mixed[start : start + size] for start in range(0, len(rows), size)]
@@ -98,7 +100,8 @@ def _changes(costs: Costs, partition: list[int], other: list[int]) -> np.ndarray
     prompt_tokens = costs.prompt_tokens * is_live
     is_last = (prompts[partition, None] == prompts[partition]).sum(1) == 1
     is_shared = prompts[partition, None] == prompts[other]
-    is_new = is_shared.sum(0) == is_shared  # no row that stays has that prompt
+    # An arriving row's prompt is new if no row that stays has it.
+    is_new = is_shared.sum(0) == is_shared
     leaving = costs.tokens[partition] + prompt_tokens[partition] * is_last
     changes: np.ndarray = costs.tokens[other] + prompt_tokens[other] * is_new - leaving[:, None]
     return changes

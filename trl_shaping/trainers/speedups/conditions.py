@@ -1,11 +1,12 @@
 """When each speed-up is exact. One runs only while the code and the settings that it depends on are known to us."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Self
 
 from accelerate.utils import is_peft_model
 from transformers import PreTrainedModel
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS, flash_attention_mask
+from trl import GRPOTrainer
 
 from ...sampling.finished_rows import length_dependent_rope
 from ..contract import is_customised
@@ -35,7 +36,7 @@ class LossSetup:
     replaced: frozenset[str]
 
     @classmethod
-    def of(cls, trainer: Any, has_token_method: bool) -> Self:
+    def of(cls, trainer: GRPOTrainer, has_token_method: bool) -> Self:
         return cls(
             beta=trainer.beta,
             loss_type=trainer.loss_type,
@@ -112,4 +113,7 @@ def kernel_of(causal_lm: PreTrainedModel) -> str:
 
 
 def _first(*cases: tuple[object, str]) -> str | None:
-    return next((reason for applies, reason in cases if applies), None)
+    for applies, reason in cases:
+        if applies:
+            return reason
+    return None

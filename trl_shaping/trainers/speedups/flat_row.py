@@ -14,6 +14,8 @@ from .attention import TokenPath
 
 _IGNORED = -100
 
+Scores = tuple[Tensor, Tensor | None]  # A pass gives the log-probs, and the entropies if they were asked for.
+
 
 class PaddedBatch(NamedTuple):
     """What TRL's log-prob pass takes: prompts that are padded on the left, and completions on the right.
@@ -28,7 +30,7 @@ class PaddedBatch(NamedTuple):
     sampling_mask: Tensor | None = None
     prompt_widths: Tensor | None = None
 
-    def rows(self, index: Any) -> "PaddedBatch":
+    def rows(self, index: Tensor | slice) -> "PaddedBatch":
         parts: list[Any] = [part[index] if isinstance(part, Tensor) else part for part in self]
         return PaddedBatch(*parts)
 
@@ -40,9 +42,12 @@ class PaddedBatch(NamedTuple):
         ids, mask, *widths = fetched(parts)
         return PaddedBatch(ids, mask, self.completion_width, self.sampling_mask, *widths)
 
-    def through(self, trl_forward: Callable[..., Any], compute_entropy: bool = False) -> tuple[Any, Any]:
+    def through(self, trl_forward: Callable[..., Any], compute_entropy: bool = False) -> Scores:
         """TRL's log-probs and entropies, from one pass."""
-        return tuple(trl_forward(*self[:3], None, compute_entropy, **self.support)[:2])
+        result = trl_forward(
+            self.input_ids, self.attention_mask, self.completion_width, None, compute_entropy, **self.support
+        )
+        return result[0], result[1]
 
     @property
     def support(self) -> dict[str, Tensor]:
@@ -86,7 +91,8 @@ class FlatRow:
         ids = input_ids.numpy()
         mask = attention_mask.numpy()
         width = input_ids.size(1)
-        first = width - completion_width - 1  # the column that predicts the first completion token
+        # This column predicts the first token of the completion.
+        first = width - completion_width - 1
         starts = first - mask[:, :first].sum(1)
         lengths = mask[:, first + 1 :].sum(1)
         by_prompt = defaultdict(list)
@@ -94,12 +100,12 @@ class FlatRow:
             by_prompt[ids[row, starts[row] : first].tobytes(), shifts[row]].append(row)
 
         self.paths: list[TokenPath] = []
-        sources = []
+        origins = []
         size = 0
 
         def append(row: int, start: int, stop: int) -> range:
             nonlocal size
-            sources.append(row * width + np.arange(start, stop))
+            origins.append(row * width + np.arange(start, stop))
             size += stop - start
             return range(size - (stop - start), size)
 
@@ -108,22 +114,23 @@ class FlatRow:
             self.paths += [TokenPath(prompt, append(row, first, first + lengths[row])) for row in rows]
         if padding := -size % multiple:
             self.paths.append(TokenPath(range(0), range(size, size + padding)))
-        source = np.pad(np.concatenate(sources), (0, padding))
-        scored = np.flatnonzero(source[:size] % width >= first)
-        labels = np.full_like(source, _IGNORED)
-        labels[scored] = ids.flat[source[scored] + 1]
+        # Each token of the flat row is known by its index in the flattened padded batch.
+        origin = np.pad(np.concatenate(origins), (0, padding))
+        scored = np.flatnonzero(origin[:size] % width >= first)
+        labels = np.full_like(origin, _IGNORED)
+        labels[scored] = ids.flat[origin[scored] + 1]
 
         on_device = partial(sent_to, device)
-        positions = source % width + shifts[source // width]
+        positions = origin % width + shifts[origin // width]
         positions[size:] = 0
-        inputs = {"input_ids": ids.flat[source], "position_ids": positions, "shift_labels": labels}
+        inputs = {"input_ids": ids.flat[origin], "position_ids": positions, "shift_labels": labels}
         self._inputs = {name: on_device(values)[None] for name, values in inputs.items()}
         self._scored = on_device(scored)
         self._shape = (len(ids), completion_width)
-        self._places = on_device(source[scored] // width), on_device(source[scored] % width - first)
+        self._places = on_device(origin[scored] // width), on_device(origin[scored] % width - first)
 
     def model_inputs(self) -> dict[str, Any]:
-        """For TRL's fused head. With no mask at all, transformers would cut the row wherever the positions restart."""
+        """The inputs for TRL's fused head. With no mask, transformers would cut the row wherever positions restart."""
         ids = self._inputs["input_ids"]
         inputs: dict[str, Any] = {**self._inputs, "attention_mask": torch.ones_like(ids), "fused_lm_head": True}
         if (sampling_mask := self._sampling_mask) is not None:
@@ -132,6 +139,6 @@ class FlatRow:
         return inputs
 
     def unpacked(self, values: Tensor) -> Tensor:
-        """[rollouts, completion_width], with 0 for padding, as TRL gives."""
+        """The row's values in TRL's shape, [rollouts, completion_width], with 0 for padding."""
         values = values[0].to(self._scored.device)
         return values.new_zeros(self._shape).index_put(self._places, values[self._scored])

@@ -16,7 +16,8 @@ from trl import GRPOConfig
 from ..logs.batch_metrics import Metrics
 from ..loss_inputs import LossInputs, loss_mask
 
-ROLLOUT_ENTROPY = "shaping/rollout_entropy"  # a key of TRL's batch, with NaN where generation did not give it
+# We add this key to TRL's batch. It has NaN where generation did not give the entropy.
+ROLLOUT_ENTROPY = "shaping/rollout_entropy"
 _CLIPPING = ("clip_ratio/low_mean", "clip_ratio/high_mean", "clip_ratio/region_mean", "cispo_clip_ratio")
 _PHI = "vespo/phi_seq_mean"
 _SAMPLING_GAP = "sampling/sampling_logp_difference/mean"
@@ -54,9 +55,8 @@ class StepMetrics:
         sums = [(mask * (loss.entropies if loss.entropies is not None and has_skipped else 0.0)).sum(), mask.sum()]
         sums += [loss.mask.sum(), is_live.float().mean(), mask.new_full((), has_skipped)]
         means = self._accelerator.reduce(torch.stack(sums).float(), "mean")
-        entropy, live_tokens, tokens, live_share, skipping_ranks, *unread = torch.cat(
-            [means, *self._unread_entropy]
-        ).tolist()
+        figures = torch.cat([means, *self._unread_entropy]).tolist()
+        entropy, live_tokens, tokens, live_share, skipping_ranks, *unread = figures
         if unread:
             self._sampled_entropy = unread[0]
             self._unread_entropy = []
@@ -67,7 +67,8 @@ class StepMetrics:
         weights = {"kl": tokens, "entropy": tokens, "clip_ratio/low_min": tokens, "clip_ratio/high_max": tokens}
         weights |= dict.fromkeys(_CLIPPING, tokens if level == "token" else 1)
         entries = {name: _Entry(metrics[name][-1], weight) for name, weight in weights.items() if name in logged}
-        if _PHI in logged:  # the weight of a ratio of 1 is 1
+        # A skipped rollout has a ratio of 1, and so a weight of 1.
+        if _PHI in logged:
             entries[_PHI] = _Entry(1 + _ratio(metrics[_PHI][-1] - 1, live_share), live_share)
         is_diluted = live_tokens < tokens and "old_per_token_logps" not in loss.inputs
         if _SAMPLING_GAP in logged and (is_diluted or self._is_rebalanced):
@@ -93,7 +94,8 @@ class StepMetrics:
         if name == "entropy" and is_sampled:
             return self._sampled_entropy
         known = [entry for entry in self._entries[name] if not math.isnan(entry.value)]
-        if not self._is_rebalanced:  # as TRL does
+        # In TRL's own micro-batches we take the mean of their means, as TRL does.
+        if not self._is_rebalanced:
             return _ratio(sum(entry.value for entry in known), len(known))
         if extreme := {"min": min, "max": max}.get(name[-3:]):
             return extreme((entry.value for entry in known if entry.weight), default=math.nan)
@@ -105,7 +107,7 @@ def _ratio(amount: float, count: float) -> float:
 
 
 def _sampled_entropy(micro_batches: Sequence[Mapping[str, Any]], accelerator: Accelerator) -> Tensor:
-    """[1]: the `entropy` that TRL would log for these micro-batches, with the weights that sampled them."""
+    """The `entropy` that TRL would log for these micro-batches with the weights that sampled them, shaped [1]."""
     sums = []
     for batch in micro_batches:
         tokens = loss_mask(batch).sum(1).float()
@@ -121,7 +123,10 @@ def _sampling_entries(
 ) -> dict[str, _Entry]:
     """TRL's figures for the gap between vLLM and the policy, over the rollouts whose log-probs are known."""
     logps = loss.inputs.get("old_per_token_logps")
-    logps, rows = (loss.logps, is_live) if logps is None else (logps, torch.ones_like(is_live))
+    rows = torch.ones_like(is_live)
+    if logps is None:
+        logps = loss.logps
+        rows = is_live
     mask = loss.mask & rows[:, None]
     gaps = (logps - loss.inputs["sampling_per_token_logps"]).where(mask, math.nan)
     level, _, remedy = args.vllm_importance_sampling_mode.partition("_")
@@ -133,15 +138,23 @@ def _sampling_entries(
         is_counted = mask
     bounded = raw.clamp(args.vllm_importance_sampling_clip_min or 0, args.vllm_importance_sampling_clip_max)
     used = bounded if remedy == "truncate" else raw.where(raw == bounded, 0)
-    samples = [(gaps.abs(), ~gaps.isnan()), *((values, is_counted) for values in (used, raw, raw != bounded))]
-    gap, used, raw, modified = _summaries(samples, accelerator)
+    samples = [(gaps.abs(), ~gaps.isnan()), (used, is_counted), (raw, is_counted), (raw != bounded, is_counted)]
+    gap, used_ratio, raw_ratio, modified = _summaries(samples, accelerator)
     del gap["min"]
-    named = {"sampling_logp_difference": gap, "importance_sampling_ratio": used, "raw_importance_sampling_ratio": raw}
-    found = {f"sampling/{name}/{key}": entry for name, summary in named.items() for key, entry in summary.items()}
-    return found | {"sampling/frac_modified_importance_sampling_ratio": modified["mean"]}
+    named = {
+        "sampling_logp_difference": gap,
+        "importance_sampling_ratio": used_ratio,
+        "raw_importance_sampling_ratio": raw_ratio,
+    }
+    entries = {}
+    for name, summary in named.items():
+        for key, entry in summary.items():
+            entries[f"sampling/{name}/{key}"] = entry
+    entries["sampling/frac_modified_importance_sampling_ratio"] = modified["mean"]
+    return entries
 
 
-def _summaries(samples: Sequence[tuple[Tensor, Tensor]], accelerator: Accelerator) -> list[Any]:
+def _summaries(samples: Sequence[tuple[Tensor, Tensor]], accelerator: Accelerator) -> list[dict[str, _Entry]]:
     """For each pair of values and their mask, the mean, least and most over all ranks, or NaN if no rank has any."""
     local = []
     for given, mask in samples:

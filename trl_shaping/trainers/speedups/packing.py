@@ -14,11 +14,12 @@ from trl.trainer.utils import pad
 from ..._utils.devices import without_cudnn_attention
 from ..._utils.ranks import gather
 from ...rollouts.tokens import TokenRollout
-from .flat_row import FlatRow, PaddedBatch, is_worth_packing
+from .flat_row import FlatRow, PaddedBatch, Scores, is_worth_packing
 from .routing import attending_along
 
-_CHECKED_TOKENS = 32  # of a prompt, and of a completion
-# The mean difference in a token's log-prob that rounding explains, by the coarsest precision in use.
+# The check takes this many tokens of a prompt, and as many of a completion.
+_CHECKED_TOKENS = 32
+# Rounding explains this mean difference in a token's log-prob, by the coarsest precision in use.
 _ROUNDING = {torch.bfloat16: 2**-4, torch.float16: 2**-7, torch.float32: 1e-4}
 
 
@@ -40,12 +41,17 @@ class Packing:
     _prefers_varlen: bool = False
 
     def check(
-        self, trl_forward: Callable[..., Any], models: Sequence[Any], kernel: str, rollouts: Sequence[TokenRollout]
+        self,
+        trl_forward: Callable[..., Any],
+        models: Sequence[PreTrainedModel],
+        kernel: str,
+        rollouts: Sequence[TokenRollout],
     ) -> None:
         """Finds a route on which parts of three rollouts get their plain log-probs. Every rank must call this."""
         batch = _checked_batch(rollouts, self.accelerator.device)
         configs = [self.accelerator.unwrap_model(model).config.get_text_config() for model in models]
-        batch.input_ids.clamp_(max=min(config.vocab_size for config in configs) - 1)  # a teacher may have fewer tokens
+        # A teacher may have a smaller vocabulary than the policy.
+        batch.input_ids.clamp_(max=min(config.vocab_size for config in configs) - 1)
         with torch.no_grad(), without_cudnn_attention():
             plain = [batch.through(partial(trl_forward, model))[0] for model in models]
 
@@ -68,14 +74,14 @@ class Packing:
         multiple: int,
         batch: PaddedBatch,
         compute_entropy: bool = False,
-    ) -> tuple[Any, Any]:
+    ) -> Scores:
         """TRL's log-probs and entropies from one pass, on a row whose length is a multiple of `multiple`."""
         on_host = batch.on_host()
         if not is_worth_packing(on_host):
             return batch.through(trl_forward, compute_entropy)
         return self._packed(model, FlatRow(on_host, multiple, batch.input_ids.device), compute_entropy)
 
-    def _packed(self, model: PreTrainedModel, row: FlatRow, compute_entropy: bool) -> tuple[Any, Any]:
+    def _packed(self, model: PreTrainedModel, row: FlatRow, compute_entropy: bool) -> Scores:
         config = self.accelerator.unwrap_model(model).config
         with attending_along(row.paths, config, self._prefers_varlen) as routes, self.accelerator.autocast():
             output = model(**row.model_inputs())
@@ -91,9 +97,11 @@ class Packing:
         tokens = batch.attention_mask[:, -batch.completion_width :].sum().item()
         gap = (packed.float().cpu() - plain.float().cpu()).abs().sum().item() / tokens
         dtypes = self._dtypes(model)
-        if getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":  # TF32 has as many digits as float16
+        # TF32 has as many digits as float16.
+        if getattr(torch.backends.cuda.matmul, "fp32_precision", None) == "tf32":
             dtypes.add(torch.float16)
-        limit = max(_ROUNDING.get(dtype, _ROUNDING[torch.bfloat16]) for dtype in dtypes)  # such as quantised weights
+        # Any other dtype, such as that of quantised weights, gets the widest limit.
+        limit = max(_ROUNDING.get(dtype, _ROUNDING[torch.bfloat16]) for dtype in dtypes)
         return None if gap <= limit else f"packed log-probs differ from plain ones by {gap:.2g}"
 
     def _dtypes(self, model: PreTrainedModel) -> set[torch.dtype]:
@@ -107,7 +115,8 @@ def suits_varlen(device: torch.device, dtypes: set[torch.dtype]) -> bool:
 
 def _checked_batch(rollouts: Sequence[TokenRollout], device: torch.device) -> PaddedBatch:
     prompt = rollouts[0].prompt[-_CHECKED_TOKENS:]
-    prompts = [prompt, prompt, prompt[len(prompt) // 2 :]]  # one that is shared, and one with padding
+    # One prompt is shared and one has padding, so the check covers both.
+    prompts = [prompt, prompt, prompt[len(prompt) // 2 :]]
     completions = [(rollouts[i].completion or prompt)[:_CHECKED_TOKENS] for i in (0, len(rollouts) // 2, -1)]
     left = pad(list(map(torch.tensor, prompts)), -1, "left")
     right = pad(list(map(torch.tensor, completions)), -1, "right")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache, PreTrainedModel
+from transformers.utils import ModelOutput
 
 _ROW_INPUTS = ("input_ids", "attention_mask", "position_ids")
 
@@ -14,13 +15,16 @@ _ROW_INPUTS = ("input_ids", "attention_mask", "position_ids")
 @contextmanager
 def shared_prefill(causal_lm: PreTrainedModel) -> Iterator[None]:
     """A pass that fills an empty cache runs on the distinct rows. The cache and the states are then copied out."""
-    if causal_lm.config.get_text_config() is not causal_lm.config:  # a multimodal model may keep state for each row
+    # A multimodal model may keep other state for each row.
+    if causal_lm.config.get_text_config() is not causal_lm.config:
         yield
         return
     backbone = causal_lm.base_model
     pending: list[tuple[DynamicCache, Tensor]] = []
 
-    def keep_distinct(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def keep_distinct(
+        module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
         # The argument's name differs between models.
         cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         rows = {name: kwargs.get(name) for name in _ROW_INPUTS}
@@ -31,13 +35,12 @@ def shared_prefill(causal_lm: PreTrainedModel) -> Iterator[None]:
             return None
         if any(isinstance(value, Tensor) and value.dim() > 1 for name, value in kwargs.items() if name not in given):
             return None
-        distinct, inverse = torch.stack([value.long() for value in given.values()], 1).unique(
-            dim=0, return_inverse=True
-        )
+        stacked = torch.stack([value.long() for value in given.values()], 1)
+        distinct, inverse = stacked.unique(dim=0, return_inverse=True)
         pending.append((cache, inverse))
         return args, kwargs | {name: distinct[:, i].to(value.dtype) for i, (name, value) in enumerate(given.items())}
 
-    def copy_out(module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def copy_out(module: nn.Module, args: tuple[Any, ...], output: ModelOutput) -> None:
         if pending:
             cache, inverse = pending.pop()
             cache.reorder_cache(inverse)

@@ -20,12 +20,13 @@ _HARMLESS_HOOK = "make_inputs_require_grads"
 class RandomnessProbe:
     device: torch.device
     is_random: bool = False
-    _probed: list[Any] | None = None
+    _probed: list[list[float]] | None = None
 
     def update(self, model: nn.Module, trl_forward: Callable[..., Any], is_needed: bool) -> None:
         """Makes a pass over two tokens, unless the model is as it was at the last one. Every rank must call this."""
         is_due = is_needed and _rates_and_hooks(model) != self._probed
-        if not gather_numbers(np.array([int(is_due)]), self.device).any():  # a sharded pass takes all ranks
+        # A sharded model's pass needs all ranks, so all make it if any must.
+        if not gather_numbers(np.array([int(is_due)]), self.device).any():
             return
         ids = torch.ones(1, 2, dtype=torch.long, device=self.device)
         devices = [] if self.device.type == "cpu" else [self.device]
@@ -33,7 +34,8 @@ class RandomnessProbe:
             before = self._generator_states()
             PaddedBatch(ids, ids, 1).through(trl_forward)
             self.is_random = any(gather([not torch.equal(before, self._generator_states())]))
-        reshard(model)  # vLLM needs shards
+        # TRL's sync of the weights with vLLM expects them in their shards.
+        reshard(model)
         self._probed = _rates_and_hooks(model)
 
     def _generator_states(self) -> Tensor:
@@ -42,7 +44,7 @@ class RandomnessProbe:
         return torch.cat([torch.get_rng_state(), torch.get_device_module(self.device).get_rng_state(self.device)])
 
 
-def _rates_and_hooks(model: nn.Module) -> list[Any]:
+def _rates_and_hooks(model: nn.Module) -> list[list[float]]:
     """What a callback changes to add dropout or noise: a module's mode, one of its floats, or its number of hooks."""
     found = []
     for module in model.modules():

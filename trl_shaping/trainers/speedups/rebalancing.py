@@ -25,9 +25,20 @@ MicroBatch = dict[str, Tensor]
 
 # A micro-batch with any other key, such as images or one that a subclass added, keeps the rollouts that TRL gave it.
 _KNOWN_KEYS = {
-    *("prompt_ids", "prompt_mask", "completion_ids", "completion_mask", "tool_mask", "sampling_mask", "advantages"),
-    *("old_per_token_logps", "ref_per_token_logps", "sampling_per_token_logps", "importance_sampling_ratio"),
-    *("num_items_in_batch", LOSS_SCALE, PROMPT_WIDTH),
+    "prompt_ids",
+    "prompt_mask",
+    "completion_ids",
+    "completion_mask",
+    "tool_mask",
+    "sampling_mask",
+    "advantages",
+    "old_per_token_logps",
+    "ref_per_token_logps",
+    "sampling_per_token_logps",
+    "importance_sampling_ratio",
+    "num_items_in_batch",
+    LOSS_SCALE,
+    PROMPT_WIDTH,
 }
 _MAY_BE_ONE_COLUMN = ("advantages", "importance_sampling_ratio")
 _SUMMARY_COLUMNS = 6
@@ -61,7 +72,8 @@ def rebalanced(
     _, hashes, widths, prompt_lengths, lengths, is_live = np.concatenate(summaries).T
     plan = balanced(Costs(hashes, prompt_lengths, lengths * is_live), len(summaries), size)
     result: list[MicroBatch] = [{} for _ in batches]
-    for key in (PROMPT_WIDTH, *sorted(batches[0].keys() - {PROMPT_WIDTH})):  # one at a time, to hold few copies
+    # The keys move one at a time, so that few copies exist at once.
+    for key in (PROMPT_WIDTH, *sorted(batches[0].keys() - {PROMPT_WIDTH})):
         parts = [prompt_widths(batch) if key == PROMPT_WIDTH else batch[key] for batch in batches]
         if parts[0].dim() == 0:
             for batch, part in zip(result, parts, strict=True):
@@ -69,8 +81,15 @@ def rebalanced(
             continue
         is_prompt = key.startswith("prompt_")
         is_per_token = _is_per_token(key, parts)
-        sizes = prompt_lengths if is_prompt else lengths if is_per_token else np.ones_like(lengths)
-        rows = [row for part in parts for row in (part if part.dim() > 1 else part[:, None])]
+        if is_prompt:
+            sizes = prompt_lengths
+        elif is_per_token:
+            sizes = lengths
+        else:
+            sizes = np.ones_like(lengths)
+        rows: list[Tensor] = []
+        for part in parts:
+            rows += part.unbind() if part.dim() > 1 else part[:, None].unbind()
         local_sizes = sizes.reshape(len(summaries), -1)[place]
         rows = [row[-used:] if is_prompt else row[:used] for row, used in zip(rows, local_sizes, strict=True)]
         received = _exchanged(rows, sizes, plan, place)
@@ -78,7 +97,8 @@ def rebalanced(
             chosen = [received[number] for number in numbers]
             if is_prompt:
                 batch[key] = pad(chosen, filler(key, pad_token_id), "left", int(widths[numbers].max()))
-            elif is_per_token:  # the extra row gives a micro-batch of masked rollouts one column
+            elif is_per_token:
+                # The spare row gives one column to a micro-batch whose rollouts are all masked.
                 spare = chosen[0].new_zeros(1, *chosen[0].shape[1:])
                 batch[key] = pad([*chosen, spare], filler(key, pad_token_id), "right", multiple)[:-1]
             else:
@@ -119,7 +139,7 @@ def _summary(batches: Sequence[MicroBatch], size: int, skips: bool) -> np.ndarra
             return None
         numbers = torch.stack([widths, prompt_mask.sum(1), mask.sum(1), is_live], 1).tolist()
         for ids, (width, length, *rest) in zip(prompts.numpy(), numbers, strict=True):
-            # With the width, since a prompt is shared only at the same positions.
+            # The hash includes the width, since a prompt can be shared only at the same positions.
             rows.append([layout_hash, zlib.crc32(ids[-length:].tobytes(), width), width, length, *rest])
     return np.array(rows)
 

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any
 
+from torch import Tensor, nn
 from transformers import PreTrainedConfig
 from transformers.masking_utils import AttentionMaskInterface, flash_attention_mask
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -34,7 +35,8 @@ def attending_along(
 ) -> Iterator[list[Route]]:
     """For one forward pass of the model that has this config. It raises if the model's attention went another way."""
     _wrap_lookups()
-    _this_thread.packed_pass = packed = _PackedPass(paths, config.get_text_config(), prefers_varlen)
+    packed = _PackedPass(paths, config.get_text_config(), prefers_varlen)
+    _this_thread.packed_pass = packed
     try:
         yield packed.routes
     finally:
@@ -49,7 +51,7 @@ def _wrap_lookups() -> None:
     find_kernel = ALL_ATTENTION_FUNCTIONS.get_interface
     find_mask = AttentionMaskInterface.__getitem__
 
-    def mask_function(interface: Any, name: str) -> Any:
+    def mask_function(interface: AttentionMaskInterface, name: str) -> Callable[..., Any]:
         make_mask = find_mask(interface, name)
         return partial(_mask_or_route, make_mask) if getattr(_this_thread, "packed_pass", None) else make_mask
 
@@ -57,7 +59,7 @@ def _wrap_lookups() -> None:
     ALL_ATTENTION_FUNCTIONS.get_interface = lambda *args, **kwargs: partial(_attend, find_kernel(*args, **kwargs))
 
 
-def _mask_or_route(make_mask: Callable[..., Any], **arguments: Any) -> Any:
+def _mask_or_route(make_mask: Callable[..., Any], **arguments: object) -> Tensor | Route | None:
     packed = getattr(_this_thread, "packed_pass", None)
     if packed is None or arguments.get("config") is not packed.config:
         return make_mask(**arguments)
@@ -74,18 +76,19 @@ def _mask_or_route(make_mask: Callable[..., Any], **arguments: Any) -> Any:
 
 def _attend(
     function: Callable[..., Any],
-    module: Any,
-    query: Any,
-    key: Any,
-    value: Any,
-    attention_mask: Any = None,
-    *args: Any,
-    **kwargs: Any,
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | Route | None = None,
+    *args: object,
+    **kwargs: object,
 ) -> Any:
     if not isinstance(attention_mask, Route):
         return function(module, query, key, value, attention_mask, *args, **kwargs)
     # The masks are made by now. A Hub kernel that loads next looks up a mask function to keep, and must not get ours.
     _this_thread.packed_pass = None
     attention_mask.was_taken = True
-    kwargs.pop("position_ids", None)  # those of the flat row
+    # These are the flat row's positions, which would mislead the kernel.
+    kwargs.pop("position_ids", None)
     return attention_mask.attend(Kernel(function, module, args, kwargs), query, key, value), None

@@ -40,9 +40,10 @@ class Skipping:
         Args:
             bounds_shapes: Each new shape is costly, so a pass takes all rows or half of them.
         """
-        loss.is_live = is_live = live_rows(loss.inputs)
+        is_live = live_rows(loss.inputs)
+        loss.is_live = is_live
         own = is_live.sum()
-        count, everyones = torch.stack([own, self.accelerator.reduce(own, "sum")]).tolist()
+        count, count_on_all_ranks = torch.stack([own, self.accelerator.reduce(own, "sum")]).tolist()
         half = len(is_live) // 2
         if count and bounds_shapes:
             count = half if count <= half else len(is_live)
@@ -55,7 +56,7 @@ class Skipping:
             rows = is_live.int().argsort(descending=True, stable=True)[:count]
             live = forward(batch.rows(rows), True)
             return logps.index_put((rows,), live[0].float()), entropies.index_put((rows,), live[1].float())
-        if not (everyones or self._needs_dummy_pass(model)):
+        if not (count_on_all_ranks or self._needs_dummy_pass(model)):
             return logps.requires_grad_(), entropies
         two_tokens = batch.input_ids[:1, -batch.completion_width - 1 :][:, :2]
         # The sum of no values is 0, and gives every weight a gradient of zeros.
@@ -68,7 +69,8 @@ class Skipping:
 
     def _needs_dummy_pass(self, model: PreTrainedModel) -> bool:
         """Whether the model must run although no rank has a live row in this micro-batch."""
-        if self.accelerator.state.deepspeed_plugin:  # its engine reduces gradients in every backward pass
+        # DeepSpeed's engine reduces the gradients in every backward pass.
+        if self.accelerator.state.deepspeed_plugin:
             return True
         if not self.accelerator.sync_gradients:
             return False

@@ -11,6 +11,7 @@ import torch
 from accelerate import Accelerator
 from transformers import PreTrainedModel
 from trl import GRPOConfig
+from trl.generation.vllm_generation import VLLMGeneration
 
 from ..._utils.ranks import gather
 from ...rollouts.record import Rollouts
@@ -54,8 +55,8 @@ class Speedups:
         args: GRPOConfig,
         accelerator: Accelerator,
         causal_lm: PreTrainedModel,
-        models: Callable[[], Sequence[Any]],
-        teacher_lm: Any,
+        models: Callable[[], Sequence[PreTrainedModel]],
+        teacher_lm: PreTrainedModel | None,
         trl_forward: Callable[..., Any],
         setup: Callable[[], LossSetup],
         pad_token_id: int,
@@ -86,7 +87,9 @@ class Speedups:
         """For a run that starts again after it was interrupted within a step."""
         self._step = None
 
-    def around_generation(self, generate: Callable[[], Any], batch: Rollouts, is_plain: bool, vllm: Any) -> Any:
+    def around_generation(
+        self, generate: Callable[[], Any], batch: Rollouts, is_plain: bool, vllm: VLLMGeneration | None
+    ) -> Any:
         """The result of `generate`, which fills in `batch`.
 
         Args:
@@ -127,7 +130,9 @@ class Speedups:
                 "The loss's settings changed within an optimiser step, whose rollouts were in other micro-batches than "
                 "TRL's. From the next step on, they keep TRL's."
             )
-        return self._step.moved.pop(position, micro_batches[position]) if self._step else micro_batches[position]
+        if self._step and position in self._step.moved:
+            return self._step.moved.pop(position)
+        return micro_batches[position]
 
     def forward(
         self,
@@ -153,7 +158,7 @@ class Speedups:
         if not (skips or packs):
             return trl_forward(*batch[:3], batch_size, compute_entropy, **extras, **batch.support)
 
-        def one_pass(batch: PaddedBatch, compute_entropy: bool = False) -> tuple[Any, Any]:
+        def one_pass(batch: PaddedBatch, compute_entropy: bool = False) -> tuple[Any, ...]:
             if packs:
                 return self._packing.forward(trl_forward, model, setup.pad_to_multiple_of, batch, compute_entropy)
             return batch.through(trl_forward, compute_entropy)
@@ -164,13 +169,17 @@ class Speedups:
             bounds_shapes = setup.pad_to_multiple_of > 1 and not packs
             return (*self._skipping.forward(one_pass, model, loss, batch, bounds_shapes), None)
         size = batch_size or len(batch.input_ids)
-        parts = (batch.rows(slice(start, start + size)) for start in range(0, len(batch.input_ids), size))
-        logps, entropies = zip(*(one_pass(part, compute_entropy) for part in parts), strict=True)
+        logps = []
+        entropies = []
+        for start in range(0, len(batch.input_ids), size):
+            part_logps, part_entropies = one_pass(batch.rows(slice(start, start + size)), compute_entropy)
+            logps.append(part_logps)
+            entropies.append(part_entropies)
         return torch.cat(logps), torch.cat(entropies) if compute_entropy else None, None
 
     @contextmanager
     def correct_metrics(self, metrics: Metrics, loss: LossInputs | None) -> Iterator[None]:
-        """Around TRL's loss, which adds to `metrics`."""
+        """Corrects what TRL's loss adds to `metrics` within the block."""
         before = {name: len(values) for name, values in metrics.items()}
         yield
         if loss and self._is_asked_for:
@@ -206,7 +215,8 @@ class Speedups:
 
     @property
     def _is_packing_asked_for(self) -> bool:
-        return shaping_setting(self._args, "share_prompts") is not False  # a plain GRPOConfig has None
+        # A plain GRPOConfig gives None here, which means that packing is on.
+        return shaping_setting(self._args, "share_prompts") is not False
 
     def _skips(self, setup: LossSetup) -> bool:
         is_asked_for = shaping_setting(self._args, "skip_zero_advantage")

@@ -15,7 +15,7 @@ _READING_KEYS = ("logprobs", "detokenize", "flat_logprobs")
 
 
 def can_read_cheaply(generation: VLLMGeneration) -> bool:
-    """`generation` is TRL's `VLLMGeneration`. A user who sets how its outputs are made keeps that."""
+    """Whether we may change how the outputs are made. A user who has chosen that keeps the choice."""
     is_chosen = any(key in generation.generation_kwargs for key in _READING_KEYS)
     return generation.mode == "colocate" and generation.logprobs == 0 and not is_chosen
 
@@ -44,6 +44,7 @@ def reading_cheaply(
         return sampled, summaries if summarise else None
 
     given = generation.generation_kwargs
-    lean = {**given, "detokenize": bool(given.get("stop")), "flat_logprobs": True}  # only stop strings need the text
+    # vLLM needs the text only to look for stop strings.
+    lean = {**given, "detokenize": bool(given.get("stop")), "flat_logprobs": True}
     with patched(generation, logprobs=top_k, generation_kwargs=lean), patched(vllm_generation, extract_logprobs=read):
         yield

@@ -44,7 +44,10 @@ def is_saved_dataset(path: Path) -> bool:
 def read_file(
     path: Path, *, encoding: str | None = None, header_names: Collection[str] = (), name: str | None = None
 ) -> Table:
-    """`header_names` are further names to know a header by. `name` stands in for that of a cached download."""
+    """The table in a file.
+
+    `header_names` are further names by which to know its header. For a cached download, `name` is the file's real name.
+    """
     name = name or str(path)
     header_names = [*HEADER_NAMES, *header_names]
     try:
@@ -73,13 +76,15 @@ def read_hub(
     encoding: str | None = None,
     header_names: Collection[str] = (),
 ) -> list[Table]:
-    """A Hub id, a folder laid out as a Hub repository, or one from `save_to_disk`."""
+    """The tables of a Hub id, of a folder laid out as a Hub repository, or of one from `save_to_disk`."""
     try:
         if is_saved_dataset(Path(hub_id).expanduser()):
             saved = datasets.load_from_disk(Path(hub_id).expanduser())
-            if not isinstance(saved, Dataset):  # a single data set is every split, as a single file is
+            # A single data set stands for every split, as a single file does.
+            if not isinstance(saved, Dataset):
                 require_split(hub_id, split, saved)
-            return [Table(hub_id, (saved if isinstance(saved, Dataset) else saved[split]).with_format(None))]
+                saved = saved[split]
+            return [Table(hub_id, saved.with_format(None))]
         builder = datasets.load_dataset_builder(hub_id, config)
         splits = {str(name): files for name, files in (builder.config.data_files or {}).items()}
         require_split(hub_id, split, splits)
@@ -106,18 +111,22 @@ def local_files(path: Path, keywords: Sequence[str], split: str | None, foreign:
     """
     if path.is_file():
         return [path]
-    names = {
-        file: squashed(str(file.relative_to(path)))
-        for file in sorted(path.rglob("*"))
-        if file.suffix.lower() in _SOUGHT_IN_FOLDERS
-        and file.suffix.lower() != ".txt"
-        and "/." not in f"/{file.relative_to(path)}"
-    }
-    names = {file: name for file, name in names.items() if "datasetinfo" not in name}
-    matches = ([file for file, name in names.items() if keyword in name] for keyword in keywords)
-    files = next(filter(None, matches), [f for f, name in names.items() if not any(word in name for word in foreign)])
+    names = {}
+    for file in sorted(path.rglob("*")):
+        relative = file.relative_to(path)
+        is_data = file.suffix.lower() in _SOUGHT_IN_FOLDERS and file.suffix.lower() != ".txt"
+        is_hidden = "/." in f"/{relative}"
+        if is_data and not is_hidden and "datasetinfo" not in squashed(str(relative)):
+            names[file] = squashed(str(relative))
+
+    for keyword in keywords:
+        if files := [file for file, name in names.items() if keyword in name]:
+            break
+    else:
+        files = [file for file, name in names.items() if not any(word in name for word in foreign)]
     for_split = [file for file in files if (split or "test") in names[file]]
-    files = for_split if split else for_split or files
+    if split or for_split:
+        files = for_split
     if not files:
         raise MissingSplitError(f"'{path}' holds no file of {keywords[0]}" + (f"'s {split} split." if split else "."))
     shallowest = min(len(file.parts) for file in files)

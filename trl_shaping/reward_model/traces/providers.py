@@ -1,4 +1,4 @@
-"""Getting one source's replies, without asking again for any that is saved."""
+"""Getting one provider's replies, without asking again for any that is saved."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -18,35 +18,38 @@ from .trace_file import TraceFile
 
 logger = logging.getLogger(__name__)
 
-Source = Endpoint | LocalModel | TraceFile
-_PROBES = 3  # one failure may be the fault of its question
-_SOURCES: dict[str, type[Source]] = {"base_url": Endpoint, "model_name_or_path": LocalModel, "file": TraceFile}
+Provider = Endpoint | LocalModel | TraceFile
+# An endpoint is tried on several questions, because one failure may be the fault of its question.
+_PROBES = 3
+_PROVIDERS: dict[str, type[Provider]] = {"base_url": Endpoint, "model_name_or_path": LocalModel, "file": TraceFile}
 
 
-def build_source(role: str, entry: object) -> tuple[str, Source]:
-    """A config entry's name and source. No message here shows the entry's values, in case one is a key."""
+def build_provider(role: str, entry: object) -> tuple[str, Provider]:
+    """A config entry's name and provider. No message here shows the entry's values, in case one is a key."""
     if isinstance(entry, Mapping) and "api_key" in entry:
         raise InputError(f"{role}: put the key in an environment variable, and name that variable in api_key_env.")
-    entry = as_plain(entry)  # a path becomes text
-    kinds = [kind for key, kind in _SOURCES.items() if isinstance(entry, Mapping) and isinstance(entry.get(key), str)]
+    # This turns a path into text.
+    entry = as_plain(entry)
+    kinds = [kind for key, kind in _PROVIDERS.items() if isinstance(entry, Mapping) and isinstance(entry.get(key), str)]
     if not isinstance(entry, Mapping) or len(kinds) != 1:
         keys = f", but has {', '.join(map(str, entry))}" if isinstance(entry, Mapping) else ""
         raise InputError(f"{role} must be a mapping with one of base_url, model_name_or_path and file{keys}.")
     try:
-        source: Source = call_with(kinds[0].__name__, kinds[0], {k: v for k, v in entry.items() if k != "name"})
+        settings = {key: value for key, value in entry.items() if key != "name"}
+        provider: Provider = call_with(kinds[0].__name__, kinds[0], settings)
     except InputError as error:
         raise InputError(f"{role}: {error}") from error
-    return str(entry.get("name") or source.default_name), source
+    return str(entry.get("name") or provider.default_name), provider
 
 
 class Inquiry:
-    """The requests to one source. Creating it checks all that can be checked without asking the source anything."""
+    """The requests to one provider. Creating it checks all that can be checked without asking the provider anything."""
 
     def __init__(
-        self, name: str, source: Source, requests: list[Request], log: Path, retry_unusable: bool, **settings: str
+        self, name: str, provider: Provider, requests: list[Request], log: Path, retry_unusable: bool, **settings: str
     ) -> None:
         self.name = name
-        self.source = source
+        self.provider = provider
         self.requests = requests
         self.errors: dict[str, str] = {}  # by request key
         self._retry_unusable = retry_unusable
@@ -54,17 +57,17 @@ class Inquiry:
         self._probed: set[str] = set()
         self.gave_up_on: str | None = None
         self._from_file: dict[str, list[Reply]] = {}
-        if isinstance(source, TraceFile):
+        if isinstance(provider, TraceFile):
             self.requests = [request for request in requests if request.draw == 0]
             questions = [request.question for request in self.requests]
-            self._from_file = dict(zip(questions, source.replies(questions), strict=True))
+            self._from_file = dict(zip(questions, provider.replies(questions), strict=True))
         else:
-            self._log = Journal(log, source.settings | settings, Reply._fields, optional=["model"])
+            self._log = Journal(log, provider.settings | settings, Reply._fields, optional=["model"])
             if self.pending():
-                source.prepare()
+                provider.prepare()
 
     def replies(self, request: Request) -> list[Reply]:
-        if isinstance(self.source, TraceFile):
+        if isinstance(self.provider, TraceFile):
             return self._from_file[request.question]
         record = self._log.get(request.key)
         # A journal from commit 057f4c0 may hold a provider's failure as a reply.
@@ -80,11 +83,15 @@ class Inquiry:
         return traces
 
     def pending(self) -> list[Request]:
-        if isinstance(self.source, TraceFile):
+        if isinstance(self.provider, TraceFile):
             return []
-        saved = ((request, self.replies(request)) for request in self.requests)
-        wanted = (request for request, replies in saved if not replies or (self._retry_unusable and replies[0].problem))
-        return [request for request in wanted if request.key not in self._probed]
+        pending = []
+        for request in self.requests:
+            replies = self.replies(request)
+            is_wanted = not replies or (self._retry_unusable and replies[0].problem)
+            if is_wanted and request.key not in self._probed:
+                pending.append(request)
+        return pending
 
     def sample(self, model: LocalModel) -> None:
         pending = self.pending()
@@ -107,7 +114,7 @@ class Inquiry:
         has_ever_answered = any(map(self.replies, self.requests))
         if not has_ever_answered or (self._failures_in_a_row >= _PROBES and len(pending) > _PROBES):
             raise InputError(
-                f"{self.name} did not answer a trial call, so no source was asked for the rest. "
+                f"{self.name} did not answer a trial call, so no provider was asked for the rest. "
                 f"{list(self.errors.values())[-1]}"
             )
 
@@ -131,22 +138,22 @@ def _record(request: Request, reply: Reply) -> dict[str, object]:
 
 
 def run_inquiries(inquiries: Sequence[Inquiry]) -> None:
-    """Local models one after another, then a trial call to each endpoint, and then all endpoints at once."""
+    """Samples the local models one by one, tries each endpoint, and then asks all endpoints at once."""
     for inquiry in inquiries:
-        if isinstance(inquiry.source, LocalModel):
-            inquiry.sample(inquiry.source)
+        if isinstance(inquiry.provider, LocalModel):
+            inquiry.sample(inquiry.provider)
     endpoints = [
-        (inquiry, inquiry.source) for inquiry in inquiries if isinstance(inquiry.source, Endpoint) and inquiry.pending()
+        (inquiry, inquiry.provider)
+        for inquiry in inquiries
+        if isinstance(inquiry.provider, Endpoint) and inquiry.pending()
     ]
     for inquiry, endpoint in endpoints:
         inquiry.probe(endpoint)
     pools = [ThreadPoolExecutor(endpoint.max_concurrency) for _, endpoint in endpoints]
     try:
-        calls = [
-            pool.submit(inquiry.ask, endpoint, request)
-            for pool, (inquiry, endpoint) in zip(pools, endpoints, strict=True)
-            for request in inquiry.pending()
-        ]
+        calls = []
+        for pool, (inquiry, endpoint) in zip(pools, endpoints, strict=True):
+            calls += [pool.submit(inquiry.ask, endpoint, request) for request in inquiry.pending()]
         names = ", ".join(inquiry.name for inquiry, _ in endpoints)
         for call in tqdm(as_completed(calls), names, len(calls), unit="call", disable=not calls):
             call.result()
