@@ -10,6 +10,7 @@ from tests import agent, tiny
 from tests.files import write_jsonl
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import read_rollouts, write_report
+from trl_shaping.analysis.plots import plot_differences
 from trl_shaping.cli import main
 from trl_shaping.evaluation import compare, evaluate
 from trl_shaping.experiments import preview, train, warm_start
@@ -92,7 +93,7 @@ class TestEpisodes:
         assert metrics["pass@1"]["value"] == 0 < metrics["turns"]["value"] - 1
 
 
-def test_a_trained_agent_is_evaluated_only_with_its_tools_and_then_compared_and_reported(keys, start, tmp_path):
+def test_a_trained_agent_is_evaluated_only_with_its_tools_and_then_compared_and_reported(keys, start, tmp_path, capsys):
     train(keys, method="gigpo", log_rollouts=True, save_strategy="steps", save_steps=1)
     run = tmp_path / "run"
     assert max(map(len, read_rollouts(run)["turn_rewards"])) > 1
@@ -108,6 +109,10 @@ def test_a_trained_agent_is_evaluated_only_with_its_tools_and_then_compared_and_
     before, _ = agent.evaluated_episodes(start, tmp_path)
     table = compare({"grpo": tmp_path / "eval", "gigpo": run / "eval"}).set_index(["setting", "metric"])
     assert table.loc["gigpo"]["difference"].to_dict() == pytest.approx((after - before).to_dict())
+    main(["compare", str(tmp_path / "eval"), str(run / "eval"), "--metrics", "turns"])
+    assert f"| {after['turns']:.3f} " in capsys.readouterr().out
+    drawn = plot_differences(table.xs("turns", level="metric", drop_level=False).reset_index()).axes[0].lines[0]
+    assert list(drawn.get_xdata()) == pytest.approx([after["turns"] - before["turns"]])
     page = write_report(run, tmp_path / "report.html").read_text()
     assert "<th>failed calls</th>" in page
     assert f"{100 * after['turns']:.1f}%" not in page

@@ -10,6 +10,7 @@ import pandas as pd
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
+from ..evaluation.results import MEANS
 from ..rollouts.opening import Runs, open_runs
 from .measures import curves, pass_at_k
 
@@ -96,15 +97,15 @@ def plot_differences(comparison: pd.DataFrame) -> Figure:
     figure = Figure(figsize=(2 + 2.6 * len(panels), 1.4 + 0.24 * len(names)), layout="constrained")
     all_axes = figure.subplots(1, len(panels), sharey=True, squeeze=False)[0]
     for axes, ((task, metric), rows) in zip(all_axes, panels, strict=True):
-        points = 100 * rows.set_index("setting").reindex(names).select_dtypes("number")
+        # A share is drawn in points. A mean, such as the number of turns, is drawn as it is.
+        is_share = metric not in MEANS
+        points = (100 if is_share else 1) * rows.set_index("setting").reindex(names).select_dtypes("number")
         for over, width, colour in (("questions", 6, "0.8"), ("seeds", 1.5, "C0")):
             axes.hlines(range(len(names)), points[f"{over}_low"], points[f"{over}_high"], color=colour, linewidth=width)
         axes.plot(points["difference"], range(len(names)), "o", color="C0", markersize=4)
         axes.axvline(0, color="0.3", linewidth=0.8)
-        axes.set_title(f"{task}: {metric}", fontsize=10)
+        axes.set_title(f"{task}: {metric}{', in points' if is_share else ''}", fontsize=10)
         axes.set(yticks=range(len(names)), yticklabels=names, ylim=(len(names) - 0.4, -0.6))
         axes.grid(alpha=0.3)
-    figure.supxlabel(
-        "Points above the baseline. 95% intervals over seeds (blue) and over questions (grey)", fontsize=10
-    )
+    figure.supxlabel("Above the baseline. 95% intervals over seeds (blue) and over questions (grey)", fontsize=10)
     return figure

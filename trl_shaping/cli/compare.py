@@ -4,7 +4,7 @@ import argparse
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from .._utils.files import atomic_write, require_writable
 from .sweep import add_plan_flags
@@ -12,8 +12,8 @@ from .sweep import add_plan_flags
 if TYPE_CHECKING:
     import pandas as pd
 
-_LEGEND = """Scores are in per cent, as the mean ± the standard deviation over seeds. A difference is from the baseline.
-Its 95% intervals are paired: a bootstrap over the questions with these seeds, and Student's t over the seeds with these
+_LEGEND = """Scores are the mean ± the standard deviation over seeds. A difference is from the baseline. Its 95%
+intervals are paired: a bootstrap over the questions with these seeds, and Student's t over the seeds with these
 questions. Neither is corrected for the number of comparisons."""
 
 
@@ -43,8 +43,10 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
     table = compare(sources if len(sources) > 1 else sources[0], **given)
     for (task, metric), rows in table.groupby(["task", "metric"], sort=False):
         header = ["Setting", "Seeds", "Score", "Difference", "Over questions", "Over seeds"]
-        scale = ", times 100" if metric in MEANS else ""
-        print(f"{task}: {metric}{scale}\n\n{_markdown([header, *map(_cells, rows.itertuples())])}\n")
+        is_share = metric not in MEANS
+        lines = [_cells(row, is_share) for _, row in rows.iterrows()]
+        unit = ", in per cent" if is_share else ""
+        print(f"{task}: {metric}{unit}\n\n{_markdown([header, *lines])}\n")
     print(_LEGEND)
     if shows_training:
         means = training_means(table.attrs["runs"])
@@ -54,11 +56,24 @@ def run(parser: argparse.ArgumentParser, arguments: Sequence[str]) -> None:
             plot_differences(table).savefig(unfinished)
 
 
-def _cells(row: Any) -> list[str]:
-    ends = ((row.questions_low, row.questions_high), (row.seeds_low, row.seeds_high))
-    intervals = [_number("{:+.1f}", 100 * low) + _number(" to {:+.1f}", 100 * high) for low, high in ends]
-    score = f"{100 * row.score:.1f}" + _number(" ± {:.1f}", 100 * row.std)
-    return [row.setting, str(row.seeds), score, _number("{:+.1f}", 100 * row.difference), *intervals]
+def _cells(row: "pd.Series", is_share: bool) -> list[str]:
+    """A share is shown in per cent. A mean, such as the number of turns, is shown as it is."""
+
+    scale = 100 if is_share else 1
+    digits = 1 if is_share else 3
+
+    def shown(column: str, before: str = "", sign: str = "") -> str:
+        value = scale * row[column]
+        return "" if math.isnan(value) else f"{before}{value:{sign}.{digits}f}"
+
+    return [
+        row["setting"],
+        str(row["seeds"]),
+        shown("score") + shown("std", " ± "),
+        shown("difference", sign="+"),
+        shown("questions_low", sign="+") + shown("questions_high", " to ", sign="+"),
+        shown("seeds_low", sign="+") + shown("seeds_high", " to ", sign="+"),
+    ]
 
 
 def _training_table(means: "pd.DataFrame") -> str:
