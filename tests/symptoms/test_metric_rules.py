@@ -153,6 +153,13 @@ def test_the_correctness_reward_can_be_named(tmp_path):
         diagnose(file, correctness_reward="solvd")
 
 
+def test_a_collapse_that_a_hacked_reward_causes_is_not_blamed_on_the_learning_rate(tmp_path):
+    curves = rewards(accuracy=lambda at: 0.8 if at < 0.3 else 0.0, length=lambda at: 0.5 if at < 0.3 else 3.0)
+    diagnosis = diagnose(write_state(tmp_path, entropy=lambda at: 1 if at < 0.3 else 0.01, **curves))
+    assert diagnosis.troubles == ["reward_hacking", "collapse", "entropy_collapse"]
+    assert "learning_rate" not in diagnosis.as_text()
+
+
 KEYS = "reward reward_std loss kl grad_norm entropy frac_reward_zero_std completion_length completions/clipped_ratio"
 KEYS += " eval_reward learning_rate rewards/accuracy/mean rewards/accuracy/std rewards/b clip_ratio"
 VALUES = st.sampled_from([0, 1, 0.5, -2, 1e9, None, NAN, math.inf, "NaN"])

@@ -109,7 +109,7 @@ def _diagnosis(run: Observed, rule: Correctness | None, sources: Mapping[str, Di
 def _advice(name: str, verdict: Verdict, fault: str | None) -> list[str]:
     """`fault` is the first trouble that a setting or a reward causes. A symptom of it needs no cure of its own."""
     trouble = TROUBLES[name]
-    if fault and not trouble.is_fault:
+    if fault and (not trouble.is_fault or fault == trouble.follows_from):
         return [f"This may follow from {fault}, so mend that first."]
     if trouble.task is None:
         return [f"What to change: {verdict.remedy}"]

@@ -1,4 +1,4 @@
-"""The troubles that `diagnose` knows, and the order in which it suspects them. docs/diagnosis.md lists the limits."""
+"""The troubles that `diagnose` knows, and the order in which it suspects them. The reference lists the limits."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,12 +13,14 @@ class Trouble(NamedTuple):
     Attributes:
         is_fault: A setting or a reward causes it, so no shaping method would cure it.
         task: The suite's task that has this trouble, if shaping methods were studied on it.
+        follows_from: Another fault that causes this one too. If that was found, it is the one to mend.
     """
 
     title: str
     rule: Callable[[Observed], Verdict]
     is_fault: bool = False
     task: str | None = None
+    follows_from: str | None = None
 
 
 # A trouble stands before those that it can cause.
@@ -29,12 +31,16 @@ TROUBLES = {
     "masked_updates": Trouble("Most of the gradient is masked", update_rules.masked_updates, is_fault=True),
     "reward_hacking": Trouble("A reward gains while correctness does not", reward_rules.reward_hacking, is_fault=True),
     "cut_off": Trouble("Cut-off answers", update_rules.cut_off, is_fault=True),
-    "collapse": Trouble("The reward has collapsed", reward_rules.collapse, is_fault=True),
+    "collapse": Trouble(
+        "The reward has collapsed", reward_rules.collapse, is_fault=True, follows_from="reward_hacking"
+    ),
     "instability": Trouble("The update is unstable", update_rules.instability, is_fault=True),
     "overfitting": Trouble("The policy overfits its training prompts", reward_rules.overfitting, is_fault=True),
     "unreadable": Trouble("Unreadable answers", rollout_rules.unreadable, is_fault=True),
     "side_reward": Trouble("A side reward outweighs correctness", rollout_rules.side_reward, is_fault=True),
-    "entropy_collapse": Trouble("The entropy has collapsed", update_rules.entropy_collapse, is_fault=True),
+    "entropy_collapse": Trouble(
+        "The entropy has collapsed", update_rules.entropy_collapse, is_fault=True, follows_from="reward_hacking"
+    ),
     "missed_options": Trouble("Correct options are left out", rollout_rules.missed_options, task="missed_options"),
     "rare_success": Trouble("Successes are rare", rollout_rules.rare_success, task="rare_success"),
     "confident_wrong": Trouble("Wrong answers are repeated", rollout_rules.confident_wrong, task="confident_wrong"),
