@@ -80,11 +80,7 @@ def warm_start(config: Config = None, **keys: object) -> Path:
             task = Corridor(args.seed)
             save_imitation(task, task.first_reply, folder / "warm-start")
             return folder / "warm-start"
-        model = train_tiny_model(folder, args.seed, args.dataset_name, args.max_steps)
-        for number in range(1, TEACHERS + 1):
-            items = teacher_items(args.dataset_name, random.Random(f"{args.seed} {number}"))
-            _write_traces(folder / f"teacher-{number}.jsonl", items)
-    return model
+        return train_tiny_model(folder, args.seed, args.dataset_name, args.max_steps)
 
 
 def train_tiny_model(
@@ -94,6 +90,8 @@ def train_tiny_model(
     items = careless_items(task, random.Random(seed))
     save_tiny_model(folder / "untrained", seed, task, items)
     _write_traces(folder / "traces.jsonl", items)
+    for number in range(1, TEACHERS + 1):
+        _write_traces(folder / f"teacher-{number}.jsonl", teacher_items(task, random.Random(f"{seed} {number}")))
     config = {"model_name_or_path": str(folder / "untrained"), "dataset_name": str(folder / "traces.jsonl")}
     run_quietly(build_sft_trainer, config | _SFT | {"max_steps": steps, "seed": seed}, folder / "warm-start")
     return folder / "warm-start"
@@ -114,7 +112,5 @@ def _write_traces(path: Path, items: Sequence[Item]) -> None:
     with atomic_write(path) as unfinished, unfinished.open("w", encoding="utf-8") as traces:
         for item in items:
             completion = [{"role": "assistant", "content": think_answer(item.reasoning or "", item.answer)}]
-            print(
-                json.dumps({"prompt": PromptStyle().ask(item.question, item.options), "completion": completion}),
-                file=traces,
-            )
+            prompt = PromptStyle().ask(item.question, item.options)
+            print(json.dumps({"prompt": prompt, "completion": completion}), file=traces)
