@@ -1,6 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
+# pip would spend a minute compiling every module. Python compiles the few that are imported, and must keep them.
+INSTALL := $(BIN)/python -m pip install --no-compile
+unexport PYTHONDONTWRITEBYTECODE
+
 FAST := -m "not slow and not examples and not gpu and not vllm" -n 2 --dist loadfile
 OLDEST_TRL := 1.17.1
 # Between them, these tests reach every private member of TRL that we override or read.
@@ -28,7 +32,7 @@ test-examples: .venv/.installed-dev
 	$(BIN)/pytest -m examples -n 2 --dist loadfile
 
 test-oldest-trl: .venv/.installed-dev
-	$(BIN)/python -m pip install --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)
+	$(INSTALL) --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)
 	PYTHONPATH=$(CURDIR)/.venv/oldest-trl EXPECTED_TRL=$(OLDEST_TRL) $(BIN)/pytest $(FAST) $(CONTRACT)
 
 # In its own environment, because vLLM chooses the versions of torch and transformers.
@@ -54,9 +58,9 @@ $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e .
+	$(INSTALL) -c constraints.txt -e .
 	touch $@
 
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/python
-	$(BIN)/python -m pip install -c constraints.txt -e ".[dev]"
+	$(INSTALL) -c constraints.txt -e ".[dev]"
 	touch $@ .venv/.installed

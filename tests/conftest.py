@@ -1,4 +1,3 @@
-import gc
 import json
 import os
 from contextlib import ExitStack
@@ -6,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from filelock import FileLock
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
@@ -18,8 +18,9 @@ settings.load_profile("seeded")
 
 
 def pytest_collection_finish():
-    # Every `train()` calls `gc.collect()`, which would spend half a second on the imported modules.
-    gc.freeze()
+    from .overhead import skip_repeated_work
+
+    skip_repeated_work()
 
 
 @pytest.fixture(scope="session")
@@ -55,6 +56,30 @@ def reward_model(model, tmp_path_factory):
     trainer.train()
     trainer.save_model()
     return args.output_dir
+
+
+@pytest.fixture(scope="session")
+def after_quickstart(tmp_path_factory):
+    """A folder with the wheel installed in `site`, where the quickstart has run. All workers share it."""
+    from .installing import run_quickstart_from_a_wheel
+
+    base = tmp_path_factory.getbasetemp()
+    folder = (base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "user"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "printed").exists():
+            run_quickstart_from_a_wheel(folder)
+    return folder
+
+
+@pytest.fixture
+def users_folder(after_quickstart, tmp_path):
+    """A working folder that has the quickstart's output, which the test must leave as it was."""
+    quickstart = after_quickstart / "runs/quickstart"
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs/quickstart").symlink_to(quickstart)
+    written = {path: path.stat().st_mtime for path in quickstart.glob("*/model.safetensors")}
+    yield tmp_path
+    assert {path: path.stat().st_mtime for path in written} == written != {}
 
 
 @pytest.fixture

@@ -1,6 +1,5 @@
 """Trains every published method, and dynamic sampling, on any number of ranks. Rollouts depend on no rank."""
 
-import gc
 import json
 import random
 import sys
@@ -98,5 +97,4 @@ def main(model, folder):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # so that the `gc.collect()` in each `train()` skips the imported modules
     main(sys.argv[1], Path(sys.argv[2]))

@@ -12,6 +12,8 @@ import pytest
 
 from trl_shaping.cli import main
 
+from .forks import run_forked
+
 ROOT = Path(__file__).parent.parent
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "OMP_NUM_THREADS": "1"}
 
@@ -46,15 +48,25 @@ def free_port():
             return probe.getsockname()[1]
 
 
+def python(*arguments, cwd=ROOT, env=None):
+    """The output of `python ARGUMENTS`, where those are a script or `-m` and a module."""
+    return run_forked(arguments, cwd, [os.environ | (env or {})])
+
+
+def on_ranks(count, *arguments, cwd=ROOT, env=None):
+    """The same on several ranks, with the variables that torchrun would set. With `use_cpu` they talk over gloo."""
+    shared = os.environ | ON_LOOPBACK | (env or {})
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    shared |= {"WORLD_SIZE": str(count), "LOCAL_WORLD_SIZE": str(count)}
+    environments = [shared | {"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+    return run_forked(arguments, cwd, environments)
+
+
 def launch(ranks, *arguments, cwd=ROOT, env=None):
+    """Runs the real `accelerate launch`, for tests of what the launcher sets up. It is slow to start."""
     launcher = [sys.executable, "-m", "accelerate.commands.launch", "--num_processes", ranks]
     address = ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     return run(*launcher, *address, *arguments, cwd=cwd, env=ON_LOOPBACK | (env or {}))
-
-
-def launch_two_ranks(*arguments, **options):
-    # `--multi_gpu` with `use_cpu` gives real gloo ranks, where a MULTI_CPU config would silently run one process.
-    return launch(2, "--multi_gpu", *arguments, **options)
 
 
 @contextmanager

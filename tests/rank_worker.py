@@ -1,6 +1,5 @@
 """One rank of `test_two_ranks.py`. It trains each scenario and writes down what reached the loss."""
 
-import gc
 import json
 import sys
 from pathlib import Path
@@ -99,5 +98,4 @@ def main(model, embedder, folder):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # so that the `gc.collect()` in each `train()` skips the imported modules
     main(sys.argv[1], sys.argv[2], Path(sys.argv[3]))

@@ -1,6 +1,5 @@
-"""One rank of `test_scale.py`. It runs each scenario under the launcher's setting and writes down what happened."""
+"""One rank of `test_scale.py`. It runs the scenarios that it is given, and writes down what happened."""
 
-import gc
 import json
 import os
 import sys
@@ -26,6 +25,7 @@ from trl_shaping.trainers.speedups import attention, rebalancing
 from trl_shaping.trainers.speedups.flat_row import FlatRow
 
 from . import cpu_sharding, stand_in_vllm, tiny
+from .overhead import skip_repeated_work
 from .same_update import spy
 
 RANKS = int(os.environ.get("WORLD_SIZE", 1))
@@ -48,7 +48,7 @@ def wrapper(trainer):
     return "FSDP2" if isinstance(model, FSDPModule) and has_shards else type(model).__name__
 
 
-def main(model, embedder, reward_model, folder, device):
+def main(model, embedder, reward_model, folder, device, scenarios):
     if device == "cpu" and IS_SHARDED:
         cpu_sharding.allow()
     stand_in_vllm.install(pytest.MonkeyPatch(), served=None)
@@ -61,6 +61,8 @@ def main(model, embedder, reward_model, folder, device):
         (folder / f"{name}-{trainer.accelerator.process_index}.json").write_text(json.dumps(result))
 
     def grpo(name, rewards, embedding_model, settings=None, data=None, resume=None, more_methods=(), **kwargs):
+        if name not in scenarios:
+            return
         sizes = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 4 // RANKS, "ears_decay": 0}
         args = EARSConfig(**tiny.settings(folder / name, **shared | sizes | (settings or {})))
         set_seed(0)  # for the adapter
@@ -124,6 +126,8 @@ def main(model, embedder, reward_model, folder, device):
         checkpoint = str(folder / f"sampled_{name}/checkpoint-1")
         grpo(f"resumed_{name}", tiny.token_reward, "policy", saving | synced, resume=checkpoint, **sampled)
 
+        if f"reward_model_{name}" not in scenarios:
+            continue
         sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 4 // RANKS}
         args = ProcessRewardConfig(**tiny.reward_settings(folder / f"reward_model_{name}", **shared | sizes))
         trainer = ProcessRewardTrainer(model, args, tiny.targets(), tiny.targets(7, seed=1), peft_config=peft_config)
@@ -146,5 +150,5 @@ def main(model, embedder, reward_model, folder, device):
 
 
 if __name__ == "__main__":
-    gc.freeze()  # so that the `gc.collect()` in each `train()` skips the imported modules
-    main(*sys.argv[1:4], Path(sys.argv[4]), sys.argv[5])
+    skip_repeated_work()
+    main(*sys.argv[1:4], Path(sys.argv[4]), sys.argv[5], sys.argv[6:])

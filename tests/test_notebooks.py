@@ -6,32 +6,43 @@ from .processes import ROOT
 
 pytestmark = pytest.mark.examples
 
-
-@pytest.mark.parametrize(
-    ("name", "check"),
-    [
-        ("one_group", "bool(table['EARS'].iloc[0] > table['GRPO'].iloc[0] > 0)"),
-        ("agent", "bool(rewards.tail(5).mean() > rewards.head(5).mean() and replayed.summary.max_change.gigpo < 1e-5)"),
-        ("process_reward", "bool(0 < paid['rewards/gated_process_reward'].min() and unpaid.eq(0).all())"),
-        (
-            "own_method",
-            "bool(rollouts['mistake_share'].max() > 0 and check.summary['max_change']['mine'] < 1e-5) "
-            "and list(comparison['seeds']) == [3, 3] and bool(comparison['seeds_low'].notna().any())",
-        ),
+# These statements run after a notebook's last cell, and check the answer that it gave.
+CHECKS = {
+    "one_group": ["assert table['EARS'].iloc[0] > table['GRPO'].iloc[0] > 0"],
+    "agent": [
+        "assert rewards.tail(5).mean() > rewards.head(5).mean()",
+        "assert replayed.summary['max_change']['gigpo'] < 1e-5",
     ],
-)
-def test_a_notebook_runs(tmp_path, name, check):
-    notebook = nbformat.read(ROOT / f"notebooks/{name}.ipynb", as_version=4)
-    notebook.cells.append(nbformat.v4.new_code_cell(check))
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    assert notebook.cells[-1].outputs[-1].data["text/plain"] == "True"
+    "process_reward": [
+        "assert paid['min'][1] > 0",
+        "assert set(paid['max'].drop(1)) == {0}",
+    ],
+    "own_method": [
+        "assert rollouts['mistake_share'].max() > 0",
+        "assert check.summary['max_change']['mine'] < 1e-5",
+        "assert list(comparison['seeds']) == [3, 3]",
+        "assert comparison['seeds_low'].notna().any()",
+    ],
+    "first_experiment": [
+        "assert comparison['score']['grpo'] > 0.7",
+        # The maths grader starts a process of its own, which must also work under a kernel.
+        "from trl_shaping.rewards import math_correctness_reward",
+        "assert math_correctness_reward(['q'], ['Answer: x+x'], answer=['2x']) == [1]",
+    ],
+    "diagnose_and_cure": [
+        "assert diagnosis.troubles[0] == 'reward_hacking'",
+        "assert 'reward_hacking' not in second_diagnosis.troubles",
+        "assert hacked[correctness].iloc[-1] < 0 < 0.5 < mended[correctness].iloc[-1]",
+    ],
+}
 
 
-def test_the_first_experiment_notebook_runs(tmp_path):
-    notebook = nbformat.read(ROOT / "notebooks/first_experiment.ipynb", as_version=4)
-    grade = "from trl_shaping.rewards import math_correctness_reward as r; r(['q'], ['Answer: x+x'], answer=['2x'])"
-    notebook.cells += [nbformat.v4.new_code_cell(source) for source in ("float(comparison['score']['grpo'])", grade)]
-    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": tmp_path}}).execute()
-    grpo, graded = (cell.outputs[-1].data["text/plain"] for cell in notebook.cells[-2:])
-    assert (float(grpo) > 0.7, graded) == (True, "[1.0]")
-    assert any("image/png" in output.get("data", {}) for cell in notebook.cells for output in cell.get("outputs", []))
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+def test_a_notebook_runs_from_the_wheel_and_ends_with_its_answer(file, after_quickstart, users_folder, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(after_quickstart / "site"))
+    notebook = nbformat.read(file, as_version=4)
+    last = notebook.cells[-1]
+    notebook.cells.append(nbformat.v4.new_code_cell("\n".join(CHECKS[file.stem])))
+    NotebookClient(notebook, timeout=900, resources={"metadata": {"path": users_folder}}).execute()
+    shown = last.outputs[-1].data
+    assert "image/png" in shown or "<table" in shown["text/html"]

@@ -46,14 +46,20 @@ def report(tmp_path_factory):
 
 
 @pytest.fixture
-def page(browser, report):
+def tab(browser):
+    """An empty tab. Whatever a test opens in it must raise no error, fetch nothing and run none of the users' text."""
     page, faults, requests = browser.new_page(), [], []
     page.on("pageerror", lambda error: faults.append(error))
     page.on("request", lambda request: requests.append(request.url.partition(":")[0]))
-    page.goto(report.as_uri())
     yield page
     assert (faults, set(requests) - {"data"}, page.evaluate("window.ran")) == ([], {"file"}, None)
     page.close()
+
+
+@pytest.fixture
+def page(tab, report):
+    tab.goto(report.as_uri())
+    return tab
 
 
 def shows(page, run, status):
@@ -100,17 +106,17 @@ def test_a_wrong_answer_above_a_right_one_is_filtered_and_marked(page):
     expect(page.locator(".misordered .verdict")).to_have_text(["right, below a wrong one", "wrong, above a right one"])
 
 
-def test_each_filter_keeps_only_its_groups(page, tmp_path):
+def test_each_filter_keeps_only_its_groups(tab, tmp_path):
     rewards, plain = [1.0, 0.5, 0.0, 0.0] * 4 + [1.0] * 4, [1.0, 0.2, -0.6, -0.6] * 4 + [0.0] * 4
     flipped, inverted, both = [1.0, -0.2, -0.6, -0.6], [0.2, 1.0, -0.6, -0.6], [1.0, -0.9, -0.6, -0.6]
     advantages = [*plain[:4], *flipped, *inverted, *both, *plain[-4:]]
     run = write_log(tmp_path / "run", 1, rewards, plain_advantage=plain, advantage=advantages)
-    page.goto(write_report(run, tmp_path / "report.html").as_uri())
+    tab.goto(write_report(run, tmp_path / "report.html").as_uri())
     for name, groups in {"all": [0, 1, 2, 3, 4], "mixed": [0, 1, 2, 3], "flipped": [1, 3], "inverted": [2, 3]}.items():
-        page.select_option("#filter", name)
+        tab.select_option("#filter", name)
         for place, group in enumerate(groups):
-            page.fill("#position", str(place))
-            expect(page.locator("#status")).to_contain_text(f"{place + 1} of {len(groups)}: step 0, group {group}.")
+            tab.fill("#position", str(place))
+            expect(tab.locator("#status")).to_contain_text(f"{place + 1} of {len(groups)}: step 0, group {group}.")
 
 
 def test_markup_stays_text_and_the_page_fits_a_phone(page):
@@ -122,14 +128,14 @@ def test_markup_stays_text_and_the_page_fits_a_phone(page):
     page.wait_for_function("() => document.documentElement.scrollWidth <= 390")
 
 
-def test_ranks_and_weights_explain_the_advantages_that_ears_trained_on(page, build, tmp_path):
+def test_ranks_and_weights_explain_the_advantages_that_ears_trained_on(tab, build, tmp_path):
     texts = ["<answer>A, B</answer>", "so <answer>A</answer>", "<answer>C</answer>", "x<answer>B, A</answer>"]
     data = {"train_dataset": Dataset.from_dict({"prompt": ["q"] * 2, "answer": ["A, B"] * 2})}
     settings = {"max_steps": 1, "log_rollouts": True}
     build(EARSTrainer, EARSConfig, set_correctness_reward, settings, rollout_func=tiny.scripted(texts), **data).train()
-    page.goto(write_report(tmp_path, tmp_path / "report.html").as_uri())
+    tab.goto(write_report(tmp_path, tmp_path / "report.html").as_uri())
     shown = {
-        name: list(map(float, page.locator(f"#group td[data-label='{name}']").all_text_contents()))
+        name: list(map(float, tab.locator(f"#group td[data-label='{name}']").all_text_contents()))
         for name in ("uncertainty", "uncertainty rank", "weight", "shaped advantage")
     }
     logged = read_rollouts(tmp_path).head(4)
@@ -140,38 +146,40 @@ def test_ranks_and_weights_explain_the_advantages_that_ears_trained_on(page, bui
     assert shown["shaped advantage"] == pytest.approx(list(logged["advantage"]), abs=0.005)
 
 
-@pytest.mark.parametrize("width", [390, 1200])
-def test_no_table_of_three_runs_is_cut_off(page, tmp_path, width):
+def test_no_table_of_three_runs_is_cut_off(tab, tmp_path):
     rewards, uncertainty = [1.0, 0.0] * 4, [float(rank) for rank in range(8)]
     runs = [write_log(tmp_path / name, 150, rewards, uncertainty=uncertainty) for name in ("grpo", "ears", "vane")]
-    page.set_viewport_size({"width": width, "height": 800})
-    page.goto(write_report(runs, tmp_path / "report.html").as_uri())
-    hidden = page.locator(".scrolls").evaluate_all("(boxes) => boxes.map((box) => box.scrollWidth - box.clientWidth)")
-    assert hidden == [0] * 8  # each run also has a table of its rewards
+    report = write_report(runs, tmp_path / "report.html")
+    for width in (390, 1200):
+        tab.goto("about:blank")
+        tab.set_viewport_size({"width": width, "height": 800})
+        tab.goto(report.as_uri())
+        hidden = tab.locator(".scrolls").evaluate_all("(all) => all.map((box) => box.scrollWidth - box.clientWidth)")
+        assert set(hidden) == {0}
 
 
 @pytest.fixture(params=[1280, 390])
-def opened(request, page, tmp_path):
+def opened(request, tab, tmp_path):
     """Shows the report of some runs, and gives the page's width."""
 
     def opened(runs):
-        page.set_viewport_size({"width": request.param, "height": 800})
-        page.goto(write_report(runs, tmp_path / "report.html").as_uri())
-        page.wait_for_function(f"() => document.documentElement.scrollWidth <= {request.param}")
+        tab.set_viewport_size({"width": request.param, "height": 800})
+        tab.goto(write_report(runs, tmp_path / "report.html").as_uri())
+        tab.wait_for_function(f"() => document.documentElement.scrollWidth <= {request.param}")
         return request.param
 
     return opened
 
 
-def test_a_search_says_what_the_filter_hides(page, opened, tmp_path):
+def test_a_search_says_what_the_filter_hides(tab, opened, tmp_path):
     opened(write_log(tmp_path / "run", 2, [1.0, 0, 0, 0] + [0.0] * 4, prompt=["mixed"] * 4 + ["all wrong"] * 4))
-    page.fill("#search", "all wrong")
-    expect(page.locator("#status")).to_contain_text("No group matches. The filter or the steps hide 2 that contain")
-    page.get_by_role("link", name="Show them").click()
-    expect(page.locator("#status")).to_contain_text("1 of 2: step 0, group 1.")
+    tab.fill("#search", "all wrong")
+    expect(tab.locator("#status")).to_contain_text("No group matches. The filter or the steps hide 2 that contain")
+    tab.get_by_role("link", name="Show them").click()
+    expect(tab.locator("#status")).to_contain_text("1 of 2: step 0, group 1.")
 
 
-def test_vanes_notes_follow_each_rollouts_numbers_and_the_advantage_is_in_view(page, opened, tmp_path):
+def test_vanes_notes_follow_each_rollouts_numbers_and_the_advantage_is_in_view(tab, opened, tmp_path):
     rewards, novelty = torch.tensor([[1.0, 1, 0, 0]]), torch.tensor([[-0.5, 0.25, -0.5, 0.25]])
     shaped = rewards + 2 * (2 * rewards - 1) * novelty  # 0, 1.5, 1 and -0.5
     columns = {"novelty": novelty, "shaped_reward": shaped, "advantage": grpo_advantages(shaped)}
@@ -179,7 +187,7 @@ def test_vanes_notes_follow_each_rollouts_numbers_and_the_advantage_is_in_view(p
     width = opened(
         write_log(tmp_path / "run", 1, rewards[0].tolist(), **{k: v[0].tolist() for k, v in columns.items()})
     )
-    right, _, wrong, _ = page.locator(".completion .note").all_text_contents()
+    right, _, wrong, _ = tab.locator(".completion .note").all_text_contents()
     assert right == (
         "Its reward of 1.00 is above the group's mean of 0.50. There VANE adds a multiple of the novelty, which is "
         "negative here. Shaping lowered it to 0.00. It was trained against."
@@ -188,11 +196,11 @@ def test_vanes_notes_follow_each_rollouts_numbers_and_the_advantage_is_in_view(p
         "Its reward of 0.00 is below the group's mean of 0.50. There VANE subtracts a multiple of the novelty, which "
         "is negative here. Shaping raised it to 1.00. It was reinforced."
     )
-    box, panel = (page.locator(part).first.bounding_box() for part in ("td[data-label='shaped advantage']", ".panel"))
+    box, panel = (tab.locator(part).first.bounding_box() for part in ("td[data-label='shaped advantage']", ".panel"))
     assert box["x"] + box["width"] <= panel["x"] + panel["width"] <= width
 
 
-def test_seeds_sources_and_verdicts_are_shown_as_text(page, opened, tmp_path):
+def test_seeds_sources_and_verdicts_are_shown_as_text(tab, opened, tmp_path):
     runs = {
         f"{name}/seed-{seed}": write_log(
             tmp_path / f"{len(name)}-{seed}", 20, REWARDS[seed:] + REWARDS[:1] * seed, source=[MARKUP] * 12
@@ -201,58 +209,58 @@ def test_seeds_sources_and_verdicts_are_shown_as_text(page, opened, tmp_path):
         for seed in (1, 2)
     }
     opened(runs)
-    expect(page.locator("#verdicts")).to_contain_text("<b>mine cannot be told apart from grpo")
-    expect(page.locator("figcaption", has_text=f"{MARKUP}: Accuracy")).to_be_visible()
-    expect(page.locator("#chart-accuracy .js-fill")).to_have_count(2)
-    page.locator("#diagnosis summary").first.click()
-    expect(page.locator("#diagnosis .next").first).to_be_visible()
-    assert page.locator("b, img").count() == 0
+    expect(tab.locator("#verdicts")).to_contain_text("<b>mine cannot be told apart from grpo")
+    expect(tab.locator("figcaption", has_text=f"{MARKUP}: Accuracy")).to_be_visible()
+    expect(tab.locator("#chart-accuracy .js-fill")).to_have_count(2)
+    tab.locator("#diagnosis summary").first.click()
+    expect(tab.locator("#diagnosis .next").first).to_be_visible()
+    assert tab.locator("b, img").count() == 0
 
 
-def test_a_stock_run_with_and_without_its_completions(page, opened, build, tmp_path):
+def test_a_stock_run_with_and_without_its_completions(tab, opened, build, tmp_path):
     (trainer := build(GRPOTrainer, settings={"log_completions": True})).train()
     trainer.save_state()
     opened(tmp_path)
-    expect(page.locator(".why")).to_have_text("This is another trainer's log, and it gives these advantages.")
-    expect(page.locator("td[data-label='advantage']")).to_have_count(4)
+    expect(tab.locator(".why")).to_have_text("This is another trainer's log, and it gives these advantages.")
+    expect(tab.locator("td[data-label='advantage']")).to_have_count(4)
     shutil.rmtree(tmp_path / "completions")
     opened(tmp_path)
-    expect(page.locator("#status")).to_have_text("This run saved no rollouts.")
-    expect(page.locator("#chart-entropy .trace")).to_have_count(1)
+    expect(tab.locator("#status")).to_have_text("This run saved no rollouts.")
+    expect(tab.locator("#chart-entropy .trace")).to_have_count(1)
 
 
-def test_an_episode_is_shown_turn_by_turn_and_a_teacher_is_named(page, opened, build, model, tmp_path):
+def test_an_episode_is_shown_turn_by_turn_and_a_teacher_is_named(tab, opened, build, model, tmp_path):
     playing = {"train_dataset": episodes.data(), "rollout_func": episodes.rollout}
     for method, why in (("gigpo", "Each turn was trained on"), ({"name": "distill", "teacher": model}, "Distill then")):
         settings = {"max_steps": 1, "log_rollouts": True}
         build(ShapedGRPOTrainer, ShapedGRPOConfig, episodes.turn_reward, settings, methods=[method], **playing).train()
         opened(tmp_path)
-        expect(page.locator(".why")).to_contain_text(why)
-        expect(page.locator(".why")).not_to_contain_text("The advantages are GRPO's")
-        prompt = page.locator("#group pre").text_content()
+        expect(tab.locator(".why")).to_contain_text(why)
+        expect(tab.locator(".why")).not_to_contain_text("The advantages are GRPO's")
+        prompt = tab.locator("#group pre").text_content()
         played = [episodes.episode(prompt, number) for number in range(4)]
-        assert page.locator(".observation").all_text_contents() == [turn[0] for turns in played for turn in turns[1:]]
+        assert tab.locator(".observation").all_text_contents() == [turn[0] for turns in played for turn in turns[1:]]
         if method == "gigpo":
-            shown = [float(text.rpartition(" ")[2]) for text in page.locator(".turn").all_text_contents()]
+            shown = [float(text.rpartition(" ")[2]) for text in tab.locator(".turn").all_text_contents()]
             assert shown == pytest.approx(
                 [value for turns in episodes.gigpo_by_hand(prompt) for value in turns], abs=0.006
             )
 
 
-def test_the_contents_lead_to_the_curves_the_cause_and_the_warnings(page, opened, tmp_path):
+def test_the_contents_lead_to_the_curves_the_cause_and_the_warnings(tab, opened, tmp_path):
     curves = rewards(accuracy=lambda at: 0.72 - 0.38 * at, **{"<b>long": lambda at: 0.5 + 0.5 * at})
     write_state(tmp_path / "run", **curves, kl=lambda at: 1e7 if at == 1 else 0.01)
     write_state(tmp_path / "run/checkpoint-500").write_text("{")
     opened(tmp_path / "run")
     for title in ("Reward: accuracy", "Reward: <b>long", "KL from the reference model", "Gradient norm"):
-        expect(page.locator("figure", has_text=title).locator(".trace")).to_have_count(1)
-    assert page.evaluate("document.getElementById('chart-kl').layout.yaxis.type") == "log"
-    page.locator("#contents").get_by_role("link", name="Diagnosis").click()
-    expect(page.locator(".headline")).to_be_in_viewport()
-    expect(page.locator(".headline")).to_contain_text("Likeliest cause: a reward gains")
-    expect(page.locator(".rewards tr").last).to_contain_text("<b>long")
-    expect(page.locator(".warning")).to_contain_text("checkpoint-500")
-    assert page.locator("b").count() == 0
+        expect(tab.locator("figure", has_text=title).locator(".trace")).to_have_count(1)
+    assert tab.evaluate("document.getElementById('chart-kl').layout.yaxis.type") == "log"
+    tab.locator("#contents").get_by_role("link", name="Diagnosis").click()
+    expect(tab.locator(".headline")).to_be_in_viewport()
+    expect(tab.locator(".headline")).to_contain_text("Likeliest cause: a reward gains")
+    expect(tab.locator(".rewards tr").last).to_contain_text("<b>long")
+    expect(tab.locator(".warning")).to_contain_text("checkpoint-500")
+    assert tab.locator("b").count() == 0
 
 
 def test_the_contents_keep_the_chosen_group(page):
@@ -261,29 +269,29 @@ def test_the_contents_keep_the_chosen_group(page):
     shows(page, "grpo", "2 of 9: step 0, group 1.")
 
 
-def test_ears_is_explained_only_as_it_acted(page, tmp_path):
+def test_ears_is_explained_only_as_it_acted(tab, tmp_path):
     notes = {"methods": [{"name": "ears", "sources": ["a"]}], "scale_rewards": "none"}
     columns = {"uncertainty": [1.0, 2, 3, 4] * 2, "source": list("aaaabbbb")}
     run = write_log(tmp_path / "run", 1, REWARDS[:8], metrics={"ears/alpha": 0.5}, notes=notes, **columns)
-    page.goto(write_report(run, tmp_path / "report.html").as_uri())
-    expect(page.locator(".why")).to_contain_text("It measures each reward from that mean.")
-    page.click("#next")
-    expect(page.locator(".why")).to_have_text("The advantages are GRPO's.")
-    expect(page.locator("td[data-label='weight']")).to_have_count(0)
+    tab.goto(write_report(run, tmp_path / "report.html").as_uri())
+    expect(tab.locator(".why")).to_contain_text("It measures each reward from that mean.")
+    tab.click("#next")
+    expect(tab.locator(".why")).to_have_text("The advantages are GRPO's.")
+    expect(tab.locator("td[data-label='weight']")).to_have_count(0)
 
 
-def test_a_turns_sign_flip_is_found(page, tmp_path):
+def test_a_turns_sign_flip_is_found(tab, tmp_path):
     turns = [[{"observation": "o", "text": "t", "length": 1}] * 2] * 8
     plain = [1.0, -1.0, -1.0, 1.0] * 2
     by_turn = [[value, value] for value in plain[:7]] + [[1.0, -0.5]]
     columns = {"transcript": turns, "turn_rewards": by_turn, "turn_advantages": by_turn}
     run = write_log(tmp_path / "run", 1, plain, **columns)
-    page.goto(write_report(run, tmp_path / "report.html").as_uri())
-    page.select_option("#filter", "flipped")
-    expect(page.locator("#status")).to_contain_text("1 of 1: step 0, group 1.")
+    tab.goto(write_report(run, tmp_path / "report.html").as_uri())
+    tab.select_option("#filter", "flipped")
+    expect(tab.locator("#status")).to_contain_text("1 of 1: step 0, group 1.")
 
 
-def test_a_stock_agents_calls_are_shown(page, model, tmp_path):
+def test_a_stock_agents_calls_are_shown(tab, model, tmp_path):
     write_agent_run(model, tmp_path)
-    page.goto(write_report(tmp_path, tmp_path / "report.html").as_uri())
-    expect(page.locator("#group .completion").first).to_contain_text('"name": "double"')
+    tab.goto(write_report(tmp_path, tmp_path / "report.html").as_uri())
+    expect(tab.locator("#group .completion").first).to_contain_text('"name": "double"')

@@ -11,7 +11,7 @@ import torch
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 
-from tests.processes import ROOT, error_of, launch_two_ranks, run
+from tests.processes import ROOT, error_of, launch, run
 from tests.trainers.test_trainers import Shorter
 from trl_shaping.analysis import replay
 from trl_shaping.cli import COMMANDS, main
@@ -68,7 +68,9 @@ def test_an_overwritten_run_leaves_no_weights_to_mix_with_the_new_ones(config, t
 
 @pytest.mark.slow
 def test_accelerate_launches_the_script_on_two_ranks(config, tmp_path):
-    launch_two_ranks("scripts/train.py", *config(method="ears", per_device_train_batch_size=2))  # half a group each
+    # `--multi_gpu` with `use_cpu` gives real gloo ranks, where a MULTI_CPU config would silently run one process.
+    # Each rank gets half a group.
+    launch(2, "--multi_gpu", "scripts/train.py", *config(method="ears", per_device_train_batch_size=2))
     assert history(tmp_path)[0]["ears/alpha"] == 0.5
     replayed = replay(tmp_path / "out", {"own": "own"})
     assert (list(replayed.rollouts.groupby(["step", "prompt"]).size()), replayed.summary["max_change"]["own"]) == (

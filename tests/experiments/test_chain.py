@@ -49,9 +49,8 @@ def command(name, **config):
     main([name, "--config", f"{name}.yaml"])
 
 
-def test_the_chain_ends_in_an_ears_run_that_logs_the_process_reward(served, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    main(["warm-start", "--output_dir", "runs/quickstart"])
+def test_the_chain_ends_in_an_ears_run_that_logs_the_process_reward(users_folder, served, monkeypatch):
+    monkeypatch.chdir(users_folder)
     policy = "runs/quickstart/warm-start"
     load_task("number_sets").to_json("worked.jsonl")
 

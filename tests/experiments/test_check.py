@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.processes import ROOT, error_of, launch, launch_two_ranks
+from tests.processes import ROOT, error_of, launch, on_ranks
 from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.cli import main
 from trl_shaping.experiments import check
@@ -68,7 +68,7 @@ def test_it_fails_on_a_wrong_update(monkeypatch, fault):
 
 @pytest.mark.slow
 def test_it_passes_on_two_ranks():
-    output = launch_two_ranks("--module", "trl_shaping", "check", "--use_cpu", "true")
+    output = on_ranks(2, "-m", "trl_shaping", "check", "--use_cpu", "true")
     assert (passed(output), "ranks 2, sharding DDP" in output) == (RAN, True)
 
 
@@ -85,7 +85,9 @@ def test_it_passes_with_sharding(config, sharding, model):
 
 if __name__ == "__main__":
     from tests import cpu_sharding
+    from tests.overhead import skip_repeated_work
 
+    skip_repeated_work()
     cpu_sharding.allow()
     sys.exit(main(["check", "--use_cpu", "false", "--model", sys.argv[1], "--max_completion_length", "32"]))
 
@@ -105,8 +107,8 @@ def test_a_crash_on_one_rank_ends_it_with_the_cause(tmp_path):
         "        file.write(str(error))\n"
         "    raise\n"
     )
-    with pytest.raises(AssertionError, match="ChildFailedError"):
-        launch_two_ranks(tmp_path / "crash.py")
+    with pytest.raises(AssertionError, match="RuntimeError: The check"):
+        on_ranks(2, tmp_path / "crash.py")
     assert re.search(
         r"with transformers' failed on rank 1, .*: ZeroDivisionError", (tmp_path / "crash.py1").read_text()
     )

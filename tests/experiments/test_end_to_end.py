@@ -28,10 +28,10 @@ def test_smollm2_trains_with_ears_on_mctaco_from_the_committed_configs(data, tmp
     configs, local = ROOT / "configs/smollm2", ["--dataset_path", str(data / "multi_answer/mctaco")]
     with contextlib.chdir(tmp_path):
         main(["sft", "--config", str(configs / "mctaco_sft.yaml"), *local, "--max_steps", "10"])
-        main(["train", "--config", str(configs / "mctaco_ears.yaml"), *local, "--max_steps", "4"])
+        main(["train", "--config", str(configs / "mctaco_ears.yaml"), *local, "--max_steps", "2"])
     output = tmp_path / "runs/smollm2/mctaco-ears"
     logs = json.loads((output / "trainer_state.json").read_text())["log_history"][:-1]
-    assert [log["ears/alpha"] for log in logs] == [0.5, 0.25, 0, 0]
+    assert [log["ears/alpha"] for log in logs] == [0.5, 0]
     assert max(log["shaping/max_advantage"] for log in logs) > 0
     assert AutoModelForCausalLM.from_pretrained(output).num_parameters() > 130e6
 

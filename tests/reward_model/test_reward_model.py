@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from tests import tiny
-from tests.processes import error_of, launch_two_ranks
+from tests.processes import error_of, on_ranks
 from tests.tiny import TEACHERS, reward_settings, targets
 from trl_shaping import ProcessRewardConfig, ProcessRewardTrainer
 from trl_shaping.cli import main
@@ -231,7 +231,7 @@ class TestCommand:
     @pytest.mark.slow
     def test_two_ranks_train_the_model_that_one_does(self, flags, tmp_path):
         shared = flags(use_peft=True, optim="sgd", max_grad_norm=0, learning_rate=1e-2, per_device_eval_batch_size=3)
-        launch_two_ranks("scripts/train_reward_model.py", *shared, "--per_device_train_batch_size", "4")
+        on_ranks(2, "scripts/train_reward_model.py", *shared, "--per_device_train_batch_size", "4")
         assert (
             torch.load(tmp_path / "out/adapter/training_args.bin", weights_only=False).distributed_state.num_processes
             == 2

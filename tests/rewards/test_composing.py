@@ -12,7 +12,7 @@ from datasets import Dataset
 from trl import GRPOConfig, GRPOTrainer, RLOOConfig, RLOOTrainer
 
 from tests import episodes, tiny
-from tests.processes import launch_two_ranks
+from tests.processes import on_ranks
 from tests.same_update import flat_weights
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import diagnose, read_rollouts, replay
@@ -104,7 +104,7 @@ def test_a_fading_weight_is_no_collapse(model, tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_give_them_too_where_a_group_spans_both(model, tmp_path):
-    launch_two_ranks("--module", __name__, model, tmp_path)
+    on_ranks(2, "-m", __name__, model, tmp_path)
     assert_as_by_hand(tmp_path / "ours")
     calls = [call for rank in range(2) for call in json.loads((tmp_path / f"{rank}.json").read_text())]
     assert sorted(calls) == sorted(["a", "aaaa", "aa", "a+bb+aaaa+b", "bb+b+b+aa"] * (4 + 3 + 4))

@@ -4,6 +4,7 @@ import os
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from trl import GRPOConfig, GRPOTrainer
 
 from tests import tiny
 from tests.files import write_jsonl
-from tests.processes import run
+from tests.processes import python
 from trl_shaping import EARSTrainer
 from trl_shaping._utils.loading import apart_from_training
 from trl_shaping.answers.tags import reasoning_of
@@ -191,7 +192,7 @@ class TestInTrainers:
         config = tiny.settings("out", max_steps=1, save_strategy="steps", save_steps=1)
         config |= {"model_name_or_path": model, "dataset_name": "data", "reward_funcs": ["my_rewards.process"]}
         (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-        run(sys.executable, "-c", "from trl.cli import main; main()", "grpo", "--config", "config.yaml", cwd=tmp_path)
+        python(Path(sys.executable).with_name("trl"), "grpo", "--config", "config.yaml", cwd=tmp_path)
         log = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())["log_history"][0]
         assert log["rewards/gated_process_reward/std"] > 0
 

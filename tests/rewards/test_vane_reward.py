@@ -2,6 +2,7 @@ import json
 import math
 import pickle
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import yaml
 from trl import GRPOConfig, GRPOTrainer
 
 from tests import tiny
-from tests.processes import run
+from tests.processes import python
 from tests.watching import assert_trained_on, watch
 from trl_shaping.rewards import VANEReward, math_correctness_reward, set_correctness_reward, think_answer_format_reward
 
@@ -106,6 +107,6 @@ def test_stock_trl_grpo_names_the_ready_instance(model, embedder, tmp_path):
         "reward_funcs": ["trl_shaping.rewards.vane_math_reward"],
     }
     (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
-    run(sys.executable, "-c", "from trl.cli import main; main()", "grpo", "--config", tmp_path / "config.yaml")
+    python(Path(sys.executable).with_name("trl"), "grpo", "--config", tmp_path / "config.yaml")
     log = json.loads((tmp_path / "out/checkpoint-1/trainer_state.json").read_text())["log_history"][0]
     assert log["rewards/vane_math_correctness_reward/mean"] == log["vane/base_reward"] == 0

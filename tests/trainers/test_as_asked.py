@@ -1,6 +1,5 @@
 """A run does what its user asked for, or says so."""
 
-import gc
 import json
 import os
 import random
@@ -16,7 +15,7 @@ from datasets import Dataset
 from transformers import TrainerCallback
 
 from tests import method_worker, tiny
-from tests.processes import launch_two_ranks
+from tests.processes import on_ranks
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import read_rollouts, replay
 from trl_shaping.methods import VANE, ShapingMethod
@@ -85,8 +84,8 @@ def judged_run(model, folder, is_killed=False, resumes=None):
 @pytest.mark.slow
 def test_two_ranks_train_on_the_first_ranks_verdicts_also_after_a_kill(model, tmp_path):
     with pytest.raises(AssertionError, match="SIGKILL"):
-        launch_two_ranks("--module", __name__, model, tmp_path, "start")
-    launch_two_ranks("--module", __name__, model, tmp_path, "resume")
+        on_ranks(2, "-m", __name__, model, tmp_path, "start")
+    on_ranks(2, "-m", __name__, model, tmp_path, "resume")
     results = {}
     for name, first_step in (("whole", 0), ("killed", 2)):
         results[name] = ranks = [json.loads((tmp_path / name / f"{rank}.json").read_text()) for rank in range(2)]
@@ -154,7 +153,6 @@ def test_data_that_is_named_like_a_secret_is_logged_and_replayed(build, tmp_path
 
 
 if __name__ == "__main__":
-    gc.freeze()
     model, folder = sys.argv[1], Path(sys.argv[2])
     if sys.argv[3] == "start":
         judged_run(model, folder / "whole")

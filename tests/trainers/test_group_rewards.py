@@ -10,7 +10,7 @@ import pytest
 from trl import GRPOConfig, GRPOTrainer
 
 from tests import tiny
-from tests.processes import launch_two_ranks
+from tests.processes import on_ranks
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import read_rollouts
 from trl_shaping.rewards import group_reward
@@ -95,7 +95,7 @@ def straddling_run(model, folder, trainer_class=ShapedGRPOTrainer, **settings):
 
 @pytest.mark.slow
 def test_two_ranks_call_it_once_for_each_group_that_straddles_them(model, tmp_path):
-    launch_two_ranks("--module", __name__, model, tmp_path)
+    on_ranks(2, "-m", __name__, model, tmp_path)
     for name in ("plain", "dynamic"):
         ranks = [json.loads((tmp_path / name / f"{rank}.json").read_text()) for rank in range(2)]
         log = read_rollouts(tmp_path / name)

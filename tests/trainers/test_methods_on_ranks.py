@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from tests import method_worker
-from tests.processes import launch_two_ranks
+from tests.processes import on_ranks
 from tests.same_update import assert_same_update
 from trl_shaping.analysis import read_rollouts, replay
 
@@ -16,7 +16,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.parametrize("name", method_worker.RU
 def folders(model, tmp_path_factory):
     one, two = map(tmp_path_factory.mktemp, ("one", "two"))
     method_worker.main(model, one)
-    launch_two_ranks("--module", "tests.method_worker", model, two)
+    on_ranks(2, "-m", "tests.method_worker", model, two)
     return one, two
 
 

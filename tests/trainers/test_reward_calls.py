@@ -15,7 +15,7 @@ from trl import GRPOTrainer
 
 from tests import tiny
 from tests.mock_teacher import MockTeacher, completion
-from tests.processes import launch_two_ranks
+from tests.processes import on_ranks
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import read_rollouts
 from trl_shaping.rewards import JudgeReward, group_reward
@@ -116,7 +116,7 @@ def test_a_reward_with_sources_logs_extra_columns_on_its_own_rows(model, tmp_pat
 
 @pytest.mark.slow
 def test_extra_columns_stay_on_their_rows_where_one_rank_has_no_row_of_the_source(model, tmp_path):
-    launch_two_ranks("--module", __name__, model, tmp_path)
+    on_ranks(2, "-m", __name__, model, tmp_path)
     assert list((tmp_path / "completions").iterdir())
 
 

@@ -5,6 +5,7 @@ import os
 import sys
 from collections import defaultdict
 from functools import cache
+from itertools import product
 from types import SimpleNamespace
 
 import pytest
@@ -15,7 +16,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
-from tests.processes import ON_LOOPBACK, ROOT, free_port, launch, run
+from tests.processes import ON_LOOPBACK, ROOT, free_port, launch, on_ranks, python, run
 from tests.scale_worker import TEXTS
 from tests.watching import expected_advantages
 from trl_shaping.experiments.self_check.reference import plain_pass
@@ -23,12 +24,28 @@ from trl_shaping.rewards import GatedProcessReward
 
 WRAPPERS = {"ddp": "DistributedDataParallel", "fsdp2": "FSDP2", "zero2": "ZeRO-2", "zero3": "ZeRO-3"}
 TWO_GPUS = [pytest.mark.gpu, pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")]
-LAYOUTS = [
-    *(pytest.param((config, 2, "cpu"), id=f"{config}-2", marks=pytest.mark.slow) for config in WRAPPERS),
-    pytest.param(("ddp", 4, "cpu"), id="ddp-4", marks=pytest.mark.slow),
-    *(pytest.param((config, 2, "cuda"), id=f"{config}-gpu", marks=TWO_GPUS) for config in WRAPPERS),
-]
-either_tuning = pytest.mark.parametrize("tuning", ["full", "lora"])
+
+# What one process gives in these scenarios is the expected value for the other layouts.
+COMPARED = ["fixed_full", "fixed_lora", "policy_full", "policy_lora", "reward_model_full", "reward_model_lora"]
+COMPARED += ["distill", "one_row"]
+EVERY_SCENARIO = [*COMPARED, "sampled_full", "sampled_lora", "vllm_full", "vllm_lora", "resumed_full", "resumed_lora"]
+EVERY_SCENARIO += ["crash", "wrong_on_one_rank", "stream"]
+# ZeRO-2 takes our paths for ZeRO-3 without gathering, and four ranks take those for two. So they run fewer scenarios.
+LIGHT = [("zero2", 2, "cpu"), ("ddp", 4, "cpu")]
+CORE_SCENARIOS = ["fixed_full", "policy_full", "sampled_full", "resumed_full", "one_row", "stream"]
+LAYOUTS = [(config, 2, "cpu") for config in WRAPPERS] + [("ddp", 4, "cpu")]
+LAYOUTS += [(config, 2, "cuda") for config in WRAPPERS]
+
+
+def on_layouts(*scenarios):
+    """Gives a test each of these scenarios, on each layout that runs it."""
+    cases = []
+    for layout, scenario in product(LAYOUTS, scenarios):
+        config, ranks, device = layout
+        if layout not in LIGHT or scenario in CORE_SCENARIOS:
+            marks = pytest.mark.slow if device == "cpu" else TWO_GPUS
+            cases.append(pytest.param(layout, scenario, id=f"{config}-{ranks}-{device}-{scenario}", marks=marks))
+    return pytest.mark.parametrize(("layout", "scenario"), cases)
 
 
 @pytest.fixture(scope="module")
@@ -37,12 +54,17 @@ def runs(model, embedder, reward_model, tmp_path_factory):
     def runs(config, ranks, device):
         folder = tmp_path_factory.mktemp(f"{config}-{ranks}")
         worker = ["tests.scale_worker", model, embedder, reward_model, folder, device]
-        if ranks == 1:
-            run(sys.executable, "-m", *worker, env={"CUDA_VISIBLE_DEVICES": "0"})
+        scenarios = CORE_SCENARIOS if (config, ranks, device) in LIGHT else EVERY_SCENARIO
+        if ranks == 1 and device == "cpu":
+            python("-m", *worker, *COMPARED)
+        elif ranks == 1:
+            run(sys.executable, "-m", *worker, *COMPARED, env={"CUDA_VISIBLE_DEVICES": "0"})
+        elif ranks == 4:
+            on_ranks(ranks, "-m", *worker, *scenarios)
         else:
             options = ["--config_file", f"configs/accelerate/{config}.yaml", "--mixed_precision", "no"]
             # DeepSpeed would spend a minute compiling its helpers.
-            launch(ranks, *options, "--module", *worker, env={"TORCHDYNAMO_DISABLE": "1"})
+            launch(ranks, *options, "--module", *worker, *scenarios, env={"TORCHDYNAMO_DISABLE": "1"})
 
         def read(name):
             results = [json.loads((folder / f"{name}-{rank}.json").read_text()) for rank in range(ranks)]
@@ -54,11 +76,6 @@ def runs(model, embedder, reward_model, tmp_path_factory):
         return read
 
     return runs
-
-
-@pytest.fixture(scope="module", params=LAYOUTS)
-def layout(request):
-    return request.param
 
 
 @pytest.fixture
@@ -81,58 +98,60 @@ def assert_same_rollouts_and_advantages(rows, expected):
     assert [row[3] for row in rows] == pytest.approx([row[3] for row in expected], abs=1e-4)
 
 
-@either_tuning
-@pytest.mark.parametrize("scenario", ["fixed", "policy"])
-def test_fixed_rollouts_give_the_advantages_and_weights_of_one_process(many, one, scenario, tuning):
-    result, expected = many(f"{scenario}_{tuning}"), one(f"{scenario}_{tuning}")
+@on_layouts("fixed_full", "fixed_lora", "policy_full", "policy_lora")
+def test_fixed_rollouts_give_the_advantages_and_weights_of_one_process(many, one, scenario):
+    result, expected = many(scenario), one(scenario)
     assert sum(abs(row[3]) > 0.1 for row in expected.rows) >= 12
     assert_same_rollouts_and_advantages(result.rows, expected.rows)
     torch.testing.assert_close(weights(result), weights(expected), atol=2e-5, rtol=0)
 
 
-@either_tuning
-def test_the_speed_ups_really_ran_in_the_runs_that_are_compared(many, one, tuning):
-    ranks = [rank["work"] for rank in many(f"policy_{tuning}").ranks]
+@on_layouts("policy_full", "policy_lora")
+def test_the_speed_ups_really_ran_in_the_runs_that_are_compared(many, one, scenario):
+    ranks = [rank["work"] for rank in many(scenario).ranks]
     assert all(work["skipped"] > 0 and work["regrouped"] > 0 for work in ranks)
     assert all(work["packed"] > 1 for work in ranks)  # the first is the check
-    assert not any(one(f"policy_{tuning}").ranks[0]["work"].values())
+    assert not any(one(scenario).ranks[0]["work"].values())
 
 
-def test_generation_gathers_a_whole_zero3_model_but_the_pass_for_signals_does_not(many, layout):
-    most = [max(many(name).ranks[0]["gathered"], default=0) for name in ("sampled_full", "policy_full")]
-    assert [count > 10 for count in most] == [layout[0] == "zero3", False]
+@on_layouts("sampled_full", "policy_full")
+def test_generation_gathers_a_whole_zero3_model_but_the_pass_for_signals_does_not(many, layout, scenario):
+    is_gathered = max(many(scenario).ranks[0]["gathered"], default=0) > 10
+    assert is_gathered == (layout[0] == "zero3" and scenario == "sampled_full")
 
 
-def test_a_micro_batch_with_no_live_row_on_any_rank_takes_no_pass(many, one, layout):
+@on_layouts("one_row")
+def test_a_micro_batch_with_no_live_row_on_any_rank_takes_no_pass(many, one, layout, scenario):
     """Of a step's 12 rollouts, 8 are live. DeepSpeed needs a backward pass in every micro-batch."""
     config, ranks, _ = layout
     expected = 2 * (12 if config.startswith("zero") else 8) // ranks
-    assert [rank["passes"] for rank in many("one_row").ranks] == [expected] * ranks
-    torch.testing.assert_close(weights(many("one_row")), weights(one("one_row")), atol=2e-5, rtol=0)
+    assert [rank["passes"] for rank in many(scenario).ranks] == [expected] * ranks
+    torch.testing.assert_close(weights(many(scenario)), weights(one(scenario)), atol=2e-5, rtol=0)
 
 
-def test_a_sharded_teacher_gives_the_weights_of_one_process(many, one, layout):
-    assert many("distill").ranks[0]["teacher_units"] == (3 if layout[0] == "fsdp2" else 0)  # two layers, and the rest
-    torch.testing.assert_close(weights(many("distill")), weights(one("distill")), atol=2e-5, rtol=0)
+@on_layouts("distill")
+def test_a_sharded_teacher_gives_the_weights_of_one_process(many, one, layout, scenario):
+    assert many(scenario).ranks[0]["teacher_units"] == (3 if layout[0] == "fsdp2" else 0)  # two layers, and the rest
+    torch.testing.assert_close(weights(many(scenario)), weights(one(scenario)), atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("fault", ["crash", "wrong_on_one_rank"])
-def test_all_ranks_fall_back_if_packing_fails_its_check(many, one, fault):
-    assert [rank["work"]["packed"] for rank in many(fault).ranks] == [1] * len(many(fault).ranks)
-    torch.testing.assert_close(weights(many(fault)), weights(one("policy_full")), atol=2e-5, rtol=0)
+@on_layouts("crash", "wrong_on_one_rank")
+def test_all_ranks_fall_back_if_packing_fails_its_check(many, one, scenario):
+    assert [rank["work"]["packed"] for rank in many(scenario).ranks] == [1] * len(many(scenario).ranks)
+    torch.testing.assert_close(weights(many(scenario)), weights(one("policy_full")), atol=2e-5, rtol=0)
 
 
-def test_each_rank_embeds_only_its_own_rollouts_in_groups_with_signal(many):
-    ranks = many("fixed_full").ranks
+@on_layouts("fixed_full")
+def test_each_rank_embeds_only_its_own_rollouts_in_groups_with_signal(many, scenario):
+    ranks = many(scenario).ranks
     share = len(TEXTS) // len(ranks)
     assert [rank["embedded"] for rank in ranks] == [2 * TEXTS[:8][i : i + share] for i in range(0, len(TEXTS), share)]
 
 
-@either_tuning
-@pytest.mark.parametrize("scenario", ["sampled", "vllm"])
-def test_sampled_rollouts_get_the_advantages_of_a_plain_recomputation(many, scenario, tuning):
-    result, tokenizer = many(f"{scenario}_{tuning}"), tiny.tokenizer()
-    loader = AutoPeftModelForCausalLM if tuning == "lora" else AutoModelForCausalLM
+@on_layouts("sampled_full", "sampled_lora", "vllm_full", "vllm_lora")
+def test_sampled_rollouts_get_the_advantages_of_a_plain_recomputation(many, scenario):
+    result, tokenizer = many(scenario), tiny.tokenizer()
+    loader = AutoPeftModelForCausalLM if scenario.endswith("lora") else AutoModelForCausalLM
     policy, groups = loader.from_pretrained(result.folder / "checkpoint-1"), defaultdict(list)
     for _, prompt, completion, advantage in (row for row in result.rows if row[0] == 1):
         text = tokenizer.decode(
@@ -146,16 +165,16 @@ def test_sampled_rollouts_get_the_advantages_of_a_plain_recomputation(many, scen
         assert [record["advantage"] for record in group] == pytest.approx(expected, abs=1e-3)
 
 
-@either_tuning
-def test_a_resumed_run_ends_as_the_uninterrupted_one(many, tuning):
-    resumed, whole = many(f"resumed_{tuning}"), many(f"sampled_{tuning}")
+@on_layouts("resumed_full", "resumed_lora")
+def test_a_resumed_run_ends_as_the_uninterrupted_one(many, scenario):
+    resumed, whole = many(scenario), many(scenario.replace("resumed", "sampled"))
     assert_same_rollouts_and_advantages(resumed.rows, whole.rows[12:])
     torch.testing.assert_close(weights(resumed), weights(whole), atol=1e-6, rtol=0)
 
 
-@either_tuning
-def test_the_reward_model_trains_as_on_one_process(many, one, tuning):
-    result, expected = many(f"reward_model_{tuning}"), one(f"reward_model_{tuning}")
+@on_layouts("reward_model_full", "reward_model_lora")
+def test_the_reward_model_trains_as_on_one_process(many, one, scenario):
+    result, expected = many(scenario), one(scenario)
     scores = [GatedProcessReward(run.folder).head_scores(["q", "q"], ["aa", "xxx"]) for run in (result, expected)]
     assert scores[1].abs().max() > 0.01
     torch.testing.assert_close(*scores, atol=1e-4, rtol=0)
@@ -164,8 +183,9 @@ def test_the_reward_model_trains_as_on_one_process(many, one, tuning):
     assert errors[0]
 
 
-def test_a_stream_with_a_file_for_each_rank_gives_whole_groups(many):
-    assert [row[1] for row in many("stream").rows] == [prompt for prompt in tiny.prompts(6)["prompt"] for _ in range(4)]
+@on_layouts("stream")
+def test_a_stream_with_a_file_for_each_rank_gives_whole_groups(many, scenario):
+    assert [row[1] for row in many(scenario).rows] == [prompt for prompt in tiny.prompts(6)["prompt"] for _ in range(4)]
 
 
 @pytest.mark.parametrize("path", sorted(ROOT.glob("configs/accelerate/*.yaml")), ids=lambda path: path.name)

@@ -1,14 +1,11 @@
 """CUDA's and NCCL's rules, and the waits for the device, on a simulated GPU. No real one has run this code."""
 
 import json
-import os
-import subprocess
-import sys
 
 import pytest
 
 from tests import device_cases
-from tests.processes import ROOT
+from tests.processes import ROOT, python
 from trl_shaping.methods.registry import BY_NAME
 
 pytestmark = pytest.mark.slow
@@ -18,9 +15,7 @@ pytestmark = pytest.mark.slow
 def ranks(request, tmp_path_factory):
     """In a process of its own, since the simulation patches torch."""
     folder = tmp_path_factory.mktemp("device")
-    command = [sys.executable, "-m", "tests.device_cases", folder, *request.param]
-    environment = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
-    subprocess.run(command, cwd=ROOT, env=environment, check=True, timeout=900)
+    python("-m", "tests.device_cases", folder, *request.param, env={"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"})
     return [json.loads((folder / f"rank-{rank}.json").read_text()) for rank in range(1 + len(request.param))]
 
 

@@ -1,6 +1,5 @@
 """Advantages for each turn and from a teacher, against stock TRL that is handed them."""
 
-import gc
 import json
 import sys
 from pathlib import Path
@@ -12,7 +11,7 @@ from datasets import Dataset
 from transformers import AutoModelForCausalLM
 
 from tests import episodes, stand_in_vllm, tiny
-from tests.processes import launch_two_ranks
+from tests.processes import on_ranks
 from tests.same_update import SETTINGS, assert_same_update, trained
 from trl_shaping import ShapedGRPOConfig, ShapedGRPOTrainer
 from trl_shaping.analysis import read_rollouts, replay
@@ -65,7 +64,7 @@ def test_the_update_is_that_of_stock_trl_with_the_same_advantages(model, teacher
 
 @pytest.mark.slow
 def test_so_is_that_on_two_ranks(model, teacher, tmp_path):
-    launch_two_ranks("--module", __name__, model, teacher, tmp_path)
+    on_ranks(2, "-m", __name__, model, teacher, tmp_path)
     for name in ("gigpo", "distill"):
         assert_as_stock_and_sped_up(name, *json.loads((tmp_path / f"{name}-1.json").read_text()))
     log = read_rollouts(tmp_path / "gigpo")
@@ -258,7 +257,6 @@ class TestTeachers:
 
 
 if __name__ == "__main__":
-    gc.freeze()
     for name in ("gigpo", "distill"):
         runs = both_runs(*sys.argv[1:3], Path(sys.argv[3], name), name)
         Path(sys.argv[3], f"{name}-{PartialState().process_index}.json").write_text(json.dumps(runs))

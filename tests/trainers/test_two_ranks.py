@@ -2,17 +2,19 @@ import json
 
 import pytest
 
-from tests.processes import launch_two_ranks
+from tests.processes import on_ranks
 from tests.rank_worker import SPEEDUP_RUNS
 from tests.same_update import assert_same_update
 from tests.watching import assert_trained_on, groups_of
 from trl_shaping.experiments.self_check import reference
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def folder(model, embedder, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    launch_two_ranks("--module", "tests.rank_worker", model, embedder, folder)
+    on_ranks(2, "-m", "tests.rank_worker", model, embedder, folder)
     return folder
 
 

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_leaves
 from trl import GRPOConfig, GRPOTrainer
 
 from tests import tiny
-from tests.processes import launch
+from tests.processes import on_ranks
 from tests.same_update import SETTINGS, assert_same_update, some_equal, trained
 from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.trainers.speedups import rebalancing
@@ -45,7 +45,8 @@ def worker(model, folder):
 
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
-    launch(4, "--multi_gpu", "--module", __name__, model, folder := tmp_path_factory.mktemp("rebalancing"))
+    folder = tmp_path_factory.mktemp("rebalancing")
+    on_ranks(4, "-m", __name__, model, folder)
     return folder
 
 
