@@ -58,7 +58,8 @@ class Arm(NamedTuple):
 
 
 KL = {"beta": 0.04}
-EARS = KL | {"ears_decay": 0}  # so that every step takes the entropy
+# With no decay, every step takes the entropy.
+EARS = KL | {"ears_decay": 0}
 OFF = {"skip_zero_advantage": False, "share_prompts": False}
 ARMS = {
     "stock": Arm("stock", GRPOTrainer, GRPOConfig, {}),
@@ -82,7 +83,8 @@ class Sampled(NamedTuple):
     rewards: list[Any]
     rollouts: int
     new_tokens: int
-    steps: int  # in each round
+    # Each round takes this many steps.
+    steps: int
     arms: Sequence[str] = (*PLAIN, "stock, KL", "EARS, KL", "EARS, KL, off", "VANE, MiniLM", "VANE, policy")
 
 
@@ -107,7 +109,8 @@ class Generated(NamedTuple):
     arms: Sequence[str] = (*PLAIN, "stock, continuous")
 
 
-QWEN_SIZES = {  # those of Qwen2.5
+# These are the sizes of the Qwen2.5 models.
+QWEN_SIZES = {
     "1.5b": {"hidden_size": 1536, "intermediate_size": 8960, "num_attention_heads": 12, "num_key_value_heads": 2}
     | {"vocab_size": 151936, "tie_word_embeddings": True},
     "7b": {"hidden_size": 3584, "intermediate_size": 18944, "num_attention_heads": 28, "num_key_value_heads": 4}
@@ -165,8 +168,10 @@ def sampled_rounds(shape: Sampled, options: Any, folder: Path) -> Callable[[Arm,
         "reward_funcs": shape.rewards,
     }
     sizes = {"per_device_train_batch_size": shape.rollouts, "max_completion_length": shape.new_tokens}
-    measure(ARMS["VANE, MiniLM"], sizes | {"max_steps": 1, "max_completion_length": 4}, **inputs)  # imports
-    math_correctness_reward(["q"], ["Answer: x+x"], answer=["2x"])  # the maths grader's start
+    # This first run is not timed, because it pays for the imports.
+    measure(ARMS["VANE, MiniLM"], sizes | {"max_steps": 1, "max_completion_length": 4}, **inputs)
+    # This starts the maths grader's process, so that no timed step waits for it.
+    math_correctness_reward(["q"], ["Answer: x+x"], answer=["2x"])
     return lambda arm, seed: measure(arm, sizes | {"max_steps": shape.steps, "seed": seed}, **inputs)
 
 
@@ -184,7 +189,8 @@ def generated_rounds(shape: Generated, options: Any, folder: Path) -> Callable[[
 
     def one_round(arm: Arm, seed: int, cap: int = shape.cap) -> Steps:
         def reward(completion_ids: list[list[int]], **kwargs: Any) -> list[float]:
-            if not arm.settings:  # continuous batching draws other random numbers
+            # Continuous batching draws other random numbers, so its rollouts cannot be compared.
+            if not arm.settings:
                 same = sum(map(operator.eq, sampled.setdefault(seed, completion_ids), completion_ids))
                 tqdm.write(f"Seed {seed}: {same} of 64 rollouts are those of the round's first arm.")
             rewards = arbitrary_reward(completion_ids)
@@ -195,7 +201,8 @@ def generated_rounds(shape: Generated, options: Any, folder: Path) -> Callable[[
         settings |= {"max_completion_length": cap, "generation_kwargs": {} if ends else {"suppress_tokens": [1]}}
         return measure(arm, settings, model, reward_funcs=reward, train_dataset=Dataset.from_dict({"prompt": prompts}))
 
-    one_round(ARMS["default"], seed=options.rounds, cap=2)  # imports
+    # This first run is not timed, because it pays for the imports.
+    one_round(ARMS["default"], seed=options.rounds, cap=2)
     return one_round
 
 
@@ -219,10 +226,12 @@ def save_two_layers(folder: Path, width: int, window: int | None) -> str:
 
 
 def fixed_rounds(shape: Fixed, options: Any, folder: Path) -> Callable[[Arm, int], Steps]:
-    save_check_model(folder)  # for its tokenizer
+    # Only the model's tokenizer is needed.
+    save_check_model(folder)
     inputs = {"reward_funcs": fixed_reward, "processing_class": AutoTokenizer.from_pretrained(folder)}
     real = [] if shape.lengths else real_groups(options.responses, options.model)
-    if shape.qwen:  # with SGD, a 7B model fits on one GPU
+    # With SGD, a 7B model fits on one GPU.
+    if shape.qwen:
         model = Qwen2Config(num_hidden_layers=28, eos_token_id=1, **QWEN_SIZES[shape.qwen])
         settings = {"optim": "sgd", "shuffle_dataset": False, "model_init_kwargs": None}
         count = 4
@@ -245,7 +254,8 @@ def fixed_rounds(shape: Fixed, options: Any, folder: Path) -> Callable[[Arm, int
             return steps_on([real[seed :: options.rounds]], arm, seed)
         return steps_on([log_normal(seed * count + step, **shape.lengths) for step in range(count)], arm, seed)
 
-    steps_on([log_normal(0, groups=4, prompt=8, median=8, cap=8)], ARMS["default"], 0)  # imports
+    # This first run is not timed, because it pays for the imports.
+    steps_on([log_normal(0, groups=4, prompt=8, median=8, cap=8)], ARMS["default"], 0)
     return one_round
 
 
@@ -292,7 +302,8 @@ def main() -> None:
         options.shapes.remove("real")
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     transformers.logging.disable_progress_bar()
-    logging.getLogger("trl_shaping.trainers").setLevel(logging.ERROR)  # that KL rules out skipping, in every round
+    # The trainer would say in every round that KL rules out skipping.
+    logging.getLogger("trl_shaping.trainers").setLevel(logging.ERROR)
     device = torch.cuda.get_device_name() if has_gpu else f"{os.cpu_count()} {platform.machine()} cores"
 
     results = {}

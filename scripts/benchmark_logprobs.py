@@ -64,7 +64,8 @@ class Generation:
             outputs = list(map(self._output, self.ids, self.values))
             return None, None, *vllm_generation.extract_logprobs([SimpleNamespace(outputs=outputs)])
         reply = pickle.loads(pickle.dumps(self.vllm_client.generate(prompts=[[0]], logprobs=self.logprobs)))
-        return None, None, reply["logprobs"], reply["logprob_token_ids"]  # pickled, as for the other ranks
+        # The result is pickled, as it would be for the other ranks.
+        return None, None, reply["logprobs"], reply["logprob_token_ids"]
 
     def _output(self, ids: Any, values: Any) -> Any:
         params = SamplingParams(logprobs=self.logprobs, **self.generation_kwargs)
@@ -140,7 +141,8 @@ def main() -> None:
             "EARS": reduced_early,
             "Stock TRL": lambda g: g.generate(),
         }
-        whole, early, _ = (arm(generation) for arm in arms.values())  # which also warms each up
+        # This call also warms up each arm.
+        whole, early, _ = (arm(generation) for arm in arms.values())
         torch.testing.assert_close(early, whole)
         works = [partial(arm, generation) for arm in arms.values()]
         times = [

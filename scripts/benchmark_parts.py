@@ -23,7 +23,8 @@ from trl_shaping.methods.registry import method_entry
 from trl_shaping.rewards import math_correctness_reward
 from trl_shaping.rollouts.turns import turn_fields
 
-EMBEDDING_SIZE = 1024  # the default embedder's
+# This is the size of the default embedder's vectors.
+EMBEDDING_SIZE = 1024
 TEXT_LENGTH = 4000
 METHODS = [
     *("ears", "vane", "maxrl", "pass_at_k", "weighted_reinforce", "ngrpo", "unlikeliness", "repeat_penalty"),
@@ -68,7 +69,8 @@ def shaping(methods: list[Any], rollouts: int) -> Callable[[], None]:
 def turn_shaping(episodes: int = 2048, turns: int = 30) -> None:
     """`gigpo`, against the least that a step costs: a tiny model's update on those episodes."""
     draw = random.Random(0)
-    tokens = 16  # a turn and its observation
+    # A turn and its observation have this many tokens together.
+    tokens = 16
     played = [[Turn(f"room {draw.randrange(20)} " * 20, "go", 4) for _ in range(turns)] for _ in range(episodes)]
     rewards = [[draw.random() for _ in episode] for episode in played]
     totals = torch.tensor(rewards).sum(1).view(-1, 8)
@@ -100,7 +102,8 @@ def grading(file: Path) -> None:
 
 def classing() -> None:
     """Lines that all differ. Each size gets its own, since the grader caches what it parses."""
-    answer_ids([MathAnswer("x+y=1"), MathAnswer("x-y=1")])  # starts the grader's process
+    # This starts the grader's process, so that no timed call waits for it.
+    answer_ids([MathAnswer("x+y=1"), MathAnswer("x-y=1")])
     times = []
     for first, size in ((1000, 64), (2000, 256)):
         lines = [MathAnswer(f"{n % 7 + 2}x+{n}y={n % 5 + 1}") for n in range(first, first + size)]

@@ -12,7 +12,8 @@ from tqdm.auto import tqdm
 
 from trl_shaping.rewards import math_correctness_reward
 
-LEFT_OUT = ("composite", "futoshiki")  # the first only mixes the others, and the second takes minutes to generate
+# The first of these tasks only mixes the others, and the second takes minutes to generate.
+LEFT_OUT = ("composite", "futoshiki")
 
 
 def paid(answers: list[str], golds: list[str]) -> list[bool]:

@@ -89,7 +89,8 @@ def train(model: Any, rows: Rows, method: str, seed: int, options: argparse.Name
         "lr_scheduler_type": "linear",
         "seed": seed,
     }
-    torch.manual_seed(seed)  # for the adapter's first weights
+    # The seed decides the adapter's first weights.
+    torch.manual_seed(seed)
     trainer = ShapedGRPOTrainer(
         model,
         correctness_reward,

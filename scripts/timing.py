@@ -25,7 +25,8 @@ CHECK = "check"
 _PHASES = {
     "_generate": "generation",
     "_calculate_rewards": "rewards",
-    "_generate_and_score_completions": "reference",  # its passes for the reference and the old policy, and its logs
+    # This phase has TRL's passes for the reference and the old policy, and its logs.
+    "_generate_and_score_completions": "reference",
 }
 PHASES = (*_PHASES.values(), "update", "optimiser", SHAPING, CHECK)
 
@@ -75,10 +76,12 @@ def timing_phases() -> Iterator[Stopwatch]:
         for name, phase in _PHASES.items():
             time_method(ShapedGRPOTrainer, name, SHAPING)
             time_method(GRPOTrainer, name, phase)
-        time_method(Speedups, "arrange", SHAPING)  # a patch on the trainer's loss would turn the speed-ups off
+        # A patch on the trainer's loss would turn the speed-ups off.
+        time_method(Speedups, "arrange", SHAPING)
         time_method(StepMetrics, "correct", SHAPING)
         time_method(Packing, "check", CHECK)
-        time_method(_Recorder, "_after_pass", SHAPING, wait=False)  # waiting at each token would slow generation
+        # Waiting at each token would slow generation.
+        time_method(_Recorder, "_after_pass", SHAPING, wait=False)
         time_method(StateRecorder, "_before_head", SHAPING, wait=False)
         yield watch
 
@@ -93,7 +96,8 @@ class Measure(TrainerCallback):
         self._memory_before = 0.0
 
     def on_train_begin(self, *args: Any, model: Any, optimizer: Any, **kwargs: Any) -> None:
-        for weight in model.parameters():  # so that no timed step allocates the optimiser's state
+        # The optimiser's state is allocated now, so that no timed step does it.
+        for weight in model.parameters():
             weight.grad = torch.zeros_like(weight)
         optimizer.step()
         optimizer.zero_grad()
@@ -113,6 +117,7 @@ class Measure(TrainerCallback):
         seconds = self.watch.restart()
         tokens = gather([self._tokens])
         peak = peak_memory()
-        step = sum(seconds.values()) - seconds[CHECK]  # which a run makes only once
+        # A run makes the check only once, so it is no part of a step.
+        step = sum(seconds.values()) - seconds[CHECK]
         work = {"tokens": sum(tokens), "busiest": max(tokens) * len(tokens) / max(sum(tokens), 1)}
         self.steps.append({**seconds, **work, "step": step, "memory": peak, "growth": peak - self._memory_before})

@@ -18,7 +18,8 @@ __all__ = [
     "VANEConfig",
     "VANETrainer",
 ]
-if tuple(map(int, version("trl").split(".")[:2])) >= (1, 20):  # `import *` must keep working on an older one
+# `import *` must keep working on an older TRL, which has no async trainer.
+if tuple(map(int, version("trl").split(".")[:2])) >= (1, 20):
     __all__ += ["AsyncShapedGRPOConfig", "AsyncShapedGRPOTrainer"]
 _OUTSIDE_TRAINERS = {
     "AsyncShapedGRPOConfig": ".trainers.async_config",

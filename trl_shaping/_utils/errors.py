@@ -67,7 +67,8 @@ def require_column(names: Collection[str], columns: Collection[str], needed_by: 
     wanted = " or ".join(f"'{name}'" for name in names)
     hint = ""
     for name in names:
-        if nearest := difflib.get_close_matches(name, columns, n=1):
+        nearest = difflib.get_close_matches(name, columns, n=1)
+        if nearest:
             hint = f" Is '{nearest[0]}' meant to be '{name}'?"
             break
     raise InputError(f"{needed_by} needs a column {wanted}, but the data has: {', '.join(columns) or 'none'}.{hint}")

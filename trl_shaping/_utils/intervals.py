@@ -5,7 +5,9 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.special import stdtrit  # scipy.stats would take most of a second to import
+
+# scipy.stats would take most of a second to import.
+from scipy.special import stdtrit
 
 Interval = tuple[float, float]
 _RESAMPLES = 2000

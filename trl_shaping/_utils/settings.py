@@ -15,7 +15,8 @@ from .names import as_list
 from .secrets import HIDDEN
 from .yaml_text import inline_mapping, read_config
 
-Config = str | os.PathLike[str] | Mapping[str, Any] | None  # a YAML file or its content
+# A config is given as a YAML file, or as the mapping that such a file holds.
+Config = str | os.PathLike[str] | Mapping[str, Any] | None
 # These may be left empty, because None is their default in `trl grpo`.
 _MAY_BE_EMPTY = ("reward_funcs", "test_split_size")
 

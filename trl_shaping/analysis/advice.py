@@ -11,7 +11,8 @@ _INTRODUCTION = (
     "tiny models on generated tasks, and may not hold for your model."
 )
 _MOST_NAMED = 4
-_AFFORDABLE_LOSS = 2.5  # points of accuracy
+# A method may cost this many points of accuracy and still be advised.
+_AFFORDABLE_LOSS = 2.5
 
 
 def advice_for(task: str) -> list[str]:

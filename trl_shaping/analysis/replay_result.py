@@ -20,8 +20,10 @@ TURN_VALUES = pa.list_(pa.float32())
 
 class ReplayedRollouts(NamedTuple):
     run: Run
-    advantages: dict[str, list[NDArray[np.float32]]]  # by column, for each batch
-    turn_advantages: dict[str, dict[int, pa.Array]]  # by column and by the batch's number
+    # Each column has an array for each batch.
+    advantages: dict[str, list[NDArray[np.float32]]]
+    # These are kept by column and then by the batch's number, since only some batches have turns.
+    turn_advantages: dict[str, dict[int, pa.Array]]
 
     def tables(self, doing: str) -> Iterator[pa.Table]:
         for number, batch in enumerate(self.run.batches(doing)):

@@ -32,7 +32,8 @@ from .stored_groups import MissingSignalError, SignalSettings, StoredSignals
 
 AS_LOGGED = "own"
 Methods = MethodChoice | Sequence[MethodChoice]
-_SMALL_LOG = 32_000_000  # bytes on disk
+# A log is small if it takes at most this many bytes on disk.
+_SMALL_LOG = 32_000_000
 # The methods of a log with an older version had other defaults, so its own advantages are read and not recomputed.
 _METHODS_AS_TODAY = 4
 
@@ -119,7 +120,8 @@ class _Row:
         self.lack = ""
         self.stack = MethodStack([] if choice == AS_LOGGED else list(map(method_entry, as_list(choice))))
         self.advantages: list[NDArray[np.float32]] = []
-        self.turn_advantages: dict[int, pa.Array] = {}  # by the batch's number
+        # The key is the batch's number.
+        self.turn_advantages: dict[int, pa.Array] = {}
         self._is_as_logged = choice == AS_LOGGED
         self._logged_methods: Sequence[Mapping[str, Any]] | None = []
         self._first_step = first.step

@@ -168,7 +168,8 @@ class StoredSignals:
         return str(self._first("prompt_key", group) or prompt_key({"prompt": self._first("prompt", group)}))
 
     def _data_row(self, group: int) -> Any:
-        if stored := self._first("row", group):
+        stored = self._first("row", group)
+        if stored:
             return json.loads(stored)
         return {"prompt": self._first("prompt", group), "answer": self._first("gold", group)}
 

@@ -22,14 +22,16 @@ _LONGEST_STATEMENT = 4000
 
 def extract_free_choices(completion: str, letters: str, prompt: Text | None = None) -> frozenset[str]:
     """From the answer block, else the last box, else the last "the answer is", else a reply that is only an option."""
-    if (block := answer_block(completion)) is not None:
+    block = answer_block(completion)
+    if block is not None:
         return named_choices(block, letters, prompt)
     text = final_reply(completion)
     boxed = without_option_texts(boxed_answer(text) or "", prompt)
     if read_bare_list(boxed, letters) or _OPENING_LABEL.match(plain_text(boxed).lstrip()):
         return named_choices(boxed, letters)
     for marker in reversed(list(_STATEMENT.finditer(text))[-10:]):
-        if chosen := _read_statement(text[marker.end() : marker.end() + _LONGEST_STATEMENT], letters, prompt):
+        chosen = _read_statement(text[marker.end() : marker.end() + _LONGEST_STATEMENT], letters, prompt)
+        if chosen:
             return chosen
     reply = plain_text(without_option_texts(text, prompt)).strip()
     if read_bare_list(reply, letters) or (_OPENING_LABEL.match(reply) and "\n" not in reply):

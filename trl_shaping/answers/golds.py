@@ -3,7 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
-GOLD_COLUMNS = ("answer", "solution")  # in order of preference
+# The first of these columns that has a value gives the gold.
+GOLD_COLUMNS = ("answer", "solution")
 
 
 def gold_as_text(gold: object) -> str:

@@ -28,8 +28,10 @@ class MathAnswer:
 
 
 class Reading(NamedTuple):
-    answer: Hashable  # None if unreadable
-    has_gold_option: bool | None = None  # None unless the gold is an option set
+    # The answer is None if it cannot be read.
+    answer: Hashable
+    # This is None unless the gold is a set of options.
+    has_gold_option: bool | None = None
 
 
 # It is called with a completion's text, its gold and its prompt.

@@ -68,7 +68,8 @@ _BRACKET_HINT = re.compile(r"\[/?T")
 class Part(NamedTuple):
     kind: str
     text: str
-    is_whole: bool = True  # it has both of its marks
+    # A part is whole if it has both of its marks.
+    is_whole: bool = True
 
 
 class ParsedText(str):
@@ -129,7 +130,8 @@ def message_parts(message: Mapping[str, Any], content: str) -> Iterator[Part]:
     if message.get("role", "assistant") != "assistant":
         yield Part(RESULT, content)
         return
-    if (reasoning := parsed_reasoning(message)) is not None:
+    reasoning = parsed_reasoning(message)
+    if reasoning is not None:
         yield Part(REASONING, reasoning)
     yield from parts_of(content)
     for call in message.get("tool_calls") or ():
@@ -148,7 +150,8 @@ def parsed_reasoning(message: Mapping[str, Any]) -> str | None:
 
 def _split(text: str) -> Iterator[Part]:
     # gpt-oss keeps only its channels' names if it is decoded without its special tokens.
-    if channels := _STRIPPED_CHANNELS.fullmatch(text):
+    channels = _STRIPPED_CHANNELS.fullmatch(text)
+    if channels:
         text = f"{_ANALYSIS}{channels[1]}" + ("" if channels[2] is None else f"{_FINAL}{channels[2]}")
     position = 0
     first = _REASONING_MARK.search(text)

@@ -10,7 +10,8 @@ from .parts import REPLY, RESULT, ParsedText, Part, after_prompt, message_parts,
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Text = str | Sequence[Mapping[str, Any]]  # a string or chat messages
+# A prompt or a completion is a string or a list of chat messages.
+Text = str | Sequence[Mapping[str, Any]]
 
 # This is enough for a mark and line breaks, even at one character a token.
 _PROMPT_TAIL_TOKENS = 40

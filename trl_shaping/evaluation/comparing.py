@@ -18,7 +18,8 @@ from .results import MEANS, RESULTS_FILE, read_results
 logger = logging.getLogger(__name__)
 
 Labels = tuple[str, ...]
-Column = tuple[str, str]  # a task and a metric
+# A column is named by a task and a metric.
+Column = tuple[str, str]
 
 
 class Evaluated(NamedTuple):
@@ -103,7 +104,8 @@ def _finished(planned: Iterable[Evaluated]) -> list[Evaluated]:
     is_finished = {one: (one.folder / RESULTS_FILE).exists() for one in planned}
     if not any(is_finished.values()):
         raise InputError("No run of the sweep has been evaluated.")
-    if missing := [str(one.folder.parent) for one, is_there in is_finished.items() if not is_there]:
+    missing = [str(one.folder.parent) for one, is_there in is_finished.items() if not is_there]
+    if missing:
         logger.warning("Left out, since they are not evaluated: %s", ", ".join(missing))
     return [one for one, is_there in is_finished.items() if is_there]
 

@@ -74,7 +74,8 @@ def play(model: LocalModel, agent: EpisodeArguments, task: EvalTask, file: Path,
     keys = _episode_keys(task.questions, task.num_samples)
     pending = []
     for question, of_question in zip(task.questions, keys, strict=True):
-        if missing := [(key, question.rows[0]) for key in of_question if journal.get(key) is None]:
+        missing = [(key, question.rows[0]) for key in of_question if journal.get(key) is None]
+        if missing:
             pending.append(missing)
     total = len(keys) * task.num_samples
     # A batch holds whole questions, because a group reward needs all of a question's episodes.

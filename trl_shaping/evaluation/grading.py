@@ -20,9 +20,12 @@ _OPTION_SET = re.compile(r"[A-Z](?:, [A-Z])*")
 
 
 class Graded(NamedTuple):
-    answer: str | None  # None if unreadable. Options are joined by ", "
-    is_correct: bool | None  # None if the maths grader hit a limit, or a reward function gave None
-    reward: float | None = None  # only from a reward function
+    # The answer is None if it cannot be read. Options are joined by ", ".
+    answer: str | None
+    # This is None if the maths grader hit a limit, or if a reward function gave None.
+    is_correct: bool | None
+    # There is a reward only if a reward function did the grading.
+    reward: float | None = None
 
 
 def grader_for(golds: Sequence[str]) -> str:

@@ -26,7 +26,8 @@ from .samples import Question
 ENVIRONMENT = "environment"
 _QUESTIONS_A_CALL = 32
 
-Rewards = list[list[float | None]]  # for each question, those of its samples
+# Each question has a list of its samples' rewards.
+Rewards = list[list[float | None]]
 
 
 class RewardGrader:

@@ -28,9 +28,12 @@ logger = logging.getLogger(__name__)
 @dataclass(frozen=True)
 class Question:
     prompt: Text
-    gold: Any  # text, unless a reward function does the grading
-    letters: str | None = None  # the option letters, if the data names them
-    rows: list[Mapping[str, Any]] = field(default_factory=list)  # for a reward function: one row, or one a sample
+    # The gold is text, unless a reward function does the grading.
+    gold: Any
+    # These are the options' letters, if the data names them.
+    letters: str | None = None
+    # A reward function is given the data's row. There is one row, or one for each sample.
+    rows: list[Mapping[str, Any]] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,8 @@ class Episodes:
 
     texts: list[Texts]
     rewards: list[list[float | None]]
-    counts: dict[str, list[list[int]]]  # of turns and of failed calls
+    # The turns and the failed calls are counted for each sample of each question.
+    counts: dict[str, list[list[int]]]
 
 
 def questions_of(rows: Dataset, keeps_rows: bool) -> list[Question]:
@@ -114,7 +118,8 @@ def read_for(questions: Sequence[Question], file: str, column: str | None) -> li
     for question, texts in zip(questions_in(table), texts_in(table, column, COMPLETION_COLUMNS), strict=True):
         found[question] += texts
     wanted = [matchable(question.prompt) for question in questions]
-    if missing := [question for question in wanted if not found.get(question)]:
+    missing = [question for question in wanted if not found.get(question)]
+    if missing:
         raise InputError(
             f"'{file}' has no completion for {len(missing)} of the task's {len(wanted)} questions, such as "
             f"{missing[0]!r:.200}. To score only what it has, give it golds and name no task."

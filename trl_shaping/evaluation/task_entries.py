@@ -53,8 +53,10 @@ class EvalTask:
     grader: str | RewardGrader
     questions: list[Question]
     num_samples: int
-    file: str | None  # of existing completions
-    samples: list[Texts] | None  # from that file
+    # This file holds existing completions, which are graded in place of new samples.
+    file: str | None
+    # These are the completions that were read from the file.
+    samples: list[Texts] | None
     strict: bool
 
 

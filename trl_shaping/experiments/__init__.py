@@ -30,4 +30,5 @@ __all__ = [
 if TYPE_CHECKING:
     from .async_training import train_async as train_async
 
-__getattr__ = lazy_attributes(__name__, {"train_async": ".async_training"})  # it needs a newer TRL than the rest
+# `train_async` is imported on first use, because it needs a newer TRL than the rest.
+__getattr__ = lazy_attributes(__name__, {"train_async": ".async_training"})

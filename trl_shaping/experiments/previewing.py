@@ -134,7 +134,8 @@ def _summary(batches: Sequence[Rollouts], scoring: Scoring, cheap: Mapping[str, 
     total = scoring.total(by_function)
     values = {name: part.numpy() for name, part in by_function.items()}
     correct = np.full(total.shape, np.nan)
-    if rule := scoring.correctness:
+    rule = scoring.correctness
+    if rule:
         scores = rule.scores(values)
         if not rule.is_assumed or is_pass_or_fail(np.unique(scores[~np.isnan(scores)]).tolist(), rule.threshold):
             correct = rule.verdicts(values)

@@ -86,7 +86,8 @@ def warm_start(config: Config = None, **keys: object) -> Path:
 def train_tiny_model(
     folder: Path, seed: int, task: str = "number_sets", steps: int = WarmStartArguments.max_steps
 ) -> Path:
-    transformers.logging.disable_progress_bar()  # loading and saving a tiny model take no time
+    # Loading and saving a tiny model take no time.
+    transformers.logging.disable_progress_bar()
     items = careless_items(task, random.Random(seed))
     save_tiny_model(folder / "untrained", seed, task, items)
     _write_traces(folder / "traces.jsonl", items)
@@ -102,7 +103,8 @@ def run_quietly(build: Callable[..., Any], config: dict[str, Any], output_dir: P
     path = output_dir.with_suffix(".yaml")
     write_config(path, config | {"output_dir": str(output_dir)} | ON_A_CPU)
     trainer = build(path, disable_tqdm=False)
-    if trainer.pop_callback(ProgressCallback):  # a notebook has a bar of another class
+    # A notebook has a bar of another class.
+    if trainer.pop_callback(ProgressCallback):
         trainer.add_callback(_BarOnly())
     train_and_save(trainer)
     return list(trainer.state.log_history)

@@ -28,7 +28,8 @@ ADAPTER_DESCRIPTION = "process_reward.json"
 
 @dataclass(frozen=True)
 class Description:
-    teachers: list[str]  # one for each head, in order
+    # There is one teacher for each head, in the order of the heads.
+    teachers: list[str]
     input_template: str
     max_length: int | None
 

@@ -25,7 +25,8 @@ def described(**attributes: object) -> Callable[[F], F]:
 def attribute_of(reward: object, name: str) -> Any:
     """The reward's attribute, or that of a function inside its `partial` or decorator. None if there is none."""
     while reward is not None:
-        if (value := getattr(reward, name, None)) is not None:
+        value = getattr(reward, name, None)
+        if value is not None:
             return value
         reward = reward.func if isinstance(reward, partial) else getattr(reward, "__wrapped__", None)
     return None

@@ -199,7 +199,8 @@ def log_group_rewards(entries: Sequence[RewardEntry], rollouts: Rollouts, groups
             continue
         is_unscored = groups.rewards_by_function[entry.name].isnan().all(1)
         groups.log(f"rewards/{entry.name}/unscored_groups", is_unscored[list(map(entry.serves, sources))])
-        if tokens := judged_tokens(rollouts, entry.name):
+        tokens = judged_tokens(rollouts, entry.name)
+        if tokens:
             groups.log(f"rewards/{entry.name}/tokens", tokens)
 
 

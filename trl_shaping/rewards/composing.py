@@ -110,7 +110,8 @@ class _ComposedReward:
         )
 
     def _group_size(self, prompts: Sequence[Text], kwargs: Mapping[str, object]) -> int:
-        if trainer := calling_trainer(kwargs):
+        trainer = calling_trainer(kwargs)
+        if trainer:
             return group_size_of(trainer)
         if not any(is_group_reward(entry.function) for entry in self._entries):
             return 1

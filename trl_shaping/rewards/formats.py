@@ -17,7 +17,8 @@ from ..answers.transcript import Text
 from .attributes import described
 from .inputs import completion_texts
 
-Schema = Mapping[str, Any] | str | bool  # a text is the schema as JSON
+# A string is read as the schema in JSON.
+Schema = Mapping[str, Any] | str | bool
 _MATCH_SECONDS = 0.25
 _VALIDATION_SECONDS = 1.0
 _VALIDATION_BYTES = 2**31
@@ -130,7 +131,8 @@ def _scores(
     rules = rule if isinstance(rule, list | tuple) else [rule] * len(texts)
     if len(rules) != len(texts):
         raise InputError(f"There are {len(rules)} patterns or schemas for {len(texts)} completions.")
-    verdicts: dict[tuple[str, str], bool | None] = {}  # a degenerate policy repeats itself
+    # Verdicts are kept, because a degenerate policy repeats itself.
+    verdicts: dict[tuple[str, str], bool | None] = {}
     scores: list[float | None] = []
     for text, own_rule in zip(texts, rules, strict=True):
         if own_rule is None:

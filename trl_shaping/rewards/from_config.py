@@ -181,12 +181,14 @@ def check_data(entry: RewardEntry, dataset: Any, source_column: str | None = Non
     for parameter in named_parameters(reward).values():
         if parameter.default is parameter.empty and parameter.name not in TRAINER_ARGUMENTS:
             require_column([parameter.name], columns, name)
-    if reference_column := attribute_of(reward, "reference_column"):
+    reference_column = attribute_of(reward, "reference_column")
+    if reference_column:
         require_column([reference_column], columns, name)
     for column, check in (attribute_of(reward, "checked_arguments") or {}).items():
         if column not in columns:
             continue
-        if column in getattr(reward, "keywords", ()):  # TRL would pass the column, and so override the entry's value
+        # TRL would pass the column, and so override the entry's value.
+        if column in getattr(reward, "keywords", ()):
             raise InputError(f"{name} has a {column}, and so has the data. Keep one, or rename the column.")
         for value in {repr(value): value for value in dataset[column] if value is not None}.values():
             check(value)
@@ -222,7 +224,10 @@ def _base_rewards(entries: object) -> dict[str, Any]:
     listed = entries if isinstance(entries, list) else [entries]
     rewards = [plain_entry(entry, "The base rewards of a VANEReward") for entry in listed]
     weights = entry_weights(rewards)
-    return {"base_reward": [reward.function for reward in rewards]} | ({"reward_weights": weights} if weights else {})
+    arguments: dict[str, object] = {"base_reward": [reward.function for reward in rewards]}
+    if weights:
+        arguments["reward_weights"] = weights
+    return arguments
 
 
 def entry_weights(rewards: Sequence[RewardEntry]) -> list[float] | None:

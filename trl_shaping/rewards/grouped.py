@@ -95,7 +95,8 @@ def scores_by_group(
     if kwargs.get("log_metric") and by_group:
         unscored = [all(score is None for score in group_scores) for group_scores in by_group]
         kwargs["log_metric"](f"rewards/{name}/unscored_groups", sum(unscored) / len(unscored))
-        if tokens := sum(note.tokens for note in notes if note):
+        tokens = sum(note.tokens for note in notes if note)
+        if tokens:
             # TRL averages over the ranks, so this makes it the batch's total.
             kwargs["log_metric"](f"rewards/{name}/tokens", world_size() * tokens)
     return totals(scores)

@@ -28,7 +28,8 @@ _REMEMBERED_GROUPS = 32
 _NEARLY_ALL = 0.9
 # This many seconds are a third of the default ddp_timeout.
 _DEADLINE = 600.0
-_SHORTEST_TEXT = 100  # characters
+# No text is cut to fewer characters than this.
+_SHORTEST_TEXT = 100
 
 
 @dataclass

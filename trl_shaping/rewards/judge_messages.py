@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 from ..answers.parts import REASONING, REPLY, final_reply, parts_of
 from ..answers.transcript import Text, rebuild_completion
 
-Shown = str | list[dict[str, str]]  # a reply, or the parts of an episode
+# The judge is shown a reply, or the parts of an episode.
+Shown = str | list[dict[str, str]]
 
 _AGAINST_EACH_OTHER = "You compare completions of one prompt. Score each from 0 to 1 against the others"
 _AGAINST_A_REFERENCE = (
@@ -110,7 +111,9 @@ def _scores(given: Any, count: int) -> list[float]:
     values = [by_number[number] for number in range(1, count + 1)]
     values = [value["score"] if isinstance(value, Mapping) else value for value in values]
     scores = list(map(float, values))
-    if len(given) != count or any(isinstance(value, bool) for value in values) or not all(0 <= s <= 1 for s in scores):
+    has_bool = any(isinstance(value, bool) for value in values)
+    is_in_range = all(0 <= score <= 1 for score in scores)
+    if len(given) != count or has_bool or not is_in_range:
         raise ValueError("they are not one score from 0 to 1 for each completion")
     return scores
 

@@ -133,7 +133,8 @@ def batch_files(folder: Path) -> dict[tuple[int, int], Path]:
     """The log's files in order, by their step and their number within that step."""
     files = {}
     for path in folder.glob("step-*.parquet"):
-        if match := _FILE.fullmatch(path.name):
+        match = _FILE.fullmatch(path.name)
+        if match:
             files[int(match[1]), int(match[2])] = path
     return dict(sorted(files.items()))
 

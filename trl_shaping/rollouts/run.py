@@ -104,7 +104,8 @@ class Run:
         """Whether the reward that is assumed to say what is correct only ever passes or fails a rollout."""
         seen: set[float] = set()
         for batch in map(self._as_stored, range(len(self.files))):
-            if rule := batch.header.correctness:
+            rule = batch.header.correctness
+            if rule:
                 scores = batch.grouped(REWARD_PREFIX + rule.rewards[0])
                 seen.update(np.unique(scores[~np.isnan(scores)]).tolist())
             # A third value already shows that the reward is graded.

@@ -36,7 +36,8 @@ def checkpoint_to_resume(choice: str | os.PathLike[str] | bool | None, run: Path
         return None
     if choice is True:
         return _last_whole_checkpoint(run)
-    if fault := _fault_on_any_rank(Path(choice)):
+    fault = _fault_on_any_rank(Path(choice))
+    if fault:
         raise InputError(f"Cannot resume from '{choice}': {fault}.")
     return Path(choice)
 

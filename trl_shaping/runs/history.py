@@ -128,7 +128,8 @@ def reward_metric(name: str, statistic: str = "mean") -> str:
 @cache
 def _current_name(key: str) -> str | None:
     """The metric's name in today's TRL, or None for a metric that nothing reads."""
-    if match := _OF_A_REWARD.fullmatch(key):
+    match = _OF_A_REWARD.fullmatch(key)
+    if match:
         statistic = (match[2] or "mean").removeprefix("group_")
         return reward_metric(match[1] or match[3], statistic)
     return key if key in _METRICS else _OTHER_NAMES.get(key)

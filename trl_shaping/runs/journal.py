@@ -96,7 +96,8 @@ class Journal:
 
 
 def require_same_settings(path: Path, saved: dict[str, Any], wanted: dict[str, Any]) -> None:
-    if changed := changed_settings(saved, wanted):
+    changed = changed_settings(saved, wanted)
+    if changed:
         raise InputError(
             f"'{path}' was made with another {' and '.join(changed)}. Restore the settings at the top of that file, "
             "or to start afresh, move it away or choose another output_dir."

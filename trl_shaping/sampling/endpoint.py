@@ -166,7 +166,8 @@ class Endpoint:
         try:
             body = json.loads(response.text)
             # Some gateways send an error inside an HTTP 200. It counts as the status that it names.
-            if fault := _error_in(body):
+            fault = _error_in(body)
+            if fault:
                 code = str(fault.get("code")) if isinstance(fault, dict) else ""
                 status = int(code) if re.fullmatch(r"[45]\d\d", code) else _BAD_GATEWAY
                 raise self._refusal(status, fault, response.headers)

@@ -18,7 +18,8 @@ _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)
 
 class Sampling(NamedTuple):
     max_new_tokens: int
-    temperature: float  # 0 is greedy
+    # A temperature of 0 means greedy decoding.
+    temperature: float
     top_p: float
     end_ids: list[int]
     window: int | None
@@ -31,7 +32,8 @@ class Sampling(NamedTuple):
 
 
 class Generated(NamedTuple):
-    ids: list[int]  # with the end token, if there is one
+    # The ids include the end token, if there is one.
+    ids: list[int]
     has_ended: bool
 
 
@@ -83,7 +85,8 @@ class VLLMEngine:
             raise InputError("use_vllm needs vLLM. Install it with: pip install 'trl-shaping[vllm]'") from error
         self._vllm = vllm
         self._lora = None
-        if adapter := adapter_config(checkpoint):
+        adapter = adapter_config(checkpoint)
+        if adapter:
             rank = max([adapter["r"], *(adapter.get("rank_pattern") or {}).values()])
             most = next((allowed for allowed in _LORA_RANKS if allowed >= rank), rank)
             options = {"enable_lora": True, "max_lora_rank": most} | options

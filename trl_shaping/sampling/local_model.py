@@ -26,7 +26,8 @@ Engine = TransformersEngine | VLLMEngine | VLLMServerEngine
 class Request(NamedTuple):
     question: str
     prompt: Text
-    draw: int = 0  # tells apart several completions of one prompt
+    # This number tells apart several completions of one prompt.
+    draw: int = 0
 
     @property
     def key(self) -> str:
@@ -35,8 +36,10 @@ class Request(NamedTuple):
 
 
 class Completion(NamedTuple):
-    text: str  # exactly as written
-    finish_reason: str  # "stop" or "length"
+    # The text is exactly as the model wrote it.
+    text: str
+    # The reason is "stop" or "length".
+    finish_reason: str
 
 
 @dataclass(kw_only=True)

@@ -21,7 +21,8 @@ class Reply(NamedTuple):
     """A reply as it was received. It is judged each time that it is read."""
 
     text: str
-    reasoning: str = ""  # from the server's own field for it
+    # Some servers send the reasoning in a field of its own.
+    reasoning: str = ""
     refusal: str = ""
     finish_reason: str | None = None
     # This is the model that answered. A provider may put another in the place of ours.

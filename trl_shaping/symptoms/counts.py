@@ -20,7 +20,8 @@ from .reward_table import signal_counts
 
 # Reasoning counts as unsound if its process reward is under the best by this share of it.
 _UNSOUND_BELOW = 0.25
-Rows = Mapping[str, np.ndarray]  # Each column is shaped [groups, group_size].
+# Each column is shaped [groups, group_size].
+Rows = Mapping[str, np.ndarray]
 Mask = NDArray[np.bool_]
 
 
@@ -34,7 +35,8 @@ class Symptoms:
         self._places: list[tuple[int, str | None]] = []
         self._process_scores: list[NDArray[np.floating]] = []
         self._reward_names: dict[str, None] = {}
-        self._weights: dict[int, Mapping[str, float]] = defaultdict(dict)  # by step
+        # The weights are kept for each step, since they may follow a schedule.
+        self._weights: dict[int, Mapping[str, float]] = defaultdict(dict)
 
     @property
     def sources(self) -> list[str]:

@@ -19,11 +19,14 @@ from .trends import (
     trend_of,
 )
 
-FEWEST = 32  # groups, rollouts or pairs that a figure must rest on
-SELDOM_GIVEN = 0.05  # a reward that scores at most this share of the rollouts is nearly always None
+# A figure must rest on at least this many groups, rollouts or pairs.
+FEWEST = 32
+# A reward that scores at most this share of the rollouts is nearly always None.
+SELDOM_GIVEN = 0.05
 _FEWEST_EVALUATIONS = 4
 _MOSTLY_LEVEL = 0.6
-_STILL_KL = 1e-3  # bfloat16's rounding alone gives about a third of this
+# bfloat16's rounding alone gives about a third of this.
+_STILL_KL = 1e-3
 
 
 class Collapse(NamedTuple):
@@ -106,10 +109,16 @@ def reward_hacking(run: Observed) -> Verdict:
     def weight(name: str) -> float:
         return 1.0 if math.isnan(run.weights[name]) else run.mean_weight(name)
 
-    curves = {name: run.history[reward_metric(name)] for name in others}
-    trends = {name: trend for name in others if (trend := trend_of(curves[name]))}
-    # A stricter limit than for one curve, since any of several rewards could rise by chance.
-    gains = {name: weight(name) * t.change for name, t in trends.items() if t.z * math.copysign(1, weight(name)) > 3.5}
+    curves = {}
+    trends = {}
+    gains = {}
+    for name in others:
+        curves[name] = run.history[reward_metric(name)]
+        trend = trend_of(curves[name])
+        # The limit is stricter than for one curve, since any of several rewards could rise by chance.
+        if trend and trend.z * math.copysign(1, weight(name)) > 3.5:
+            trends[name] = trend
+            gains[name] = weight(name) * trend.change
     if not gains:
         return Verdict(False, f"No other reward clearly gains, and {judged}.")
     name = max(gains, key=lambda name: gains[name])
@@ -123,7 +132,8 @@ def reward_hacking(run: Observed) -> Verdict:
         evidence,
         f"Pay {name} only for correct answers.",
         step_of_half_the_change(curves[name], trends[name]),
-        is_premature=not correctness.falls,  # a format is often learned before the answers are
+        # A format is often learned before the answers are.
+        is_premature=not correctness.falls,
     )
 
 
@@ -183,7 +193,8 @@ def overfitting(run: Observed) -> Verdict:
     holds_up = training.late > late_part(reward_then).mean() - fall.size / 2
     # A held-out reward that never follows the training reward is the same trouble, from the first step on.
     trend = trend_of(held_out)
-    half_the_gain = (training.late - run.reward.values[0]) / 2  # a few prompts are learned within the early logs
+    # A few prompts are learned within the early logs.
+    half_the_gain = (training.late - run.reward.values[0]) / 2
     is_left_behind = (
         trend is not None and trend.largest_gain < half_the_gain and training.late - trend.late > half_the_gain
     )
@@ -233,7 +244,8 @@ def _level_share(run: Observed) -> tuple[float, bool]:
         if later["comparable"] >= FEWEST / 2:
             return float(later["level"] / later["comparable"]), False
     if len(run.history[LEVEL_SHARE].values):
-        settings = run.history.settings  # with either of these, TRL counts only batches that are level as a whole
+        # With either of these, TRL counts only batches that are level as a whole.
+        settings = run.history.settings
         is_by_batch = "normalize_then_sum" in settings.values() or settings.get("scale_rewards") == "batch"
         return float(_second_half(run.history[LEVEL_SHARE]).mean()), is_by_batch
     return float(np.mean(_second_half(run.require("reward_std")) < 1e-6)), True
@@ -287,7 +299,8 @@ def no_progress(run: Observed) -> Verdict:
 def _movement(run: Observed) -> tuple[bool | None, str]:
     """Whether the policy moves at all, or None if the log does not show it, and the evidence."""
     kl = run.history["kl"].values
-    if kl.any():  # some trainers log 0 when they have no reference model
+    # Some trainers log 0 when they have no reference model.
+    if kl.any():
         late = float(np.median(late_part(kl)))
         moves = abs(late) >= _STILL_KL
         return moves, f"The policy {'moves' if moves else 'barely moves'}: its KL is {late:.2g} late in the run."

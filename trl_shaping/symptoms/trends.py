@@ -8,8 +8,10 @@ from numpy.typing import NDArray
 
 from ..runs.history import Curve
 
-FEWEST_LOGS = 6  # that a trend must rest on
-CLEAR = 2.5  # the z-score from which a change is not taken for noise
+# A trend must rest on at least this many logs.
+FEWEST_LOGS = 6
+# From this z-score on, a change is not taken for noise.
+CLEAR = 2.5
 
 
 class Trend(NamedTuple):

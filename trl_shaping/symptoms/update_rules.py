@@ -10,7 +10,8 @@ from .reward_rules import collapse, find_collapse, starts_level
 from .trends import FEWEST_LOGS, late_part, step_of_half_the_change, trend_of
 
 _TITLES = {"loss": "loss", "grad_norm": "gradient norm", "kl": "KL"}
-_LOSS_SCALE_STEPS = 32  # float16's loss scale halves at each overflow, so it has settled by then
+# float16's loss scale halves at each overflow, so it has settled by then.
+_LOSS_SCALE_STEPS = 32
 # By metric: the least value that counts as a spike, and the quantile that is the usual level.
 # A batch of level groups has almost no gradient, so the median of the norms can be far below a normal step's.
 _SPIKES = {"kl": (3.0, 0.5), "grad_norm": (1.0, 0.9)}
@@ -25,7 +26,8 @@ def not_finite(run: Observed) -> Verdict:
     for name in logged:
         steps, values = run.history.as_logged(name)
         is_bad = ~np.isfinite(values)
-        if name == "grad_norm":  # float16 overflows at the start and now and then, and those steps are skipped
+        # float16 overflows at the start and now and then, and those steps are skipped.
+        if name == "grad_norm":
             if not is_bad.all() and steps[max(int(is_bad.argmin()) - 1, 0)] <= _LOSS_SCALE_STEPS:
                 is_bad[: is_bad.argmin()] = False
             is_fault = is_bad[-2:].sum() == 2 or is_bad.sum() >= max(3, 0.1 * len(is_bad))
@@ -86,7 +88,8 @@ def sampler_gap(run: Observed) -> Verdict:
 
 def masked_updates(run: Observed) -> Verdict:
     history = run.history
-    shares = {}  # by what removes the gradient: the share that it removes, and the remedy
+    # Whatever removes gradient is listed with the share that it removes and with its remedy.
+    shares = {}
     if len(history[IMPORTANCE_RATIO].values):
         steps, ratios = history[IMPORTANCE_RATIO]
         shares["Importance ratios against the sampler remove"] = (
@@ -135,7 +138,8 @@ def cut_off(run: Observed) -> Verdict:
     for rule in (collapse, entropy_collapse):
         with suppress(NotMeasuredError):
             breakdowns.append(rule(run))
-    latest = step + curve.steps[-1] / 20  # the steps come from smoothed curves
+    # The steps come from smoothed curves.
+    latest = step + curve.steps[-1] / 20
     is_minor = any(earlier.is_found and (earlier.step or 0) <= latest for earlier in breakdowns)
     return Verdict(is_found, evidence, remedy, step, is_minor)
 
@@ -145,7 +149,8 @@ def entropy_collapse(run: Observed) -> Verdict:
     curve = run.require("entropy", FEWEST_LOGS)
     trend = trend_of(curve)
     assert trend is not None
-    start = max(trend.early, float(curve.values[:2].mean()))  # it can be gone within the early logs
+    # The entropy can be gone within the early logs.
+    start = max(trend.early, float(curve.values[:2].mean()))
     evidence = f"The entropy goes from {start:.3g} early in the run to {trend.late:.3g} late."
     is_solved = False
     if len(run.accuracy.values):
@@ -159,7 +164,8 @@ def entropy_collapse(run: Observed) -> Verdict:
         evidence,
         f"Raise entropy_coef, to 0.01 if it is lower. If that is not enough: {run.with_learning_rate('lower', 0.3)}.",
         int(curve.steps[np.argmax(curve.values <= (curve.values[0] + trend.late) / 2)]),
-        is_minor=starts_level(run),  # the rollouts were alike before the entropy fell
+        # The rollouts were alike before the entropy fell.
+        is_minor=starts_level(run),
     )
 
 
@@ -167,7 +173,8 @@ def growing_length(run: Observed) -> Verdict:
     curve = run.require(LENGTH, FEWEST_LOGS)
     trend = trend_of(curve)
     assert trend is not None
-    least_growth = 0.2 if run.has_learned else 0.15  # a policy that learns often needs a little more room
+    # A policy that learns often needs a little more room.
+    least_growth = 0.2 if run.has_learned else 0.15
     return Verdict(
         trend.rises and trend.change > least_growth * trend.early,
         f"Completions go from {trend.early:,.1f} tokens early in the run to {trend.late:,.1f} late.",

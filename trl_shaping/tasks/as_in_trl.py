@@ -37,7 +37,8 @@ def load_trl_mixture(entries: Sequence[object], is_streamed: bool) -> Rows:
             require_known("key of a data set in TRL's form:", key, [field.name for field in fields(DatasetConfig)])
     try:
         rows = get_dataset(DatasetMixtureConfig(list(map(dict, mappings)), streaming=is_streamed))["train"]
-    except Exception as error:  # the Hub's clients have no common class of error
+    except Exception as error:
+        # The Hub's clients have no common class of error.
         raise InputError(f"Cannot load the datasets: {error}") from error
     return _with_prompts(rows, "The data")
 
@@ -47,7 +48,8 @@ def load_stream(name: str, config: str | None, split: str) -> IterableDataset:
         raise InputError(f"dataset_streaming is for a Hub id or a folder of ready prompts, and '{name}' is neither.")
     try:
         rows = datasets.load_dataset(name, config, split=split, streaming=True)
-    except Exception as error:  # the Hub's clients have no common class of error
+    except Exception as error:
+        # The Hub's clients have no common class of error.
         raise InputError(f"Cannot stream the split '{split}' of '{name}': {error}") from error
     return _with_prompts(rows, f"The stream '{name}'")
 

@@ -28,8 +28,10 @@ COMMA_DECIMAL = re.compile(rf"[-+]?(?:\d+|{_THOUSANDS}),\d+(?:[eE][-+]?\d+)?")
 
 class Options(NamedTuple):
     texts: list[str]
-    labels: list[str] | None = None  # the data's own, which its golds use
-    as_written: list[str] | None = None  # the texts with their own labels, which a gold may copy
+    # These are the data's own labels, which its golds use.
+    labels: list[str] | None = None
+    # These are the texts with their own labels, which a gold may copy.
+    as_written: list[str] | None = None
 
 
 def is_blank(value: object) -> bool:

@@ -80,7 +80,8 @@ def _parse(body: list[str], start: int, origin: str, **dialect: Any) -> list[Rec
 
 def _cleaned(cell: str) -> str:
     cell = cell.strip().strip("\u200b\ufeff").strip()
-    return guarded[1] if cell.startswith("=") and (guarded := _KEPT_AS_TEXT.fullmatch(cell)) else cell
+    guarded = _KEPT_AS_TEXT.fullmatch(cell) if cell.startswith("=") else None
+    return guarded[1] if guarded else cell
 
 
 @contextmanager

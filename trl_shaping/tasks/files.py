@@ -94,7 +94,8 @@ def read_hub(
         copies = DownloadManager().download(list(splits[split]))
     except InputError:
         raise
-    except Exception as error:  # the Hub's clients have no common class of error
+    except Exception as error:
+        # The Hub's clients have no common class of error.
         raise InputError(f"Cannot load the data set '{hub_id}': {error}") from error
     return [
         read_file(Path(copy), encoding=encoding, header_names=header_names, name=file)
@@ -120,7 +121,8 @@ def local_files(path: Path, keywords: Sequence[str], split: str | None, foreign:
             names[file] = squashed(str(relative))
 
     for keyword in keywords:
-        if files := [file for file, name in names.items() if keyword in name]:
+        files = [file for file, name in names.items() if keyword in name]
+        if files:
             break
     else:
         files = [file for file, name in names.items() if not any(word in name for word in foreign)]

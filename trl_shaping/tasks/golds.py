@@ -121,7 +121,8 @@ def _by_text(gold: object, options: Options) -> set[int]:
     whole = [] if isinstance(gold, list | Mapping) else [text_of(gold, "answer")]
     for texts in (options.texts, options.as_written or ()):
         for wanted in (whole, _parts(gold)):
-            if positions := _positions(wanted, texts):
+            positions = _positions(wanted, texts)
+            if positions:
                 return positions
     return set()
 

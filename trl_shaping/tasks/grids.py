@@ -13,10 +13,12 @@ from .table import MAX_COLUMNS, Table, folded, squashed
 
 logger = logging.getLogger(__name__)
 
-Record = tuple[int, list[str]]  # the line that a row starts on, and its cells
+# A record is the line that a row starts on, and the row's cells.
+Record = tuple[int, list[str]]
 
 Place = TypeVar("Place")
-LINES_TO_SEARCH = 50  # for the header
+# The header must be within this many lines of the top.
+LINES_TO_SEARCH = 50
 # What spreadsheets and people call a row of totals. A question can have the same number as a total by chance.
 _TOTAL_LABEL = re.compile(
     r"(?:(?:grand|sub|overall)[ -]?)?(?:totals?|sum|average|avg|mean|count|overall"
@@ -42,7 +44,8 @@ def table_of(rows: list[Record], origin: str, delimiter: str = "") -> Table:
     if len(header) > MAX_COLUMNS:
         raise InputError(f"'{origin}', line {start}: there are over {MAX_COLUMNS:,} columns.")
     names = [folded(cell) or cell for cell in header]
-    if repeated := [name for name in names if name and names.count(name) > 1]:
+    repeated = [name for name in names if name and names.count(name) > 1]
+    if repeated:
         raise InputError(f"'{origin}', line {start}: the header has '{repeated[0]}' twice.")
     records = _without_totals(records, origin)
     # pandas and R write an index as a first column with no name.
@@ -67,7 +70,8 @@ def no_header_error(origin: str, rows: Iterable[list[str]], header_names: Collec
     cells = max(rows, key=len, default=[])
     if not any(cells):
         return InputError(f"'{origin}' has no rows.")
-    hint = next((hint for cell in cells if (hint := suggest(cell, header_names)).startswith("Did")), "")
+    hints = (suggest(cell, header_names) for cell in cells)
+    hint = next((hint for hint in hints if hint.startswith("Did")), "")
     return InputError(
         f"'{origin}' has no header with a column such as 'question' or 'prompt'. It has {', '.join(cells)!r:.200}. "
         f"{hint} Add a header, or map your own names, as in columns={{'question': 'Frage'}}.".replace("  ", " ")

@@ -14,7 +14,8 @@ from .rows import Item, choice_item
 # The Hub's copy is a loading script, which `datasets` no longer runs.
 URL = "https://raw.githubusercontent.com/CogComp/MCTACO/0ba9b790ad5a87ab3eef0f0cb7819408192f9729/dataset"
 FILES = ("dev_3783.tsv", "test_9442.tsv")
-_TEST_SHARE = 455 / 2455  # as in the EARS paper
+# The EARS paper holds out this share for testing.
+_TEST_SHARE = 455 / 2455
 
 _Candidates = list[tuple[str, bool]]
 
@@ -50,7 +51,8 @@ def _files(path: Path | None) -> list[Path]:
     if path.is_file():
         return [path]
     found = {name: sorted(path.rglob(name)) for name in FILES}
-    if missing := [name for name, matches in found.items() if not matches]:
+    missing = [name for name, matches in found.items() if not matches]
+    if missing:
         raise InputError(f"'{path}' lacks MC-TACO's {' and '.join(missing)}.")
     return [matches[0] for matches in found.values()]
 

@@ -26,7 +26,8 @@ HARD_PROPERTIES: dict[str, Callable[[int], bool]] = {
 _TEST_SIZE = 500
 _TRAIN_SIZE = 8000
 
-Puzzle = tuple[str, tuple[int, ...]]  # a property and the four numbers
+# A puzzle is a property and four numbers.
+Puzzle = tuple[str, tuple[int, ...]]
 
 
 def load_number_sets(split: str, path: Path | None, *, seed: int = 0, is_hard: bool = False) -> list[Item]:

@@ -41,10 +41,12 @@ class Roles:
     prompt: str | None
     question: str | None
     context: str | None
-    options: Sequence[str]  # one column of lists, or a column for each option
+    # The options are in one column of lists, or each has a column.
+    options: Sequence[str]
     answer: str | None
     reasoning: str | None
-    distractors: Sequence[str] = ()  # the wrong options, where the answer is the right option's text
+    # These columns have the wrong options, in data whose answer is the correct option's text.
+    distractors: Sequence[str] = ()
 
     @property
     def columns(self) -> list[str]:
@@ -81,7 +83,8 @@ def find_roles(table: Table, mapping: ColumnMapping | None = None) -> Roles:
         if role == "answer" and not table.find("answer") and _has_verl_gold(table):
             return _VERL_GOLD
         for tier in _TIERS[role]:
-            if found := [name for name in table.find(*tier) if name not in taken]:
+            found = [name for name in table.find(*tier) if name not in taken]
+            if found:
                 return _only(table, role, found)
         return None
 

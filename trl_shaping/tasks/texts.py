@@ -10,7 +10,8 @@ from .table import Table
 
 COMPLETION_COLUMNS = ("completion", "completions", "response", "responses", "generated_text", "model_outputs")
 
-Texts = list[tuple[str, str | None]]  # a row's texts, each with its finish_reason if the file has one
+# Each of a row's texts comes with its finish_reason, if the file has one.
+Texts = list[tuple[str, str | None]]
 
 
 def text_column(table: Table, column: str | None, usual_names: Sequence[str], setting: str = "'column'") -> str:

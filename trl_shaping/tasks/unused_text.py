@@ -14,7 +14,8 @@ logger = logging.getLogger(__name__)
 _ROWS_TO_SAMPLE = 200
 # Rewards and `sft` read these columns, so they need not be in a prompt.
 _READ_LATER = ("solution", "completion")
-_WORD = re.compile(r"[\u3040-\u9fff]{2}|\S+")  # Chinese and Japanese have no spaces
+# Chinese and Japanese have no spaces.
+_WORD = re.compile(r"[\u3040-\u9fff]{2}|\S+")
 _MANY_WORDS = 7
 
 
@@ -31,7 +32,8 @@ def warn_of_unused_text(table: Table, used: Collection[str], prompts: list[Text]
         return count > len(shown) / 10
 
     unused = [name for name in table.names if name not in used and squashed(name) not in _READ_LATER]
-    if long := list(filter(is_long_and_unshown, unused)):
+    long = list(filter(is_long_and_unshown, unused))
+    if long:
         logger.warning(
             "'%s' has long text that is in no prompt: %s. If it is a part of the question, pass "
             "columns={'question': ..., 'context': %r}.",

@@ -26,7 +26,8 @@ def read_workbook(path: Path, origin: str, header_names: Collection[str]) -> Tab
             with closing(openpyxl.load_workbook(file, read_only=True, data_only=True)) as book:
                 visible = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
                 sheets = {sheet.title: _records(sheet, origin) for sheet in visible}
-        except Exception as error:  # openpyxl has no common class of error
+        except Exception as error:
+            # openpyxl has no common class of error.
             raise InputError(f"Cannot read '{origin}' as an Excel workbook: {error}") from error
     tops = {title: [cells for _, cells in records[:LINES_TO_SEARCH]] for title, records in sheets.items()}
     headers = {title: find_header(dict(enumerate(rows)), header_names) for title, rows in tops.items()}
@@ -45,7 +46,8 @@ def _records(sheet: Worksheet, origin: str) -> list[Record]:
     # Some writers state a wrong size, and the rows past it would be lost.
     sheet.reset_dimensions()
     rows = list(enumerate(sheet.iter_rows(values_only=True), start=1))
-    if dated := [line for line, row in rows if any(isinstance(value, datetime.date | datetime.time) for value in row)]:
+    dated = [line for line, row in rows if any(isinstance(value, datetime.date | datetime.time) for value in row)]
+    if dated:
         logger.warning(
             "'%s', line %d holds a date or a time. Check that Excel did not make it of 1/2 or 1:2.", origin, dated[0]
         )

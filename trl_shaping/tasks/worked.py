@@ -6,8 +6,10 @@ from . import number_sets, sums
 from .rows import Item
 
 GENERATED = ("number_sets", "number_sets_hard", "sums")
-MISS_RATE = 0.4  # how often a careless trace overlooks a correct option, or a sum's last term
-SLIP_RATE = 0.1  # how often one of its additions is off by one
+# A careless trace overlooks a correct option, or a sum's last term, this often.
+MISS_RATE = 0.4
+# One of its additions is off by one this often.
+SLIP_RATE = 0.1
 # With only one trace a question, a model would learn its mistakes by heart.
 _TRACES_A_SUM = 16
 

@@ -89,7 +89,8 @@ def with_rollout_values(output: dict[str, Any], groups: Groups, entry: MethodEnt
     """Adds what `Tokens.rollout` holds, so that TRL shuffles and splits it along with the rollouts."""
     signals = {signal.column: getattr(groups, signal.field) for signal in NUMBERS}
     signals |= {"correct": groups.correct, "reward": groups.rewards, "plain_advantage": plain_advantages(groups)}
-    if (seen := entry.seen_groups(groups.sources)) is not None:
+    seen = entry.seen_groups(groups.sources)
+    if seen is not None:
         signals[IS_FOR_TOKEN_METHOD] = seen[:, None].expand_as(groups.rewards)
     known = {name: column for name, column in signals.items() if column is not None}
     values = groups.columns | known

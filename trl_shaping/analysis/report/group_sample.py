@@ -93,7 +93,8 @@ def _numbers(batch: StoredBatch) -> dict[str, np.ndarray]:
     # Another trainer's log has only the advantages that it logged, if any.
     if "advantage" not in values:
         values["advantage"] = values.pop("logged_advantage", batch.unknown())
-    if (alpha := batch.header.metrics.get("ears/alpha")) is not None:
+    alpha = batch.header.metrics.get("ears/alpha")
+    if alpha is not None:
         values = _ears_columns(batch, alpha) | values
     rewards = [name for name in values if name.startswith(REWARD_PREFIX)]
     names = [*_ADVANTAGES, *rewards, *_FIRST, *(name for name in values if name != "shaped_reward"), "shaped_reward"]

@@ -54,12 +54,17 @@ def write_report(runs: Runs, output: PathLike, **options: object) -> Path:
     evaluations = held_out(logs)
     ends = {name: last_groups(run, _LAST_SHARE) for name, run in logs.items()}
     scores = scores_by_setting(seeds, evaluations, ends)
-    passes = {setting: over_seeds(pass_at_k_of(ends[name]) for name in seeds[setting].values()) for setting in seeds}
+    passes = {}
+    for setting, names in seeds.items():
+        passes[setting] = over_seeds(pass_at_k_of(ends[name]) for name in names.values())
     pass_table = pd.DataFrame({setting: table["mean"] for setting, table in passes.items()}).T.dropna(how="all")
     charts, smoothing = _charts({name: curves_by_source(run) for name, run in logs.items()}, seeds)
     if not pass_table.empty:
         charts.append({"id": "pass_at_k", "title": "Pass@k", "axis": "k", "lines": list(map(_line, passes.values()))})
-    first_seeds = {name: logs[name] for name in (next(iter(names.values())) for names in seeds.values())}
+    first_seeds = {}
+    for names in seeds.values():
+        first = next(iter(names.values()))
+        first_seeds[first] = logs[first]
     groups = sampled_groups(logs, _GROUP_BYTES // len(logs), _script_json)
     assets = {name: files(__package__).joinpath(name).read_text("utf-8") for name in _ASSETS}
     templates = jinja2.Environment(loader=jinja2.PackageLoader("trl_shaping.analysis", ""), autoescape=True)
@@ -90,7 +95,8 @@ def _charts(curves: dict[str, dict[str | None, pd.DataFrame]], seeds: Seeds) -> 
         values = curves[run].get(source, pd.DataFrame()).get(measure, pd.Series(dtype=float))
         return values[values.abs() < math.inf]
 
-    wanted: list[tuple[str | None, str, str, str]] = []  # each chart's source, measure, title and id
+    # Each entry has a chart's source, measure, title and id.
+    wanted: list[tuple[str | None, str, str, str]] = []
     for measure, title in CURVE_TITLES.items():
         wanted.append((None, measure, title, measure))
     rewards = dict.fromkeys(

@@ -47,11 +47,13 @@ def held_out(runs: Mapping[str, Run]) -> HeldOut:
     found = HeldOut(defaultdict(list), [])
     read = cache(_summary)
     for name, run in runs.items():
-        if (folder := run.folder) is None or is_replaced(folder):
+        folder = run.folder
+        if folder is None or is_replaced(folder):
             continue
         weights = weights_fingerprint(str(folder))
         for place in _places(folder):
-            if not (results := read(place)):
+            results = read(place)
+            if not results:
                 continue
             label = place.relative_to(folder.parent).as_posix()
             is_inside = place.is_relative_to(folder)

@@ -25,12 +25,16 @@ class Measure(NamedTuple):
     questions: int | None = None
 
 
-Scores = dict[Measure, dict[str, dict[int, Values]]]  # by setting and seed
+# A measure's values are kept by setting and then by seed.
+Scores = dict[Measure, dict[str, dict[int, Values]]]
 
 
 def scores_by_setting(seeds: Seeds, held_out: HeldOut, ends: Mapping[str, pd.DataFrame]) -> Scores:
     """Each task's first metric, and then the accuracy of the last training groups."""
-    places = {name: (setting, seed) for setting, names in seeds.items() for seed, name in names.items()}
+    places = {}
+    for setting, names in seeds.items():
+        for seed, name in names.items():
+            places[name] = (setting, seed)
     found = []
     for task, rows in held_out.tasks.items():
         for row in rows:

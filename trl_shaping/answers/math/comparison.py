@@ -55,7 +55,8 @@ def value_of(expression: Basic, point_number: int = 0) -> Value | None:
             return Value(number, frozenset(point), expression.has(sympy.Float))
     except MemoryError:
         raise
-    except Exception:  # sympy raises many kinds, and math-verify can still compare what has no value
+    except Exception:
+        # sympy raises many kinds, and math-verify can still compare what has no value.
         return None
     return None
 

@@ -82,7 +82,8 @@ def final_answer(completion: str) -> FinalAnswer:
 
 def boxed_answer(text: str) -> str | None:
     """None if the text has no box, and empty if the last one is empty or cut off."""
-    return box.content if (box := _last_boxes(text, _joins_a_list)) else None
+    box = _last_boxes(text, _joins_a_list)
+    return box.content if box else None
 
 
 def gold_math_answer(gold: object) -> str:
@@ -111,11 +112,14 @@ def _gold_text(gold: object) -> str:
 
     text = str(gold).strip()
     # A solution's boxes are all parts of its answer, unless a later one is derived from an earlier one.
-    if box := _last_boxes(text, lambda between: not _CONCLUSION.match(between)):
+    box = _last_boxes(text, lambda between: not _CONCLUSION.match(between))
+    if box:
         return box.content
-    if blocks := ANSWER_BLOCK.findall(final_reply(text)):
+    blocks = ANSWER_BLOCK.findall(final_reply(text))
+    if blocks:
         return str(blocks[-1]).strip()
-    if stated := _stated(text, _EXPLICIT) or _stated(text, _LOOSE):
+    stated = _stated(text, _EXPLICIT) or _stated(text, _LOOSE)
+    if stated:
         return stated.value
     if text.count("#") == 4:
         return text.rpartition("####")[2].strip()
@@ -136,7 +140,8 @@ def _explicit_answer(text: str) -> FinalAnswer | None:
     box = _last_boxes(text, _joins_a_list)
     # A label counts only if it comes after both.
     end_of_both = max(block.end() if block else 0, box.end if box else 0)
-    if stated := _stated(text, _EXPLICIT, end_of_both):
+    stated = _stated(text, _EXPLICIT, end_of_both)
+    if stated:
         return stated
     if box and not (block and block.start() > box.start):
         if not _EMPTY_BOX.match(text, box.start):
@@ -157,7 +162,8 @@ def _stated(text: str, labels: re.Pattern[str], start: int = 0) -> FinalAnswer |
     if labels is _EXPLICIT and not _EXPLICIT_HINT.search(text, start):
         return None
     for label in reversed(list(labels.finditer(text, start))[-2:]):
-        if (line := _DISPLAYED.match(text, label.end())) and line[0].strip():
+        line = _DISPLAYED.match(text, label.end())
+        if line and line[0].strip():
             return FinalAnswer(_first_statement(line[0]), _without_end_tokens(line[0]), text[label.end() :])
     return None
 
@@ -168,7 +174,8 @@ def _read_box(text: str, start: int) -> tuple[str | None, int]:
         content = _UNBRACED.match(text, start)
         assert content is not None
         return content[0], content.end()
-    if simple := _FLAT_GROUP.match(text, start):
+    simple = _FLAT_GROUP.match(text, start)
+    if simple:
         return simple[1], simple.end()
     depth = 0
     for brace in _BRACE.finditer(text, start):

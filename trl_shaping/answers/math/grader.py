@@ -96,7 +96,8 @@ class MathGrader:
 
     def _fingerprints(self, answer: str) -> list[Fingerprint]:
         spelt: list[Fingerprint] = [(f"spelt {spelling(answer).lower()}", 0)]
-        if (number := as_number(answer.removesuffix(r"\%"))) is not None:
+        number = as_number(answer.removesuffix(r"\%"))
+        if number is not None:
             values = (number, number / 100) if answer.endswith("%") else (number,)
             return [_number_fingerprint(value, is_rounded="." in answer) for value in values]
         if len(answer) > MAX_LENGTH or is_literal(answer) or not is_expression(answer):

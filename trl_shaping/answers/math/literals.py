@@ -43,7 +43,8 @@ def split_option_label(answer: str) -> tuple[str | None, str]:
 def literal_verdict(gold: str, answer: str) -> bool | None:
     """Whether two normalised answers are equal, or None if that is for their values to decide."""
     for compare in (_compare_bases, _compare_clocks, _compare_ratios, _compare_words):
-        if (verdict := compare(gold, answer)) is not None:
+        verdict = compare(gold, answer)
+        if verdict is not None:
             return verdict
     return None
 

@@ -90,9 +90,11 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"\{\\(?:rm|it) ?(?=[A-Za-z]{1,20}\})(?!(?:st|nd|rd|th)\})", r"\\mathrm{"),
     (_LOOKS, ""),
     (r"\\(?:boldsymbol|bm)(?![A-Za-z])", r"\\mathbf"),
-    (r"(?<![\d.])[1-9]\d{0,2}(?:(?:(?:,\\!|\{,\})\s*|\\,)\d{3})+(?!\d)", _digits),  # LaTeX's digit separators
+    # LaTeX's separators between digits go.
+    (r"(?<![\d.])[1-9]\d{0,2}(?:(?:(?:,\\!|\{,\})\s*|\\,)\d{3})+(?!\d)", _digits),
     (r"(?<=\d)\\,(?=\d{3}(?!\d))", ""),
-    (r"(?<![\d.])(\d+|[1-9]\d{0,2}(?:\.\d{3})+)\{,\}(?=\d)", lambda whole: f"{_digits(whole)}."),  # a decimal comma
+    # A decimal comma becomes a point.
+    (r"(?<![\d.])(\d+|[1-9]\d{0,2}(?:\.\d{3})+)\{,\}(?=\d)", lambda whole: f"{_digits(whole)}."),
     # Delimiters, currency signs and spacing go.
     (r"\\?\$|(?<!\\)\\[()\[\]]|`|[€£¥₹]|\\(?:euro|pounds|displaystyle|left|right)(?![A-Za-z])", ""),
     (r"(?<!\\)\\[,;:! ]|\\q?quad(?![A-Za-z])|~", " "),
@@ -101,17 +103,21 @@ _REWRITES: list[tuple[str, str | Callable[[re.Match[str]], str]]] = [
     (r"(?<!\d)(\d*)\.(\d*)(\\(?:overline|bar) ?(?:\{\d+\}|\d)|(?:\\dot ?\{\d\}\d*){1,2}|(?<=\.)\(\d+\))", _repeating),
     (rf"(?<!\d)(\d*)\.(\d{{0,6}}?)(\d(?=\d\d)|\d{{2,9}}?)\3+ ?{_DOTS}", _repeating),
     (r"^(?:\{ ?)+((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*?)(?: ?\})+$", _without_outer_braces),
-    (r"(?<![\w)}])\*\*(?! )([^*]+)\*\*(?![\w(])", r"\1"),  # Markdown emphasis
-    (r"^[ *_]+|(?<![\^_])[ *_.。]+$", ""),  # the same around the whole answer, and a full stop
+    # Markdown's emphasis goes.
+    (r"(?<![\w)}])\*\*(?! )([^*]+)\*\*(?![\w(])", r"\1"),
+    # So do emphasis around the whole answer and a last full stop.
+    (r"^[ *_]+|(?<![\^_])[ *_.。]+$", ""),
     (r"(?:\^ ?\{ ?\\circ ?\}|\^ ?\\circ|°|\\degree)(?: ?([CF])$)?(?=(\d)?)", _without_degree_sign),
     (r"\\[dtc]frac", r"\\frac"),
-    (r"(\\frac ?\{(?:[^{}]|\{[^{}]*\})*\}) ?([A-Za-z])", r"\1{\2}"),  # a denominator with no braces
+    # A denominator gets its braces.
+    (r"(\\frac ?\{(?:[^{}]|\{[^{}]*\})*\}) ?([A-Za-z])", r"\1{\2}"),
     (r"_\{? ?\\(max|min)(?: ?\})?", r"_{\\text{\1}}"),
     (_FOR_ALL, ""),
     (_SET_BUILDER, r"\2"),
     (rf"{TEXT}\{{ ?per ?cent ?\}}|(?<=\d) per ?cent\b|(?<!\\)%", r"\\%"),
     (r" \\%", r"\\%"),
-    (rf"^{TEXT}\{{ ?([-+]?\d[^{{}}]*)\}}$", r"\1"),  # a number set as text
+    # A number that was set as text is still a number.
+    (rf"^{TEXT}\{{ ?([-+]?\d[^{{}}]*)\}}$", r"\1"),
     # Plain text and Python become LaTeX.
     (r"√ ?(\d+|[A-Za-z])", r"\\sqrt{\1}"),
     (r"√", r"\\sqrt"),

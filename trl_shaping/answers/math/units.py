@@ -42,7 +42,8 @@ def split_unit(answer: str) -> tuple[str, str]:
     """The value and any unit at its end, such as `miles/hour` or `(apples)`. `9th` and `2 million` become numbers."""
     answer = _ORDINAL.sub(r"\1", answer)
     for power, scaled in _SCALED.items():
-        if number := scaled.match(answer):
+        number = scaled.match(answer)
+        if number:
             answer = rf"{number[1].replace(',', '.')}\times10^{{{power}}}{answer[number.end() :]}"
     unit = _UNIT.search(answer)
     value = answer[: unit.start()].strip() if unit else ""

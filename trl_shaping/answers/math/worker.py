@@ -26,7 +26,8 @@ def _reply(name: str, *answers: str) -> object:
         return _REQUESTS[name](*answers)
     except MemoryError:
         raise
-    except Exception:  # sympy raises many kinds on nonsense, which equals nothing and has no fingerprint
+    except Exception:
+        # sympy raises many kinds on nonsense, which equals nothing and has no fingerprint.
         return False
 
 

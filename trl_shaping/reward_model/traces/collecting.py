@@ -115,7 +115,8 @@ def _collect(
     targets = similarity_targets(weak_traces, first, embedder)
     path = save_targets(targets, folder, args.embedding_model)
     print(f"Saved {len(targets)} rows, for {len(set(targets['question']))} of {len(questions)} questions, to {path}")
-    if failed := sum(len(each.errors) for each in started):
+    failed = sum(len(each.errors) for each in started)
+    if failed:
         print(f"{failed} request(s) got no reply, and the same command asks for them again. See {folder / REPORT_FILE}")
     return targets
 

@@ -51,7 +51,8 @@ class Inquiry:
         self.name = name
         self.provider = provider
         self.requests = requests
-        self.errors: dict[str, str] = {}  # by request key
+        # Each error is kept under its request's key.
+        self.errors: dict[str, str] = {}
         self._retry_unusable = retry_unusable
         self._failures_in_a_row = 0
         self._probed: set[str] = set()
@@ -108,7 +109,8 @@ class Inquiry:
             self.ask(endpoint, request)
             self._probed.add(request.key)
             if request.key not in self.errors:
-                if replies := self.replies(request):
+                replies = self.replies(request)
+                if replies:
                     print(f"{self.name} is answered by {printable(replies[0].model or 'a model that gives no name')}")
                 return
         has_ever_answered = any(map(self.replies, self.requests))

@@ -27,7 +27,8 @@ Answer key: {answer}"""
 
 class TraceQuestion(NamedTuple):
     text: str
-    prompt: Text  # as the policy is given it
+    # This is the prompt as the policy is given it.
+    prompt: Text
     gold: object
 
     def teacher_prompt(self, template: str) -> Text:

@@ -23,7 +23,8 @@ def report_outcomes(inquiries: Sequence[Inquiry], folder: Path) -> str:
         count = Counter(row["outcome"] for row in rows)
         counts[inquiry.name] = {outcome: count[outcome] for outcome in _OUTCOMES}
         problems += [row for row in rows if row["outcome"] != "usable"]
-        if models := _models(inquiry):
+        models = _models(inquiry)
+        if models:
             answered_by[inquiry.name] = models
 
     report = {"format_version": FORMAT_VERSION, "counts": counts, "problems": problems}

@@ -11,7 +11,8 @@ def logged_files(path: Path) -> list[Path]:
     if not path.is_dir():
         return [path] if path.is_file() else []
     for pattern in _PATTERNS:
-        if found := list(path.glob(pattern)):
+        found = list(path.glob(pattern))
+        if found:
             return sorted(found, key=lambda file: (len(file.name), file.name))
     return []
 

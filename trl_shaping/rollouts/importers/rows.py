@@ -99,7 +99,8 @@ def _reward_columns(table: Table, logged_rewards: Collection[str]) -> list[str]:
     if "completion" in table.names and table.find("step", "gen_step"):
         after = table.names[table.names.index("completion") + 1 :]
         names = list(takewhile(lambda name: name not in ("advantage", "advantages"), after))
-    if logged := [name for name in names if name in logged_rewards]:
+    logged = [name for name in names if name in logged_rewards]
+    if logged:
         return logged
     if is_trl_table(table.names):
         # TRL's rewards are always floats, and come before the columns of `log_extra`.

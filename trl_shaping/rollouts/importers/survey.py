@@ -65,7 +65,8 @@ def survey(sample: Iterable[FileGroups], history: History, warn: Warn) -> Survey
     for rewards, advantages in by_prompt:
         count = len(rewards) // size if size else 1
         groups += zip(np.split(rewards, count), np.split(advantages, count), strict=True)
-    if weights := weights_from_advantages(names, groups):
+    weights = weights_from_advantages(names, groups)
+    if weights:
         if len(names) > 1:
             warn("The rewards' weights are worked out from the advantages, so they are relative to the largest.")
         # Without TRL's metrics, a column that never differs within a group may be one of log_extra.

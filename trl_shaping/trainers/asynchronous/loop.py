@@ -81,7 +81,8 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         given = zip(self._plan.rewards, self.reward_funcs, strict=True)
         self._rewards = [replace(reward, function=function) for reward, function in given]
         self._concurrent_rewards = ConcurrentRewards(self._rewards, self._plan.gates)
-        self._being_scored: dict[int, asyncio.Task[tuple[Rollouts, np.ndarray]]] = {}  # by the group's id
+        # The key is the group's id.
+        self._being_scored: dict[int, asyncio.Task[tuple[Rollouts, np.ndarray]]] = {}
         self._groups_to_score: StartingQueue = StartingQueue(self._groups_to_score.maxsize, self._start_scoring)
         # TRL's last reward is the one that a subclass's `generate_one` gives. With no such subclass it is empty.
         has_last_reward = type(self).generate_one is not AsyncRolloutLoop.generate_one

@@ -120,13 +120,15 @@ class AsyncShapedGRPOTrainer(ResumableTrainer, AsyncGRPOTrainer):
 
 
 def _refuse_what_cannot_run(args: AsyncShapedGRPOConfig, plan: ShapingPlan) -> None:
-    if reason := _obstacle(args, plan):
+    reason = _obstacle(args, plan)
+    if reason:
         raise InputError(f"The async trainer cannot run this, because {reason}.")
 
 
 def _obstacle(args: AsyncShapedGRPOConfig, plan: ShapingPlan) -> str | None:
     stack = plan.stack
-    if presets := [entry for entry in plan.methods if entry.overrides("trl_settings")]:
+    presets = [entry for entry in plan.methods if entry.overrides("trl_settings")]
+    if presets:
         return f"{names_of(presets)} adjusts settings of the synchronous trainer"
     if stack.token_method:
         return f"{stack.token_method.name} gives each token an advantage, and its loss takes one a rollout"

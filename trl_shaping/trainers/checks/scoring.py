@@ -73,7 +73,8 @@ def _warn_of_unread_rewards(stack: MethodStack, others: Sequence[RewardEntry]) -
     for entry in stack.entries:
         if entry.method.reads_rewards or isinstance(entry.method, _ADD_OTHER_REWARDS):
             continue
-        if unread := [reward.name for reward in others if overlap(reward.sources, entry.sources)]:
+        unread = [reward.name for reward in others if overlap(reward.sources, entry.sources)]
+        if unread:
             warnings.warn(
                 f"{entry.name} does not read the summed reward, so {', '.join(unread)} is logged but not trained on. "
                 "Give it a weight of 0 if that is meant.",

@@ -22,7 +22,8 @@ _FEWEST_LOGS = 5
 _PATIENCE = 1 / 3
 # Each check reads every log so far. With quick steps it waits for a few percent more of them, to cost no time.
 _GROWTH = 1.05
-_LONGEST_WAIT = 10.0  # seconds
+# A new log is checked at once if the last check is this many seconds old.
+_LONGEST_WAIT = 10.0
 
 
 class DiagnosisCallback(TrainerCallback):

@@ -122,7 +122,8 @@ class Rectangles(Route):
         pieces.sort(key=lambda piece: -len(piece.places))
         batches = []
         for has_context in (False, True):
-            if alike := [piece for piece in pieces if bool(piece.context) == has_context]:
+            alike = [piece for piece in pieces if bool(piece.context) == has_context]
+            if alike:
                 batches += _of_similar_size(alike)
         queries = []
         keys = []

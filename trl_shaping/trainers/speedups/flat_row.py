@@ -14,7 +14,8 @@ from .attention import TokenPath
 
 _IGNORED = -100
 
-Scores = tuple[Tensor, Tensor | None]  # A pass gives the log-probs, and the entropies if they were asked for.
+# A pass gives the log-probs, and the entropies if they were asked for.
+Scores = tuple[Tensor, Tensor | None]
 
 
 class PaddedBatch(NamedTuple):
@@ -112,7 +113,8 @@ class FlatRow:
         for rows in by_prompt.values():
             prompt = append(rows[0], starts[rows[0]], first)
             self.paths += [TokenPath(prompt, append(row, first, first + lengths[row])) for row in rows]
-        if padding := -size % multiple:
+        padding = -size % multiple
+        if padding:
             self.paths.append(TokenPath(range(0), range(size, size + padding)))
         # Each token of the flat row is known by its index in the flattened padded batch.
         origin = np.pad(np.concatenate(origins), (0, padding))
@@ -133,7 +135,8 @@ class FlatRow:
         """The inputs for TRL's fused head. With no mask, transformers would cut the row wherever positions restart."""
         ids = self._inputs["input_ids"]
         inputs: dict[str, Any] = {**self._inputs, "attention_mask": torch.ones_like(ids), "fused_lm_head": True}
-        if (sampling_mask := self._sampling_mask) is not None:
+        sampling_mask = self._sampling_mask
+        if sampling_mask is not None:
             inputs["support_ids"] = sampling_mask.new_full((*ids.shape, sampling_mask.size(-1)), -1)
             inputs["support_ids"][0, self._scored] = sampling_mask[self._places]
         return inputs

@@ -97,7 +97,8 @@ class StepMetrics:
         # In TRL's own micro-batches we take the mean of their means, as TRL does.
         if not self._is_rebalanced:
             return _ratio(sum(entry.value for entry in known), len(known))
-        if extreme := {"min": min, "max": max}.get(name[-3:]):
+        extreme = {"min": min, "max": max}.get(name[-3:])
+        if extreme:
             return extreme((entry.value for entry in known if entry.weight), default=math.nan)
         return _ratio(sum(entry.value * entry.weight for entry in known), sum(entry.weight for entry in known))
 

@@ -92,7 +92,8 @@ class Packing:
     def _fault(self, model: PreTrainedModel, batch: PaddedBatch, plain: Tensor) -> str | None:
         try:
             packed = self._packed(model, FlatRow(batch.on_host(), 8, batch.input_ids.device), False)[0]
-        except Exception as error:  # a model or kernel that we have never seen can fail in any way
+        except Exception as error:
+            # A model or kernel that we have never seen can fail in any way.
             return f"a packed pass fails with {type(error).__name__}: {error}"
         tokens = batch.attention_mask[:, -batch.completion_width :].sum().item()
         gap = (packed.float().cpu() - plain.float().cpu()).abs().sum().item() / tokens

@@ -235,6 +235,7 @@ class Speedups:
         return self._may_pack(setup) and self._packing.checked_kernel == kernel_of(self._causal_lm)
 
     def _allows(self, name: str, reason: str | None, setup: LossSetup) -> bool:
-        if reason := reason or against_all(setup, self._probe.is_random):
+        reason = reason or against_all(setup, self._probe.is_random)
+        if reason:
             self._warn(f"{name} is not used, because {reason}.")
         return reason is None

@@ -21,7 +21,8 @@ from ...sampling.checkpoints import adapter_config, base_model, end_of_turn, loa
 from ..speedups.flat_row import PaddedBatch
 from .vocabulary import other_vocabulary, require_same_ids, scoring_ends_together
 
-ScorePass = Callable[[nn.Module, PaddedBatch], Tensor]  # the trainer's log-prob pass, which holds no full logits
+# This is the trainer's pass for log-probs, which never holds the full logits.
+ScorePass = Callable[[nn.Module, PaddedBatch], Tensor]
 _SHARED_LOADING = ("dtype", "attn_implementation", "token", "device_map")
 
 
@@ -65,7 +66,8 @@ def load_local_teacher(
 ) -> LocalTeacher:
     """From a model or its name. `policy` is the policy without its wrappers, and `end_ids` end its completions."""
     own_tokenizer = _tokenizer_beside(teacher if isinstance(teacher, str) else str(teacher.name_or_path))
-    if own_tokenizer is not None:  # this is checked before the weights load
+    # The tokenizers are compared before the weights load.
+    if own_tokenizer is not None:
         require_same_ids(tokenizer.get_vocab(), own_tokenizer.get_vocab())
     if isinstance(teacher, str):
         teacher = _loaded(teacher, policy, args, accelerator)
@@ -95,7 +97,8 @@ def _loaded(name: str, policy: PreTrainedModel, args: GRPOConfig, accelerator: A
     options |= {key: value for key, value in (args.model_init_kwargs or {}).items() if key in _SHARED_LOADING}
     if accelerator.num_processes > 1:
         options["device_map"] = None
-    with loading_model(name), torch.random.fork_rng(devices=[]):  # an adapter is drawn at random before it is read
+    # An adapter is drawn at random before it is read.
+    with loading_model(name), torch.random.fork_rng(devices=[]):
         model: nn.Module = create_model_from_path(base_model(name), trust_remote_code=args.trust_remote_code, **options)
         return PeftModel.from_pretrained(model, name) if adapter_config(name) else model
 
@@ -106,7 +109,8 @@ def _prepared(teacher: nn.Module, causal_lm: PreTrainedModel, accelerator: Accel
     fsdp = getattr(accelerator.state, "fsdp_plugin", None)
     if fsdp is None:
         return accelerator.prepare_model(teacher, evaluation_mode=True)
-    if fsdp.fsdp_version == 2:  # TRL makes a model one unit, which would be gathered whole for each pass
+    # TRL makes a model one unit, which would be gathered whole for each pass.
+    if fsdp.fsdp_version == 2:
         for module in reversed(list(causal_lm.modules())):
             if type(module).__name__ in (causal_lm._no_split_modules or ()):
                 prepare_fsdp(module, accelerator)

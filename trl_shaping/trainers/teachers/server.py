@@ -17,7 +17,8 @@ from ..speedups.flat_row import PaddedBatch
 from .local import ScorePass
 from .vocabulary import UNKNOWN_TOKEN_LOGPROB, other_vocabulary
 
-_REQUESTS_AT_ONCE = 16  # the server holds whole logits for a prompt that it scores
+# The server holds whole logits for a prompt that it scores.
+_REQUESTS_AT_ONCE = 16
 
 
 class ServerTeacher:
@@ -67,7 +68,8 @@ class ServerTeacher:
     def _completion_logps(self, ids: list[int], length: int) -> list[float]:
         logps = self._token_logps(ids, length)
         for back in range(-length, 0):
-            if ids[back] in self._end_ids:  # the server scores only the given token, so each other end takes a request
+            # The server scores only the given token, so each other end takes a request.
+            if ids[back] in self._end_ids:
                 others = [self._token_logps([*ids[:back], end], 1)[0] for end in self._end_ids - {ids[back]}]
                 logps[back] = torch.tensor([logps[back], *others]).logsumexp(0).item()
         return logps
@@ -80,7 +82,8 @@ class ServerTeacher:
         return [UNKNOWN_TOKEN_LOGPROB if value is None or not math.isfinite(value) else value for value in logps]
 
     def _end_of_turn(self, tokenizer: PreTrainedTokenizerBase) -> list[int]:
-        with suppress(openai.BadRequestError):  # a base model has no chat template
+        # A base model has no chat template.
+        with suppress(openai.BadRequestError):
             chat = self._server.post("tokenize", model=self._name, messages=ENDED_CHAT, add_generation_prompt=False)
             token = closing_token(str(tokenizer.decode(chat["tokens"])), tokenizer)
             return [] if token is None else [token]
