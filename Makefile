@@ -29,7 +29,7 @@ test-slow: .venv/.installed-dev
 	$(BIN)/pytest -m slow -n 2 --dist loadfile
 
 test-examples: .venv/.installed-dev
-	$(BIN)/pytest -m examples -n 2 --dist loadfile
+	$(BIN)/pytest -m examples -n 2 --dist loadgroup
 
 test-oldest-trl: .venv/.installed-dev
 	$(INSTALL) --no-deps --upgrade --target .venv/oldest-trl trl==$(OLDEST_TRL)

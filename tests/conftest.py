@@ -10,6 +10,8 @@ from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+_PATH = [str(Path(__file__).parent / "startup"), os.environ.get("PYTHONPATH")]
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, _PATH))
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each take every core slow each other down
     os.environ["OMP_NUM_THREADS"] = "1"
 

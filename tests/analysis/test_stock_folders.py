@@ -8,6 +8,8 @@ from trl.trainer import grpo_trainer
 from tests import tiny
 from trl_shaping.analysis import curves, diagnose, read_rollouts, write_report
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(params=[True, False], ids=["with its state", "before any checkpoint"])
 def stock(request, build, monkeypatch):

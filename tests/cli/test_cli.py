@@ -201,7 +201,9 @@ def test_help_gives_each_of_our_settings_with_its_own_text(capsys, monkeypatch, 
 @pytest.mark.slow
 @pytest.mark.parametrize("lines", [0, 1])
 def test_a_reader_that_stops_early_gets_no_traceback(tmp_path, lines):
-    sweep = {"output_dir": str(tmp_path), "grid": {"max_steps": list(range(1, 3000 if lines else 2))}}
+    # With these long paths, 200 jobs print more than a pipe holds.
+    folder = tmp_path.joinpath(*["x" * 200] * 4)
+    sweep = {"output_dir": str(folder), "grid": {"max_steps": list(range(1, 200 if lines else 2))}}
     (tmp_path / "sweep.json").write_text(json.dumps(sweep))
     command = [sys.executable, "-m", "trl_shaping", "sweep", "--config", tmp_path / "sweep.json", "--dry_run"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, cwd=ROOT) as process:

@@ -27,8 +27,10 @@ MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 def test_smollm2_trains_with_ears_on_mctaco_from_the_committed_configs(data, tmp_path):
     configs, local = ROOT / "configs/smollm2", ["--dataset_path", str(data / "multi_answer/mctaco")]
     with contextlib.chdir(tmp_path):
-        main(["sft", "--config", str(configs / "mctaco_sft.yaml"), *local, "--max_steps", "10"])
-        main(["train", "--config", str(configs / "mctaco_ears.yaml"), *local, "--max_steps", "2"])
+        main(["sft", "--config", str(configs / "mctaco_sft.yaml"), *local, "--max_steps", "2"])
+        # Two steps do not teach the format, so an arbitrary reward makes the rollouts differ.
+        rewards = ["--reward_funcs", "set_correctness_reward", "think_answer_format_reward", "tests.tiny.token_reward"]
+        main(["train", "--config", str(configs / "mctaco_ears.yaml"), *local, *rewards, "--max_steps", "2"])
     output = tmp_path / "runs/smollm2/mctaco-ears"
     logs = json.loads((output / "trainer_state.json").read_text())["log_history"][:-1]
     assert [log["ears/alpha"] for log in logs] == [0.5, 0]

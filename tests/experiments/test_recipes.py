@@ -19,6 +19,8 @@ from trl_shaping.methods import ClipCov, EntAdv, KLCov
 from trl_shaping.methods.registry import method_entry
 from trl_shaping.runs.sweep_plan import Job, read_plan
 
+pytestmark = pytest.mark.slow
+
 ROWS = {
     "ears": {"table1": 24, "table2": 8, "table3": 5, "figure4": 4},
     "vane": {

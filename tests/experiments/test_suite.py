@@ -77,6 +77,7 @@ def grpo(tmp_path_factory):
 
 
 @pytest.mark.examples
+@pytest.mark.xdist_group("scorecard")
 @pytest.mark.parametrize(
     ("task", "trouble"),
     {
@@ -106,6 +107,7 @@ def test_diagnose_names_nothing_on_a_healthy_run(tmp_path):
 
 
 @pytest.mark.examples
+@pytest.mark.xdist_group("scorecard")
 def test_own_methods_and_dynamic_sampling_are_compared_alike_in_worker_processes(grpo, capsys):
     class Unchanged(ShapingMethod):  # as in a notebook, a worker cannot import it
         def shape_advantages(self, groups, advantages):

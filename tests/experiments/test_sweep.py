@@ -1,14 +1,13 @@
 """Sweeps with real processes, and comparing what they made."""
 
 import json
-import sys
 
 import pytest
 import yaml
 
 from tests import tiny
 from tests.files import write_jsonl
-from tests.processes import ON_LOOPBACK, error_of, free_port, run
+from tests.processes import ON_LOOPBACK, error_of, free_port, python
 from trl_shaping.cli import main
 from trl_shaping.experiments.training import build_trainer
 
@@ -77,7 +76,7 @@ def test_a_folder_that_no_sweep_made_is_left_alone(sweep, tmp_path, capsys):
 def test_a_sweep_through_accelerate_keeps_the_global_batch(sweep, tmp_path):
     launcher = f"--multi_gpu --num_processes 2 --main_process_ip 127.0.0.1 --main_process_port {free_port()}"
     flags = ["--only", "grpo", "--seeds", 1, "--set", "{global_batch_size: 4}", f"--accelerate_args={launcher}"]
-    run(sys.executable, "-m", "trl_shaping", *sweep(), *flags, env=ON_LOOPBACK)
+    python("-m", "trl_shaping", *sweep(), *flags, env=ON_LOOPBACK)
     record = json.loads((tmp_path / "out/grpo/seed-1/run.json").read_text())
     assert (record["processes"], record["config"]["generation_batch_size"]) == (2, 4)
     assert (tmp_path / "out/grpo/seed-1/eval/results.json").exists()

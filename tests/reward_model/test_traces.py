@@ -23,6 +23,8 @@ from trl_shaping.reward_model.traces.providers import build_provider
 from trl_shaping.sampling import engines
 from trl_shaping.sampling.replies import Reply
 
+pytestmark = pytest.mark.slow
+
 COUNT = 12
 KEY = "sk-test-0123456789abcdef"
 SOON = {"retry-after-ms": "1"}
@@ -254,7 +256,6 @@ class TestKeys:
 
 
 class TestResuming:
-    @pytest.mark.slow
     @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT], ids=["killed", "interrupted"])
     def test_nothing_is_lost_or_repeated(self, command, server, tmp_path, stop):
         stuck, released = threading.Barrier(3, timeout=120), threading.Event()
@@ -316,7 +317,6 @@ class TestResuming:
         main(command())
         assert (len(server.calls), len(read_jsonl(log))) == (COUNT, 1 + COUNT)
 
-    @pytest.mark.slow
     def test_two_runs_do_not_share_a_folder(self, command, tmp_path):
         with FileLock(tmp_path / "out/.lock"):
             done = subprocess.run([sys.executable, "-m", "trl_shaping", *command()], capture_output=True, text=True)

@@ -23,6 +23,8 @@ from trl_shaping.rewards import JudgeReward
 from trl_shaping.rewards.judge_messages import read_judgement
 from trl_shaping.sampling import endpoint
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["a", "bbb", "a", "<think>unseen</think>cc"]
 SCORES = [0.1, 0.3, 0.1, 0.2]
 
@@ -183,7 +185,6 @@ def test_a_server_that_trickles_spaces_meets_the_timeout(server, caplog):
     assert "The request timed out" in caplog.text
 
 
-@pytest.mark.slow
 def test_ctrl_c_ends_a_process_that_waits_for_the_judge(hung):
     program = (
         "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"

@@ -30,7 +30,7 @@ from tests import async_rollouts
 from tests.async_rollouts import assert_as_the_synchronous_trainer, run_loop
 from trl_shaping import AsyncShapedGRPOConfig, AsyncShapedGRPOTrainer
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*logged but not trained on")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*logged but not trained on")]
 
 
 def letter_counts(texts):

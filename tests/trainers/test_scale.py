@@ -205,6 +205,7 @@ def test_the_slurm_script_trains_and_resumes_on_two_nodes(model, tmp_path, confi
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     (tmp_path / "sitecustomize.py").write_text(
+        "import tests.startup.sitecustomize\n"
         "import os\nif 'LOCAL_RANK' in os.environ:\n    from tests import cpu_sharding\n    cpu_sharding.allow()\n"
     )
     in_float32 = tmp_path / "accelerate.yaml"

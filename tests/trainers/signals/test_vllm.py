@@ -17,6 +17,8 @@ from trl_shaping.cli import main
 from trl_shaping.reward_model.traces.providers import build_provider
 from trl_shaping.sampling import LocalModel, Request
 
+pytestmark = pytest.mark.slow
+
 NO_CORRECTION = {"vllm_importance_sampling_correction": False}
 
 

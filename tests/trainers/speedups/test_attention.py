@@ -17,6 +17,8 @@ from trl_shaping import ShapedGRPOTrainer
 from trl_shaping.trainers.speedups.flat_row import FlatRow, PaddedBatch, is_worth_packing
 from trl_shaping.trainers.speedups.routing import attending_along
 
+pytestmark = pytest.mark.slow
+
 
 class Operations(TorchDispatchMode):
     def __init__(self):
