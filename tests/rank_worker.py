@@ -63,7 +63,8 @@ def main(model, embedder, folder):
     with args.main_process_first():  # only the first rank saves
         policy = tiny.save_policy(folder / "ministral", "ministral3", rope_parameters=rope)
     settings = tiny.settings(folder / "positions", **SETTINGS, per_device_train_batch_size=4, shuffle_dataset=False)
-    data = Dataset.from_dict({"prompt": [f"{'long prompt ' * (1 + i % 4)}{i // 2 % 2}" for i in range(8)]})
+    # A prompt that ends in 1 is live. The first step moves only long prompts, and the second mixes in short ones.
+    data = Dataset.from_dict({"prompt": [f"{'long prompt ' * (1 + i % 4)}{end}" for i, end in enumerate("00111101")]})
     stock, ours = (
         trained(kind, policy, some_equal, GRPOConfig(**settings), train_dataset=data)
         for kind in (GRPOTrainer, ShapedGRPOTrainer)
