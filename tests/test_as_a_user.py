@@ -1,6 +1,7 @@
 """Outside the checkout: the package from a wheel and from a git URL, and then the manual's examples."""
 
 import json
+import os
 
 import pytest
 
@@ -39,7 +40,8 @@ def test_a_copied_recipe_trains_from_a_git_url(model, tmp_path):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.relative_to(ROOT).as_posix())
 def test_a_pages_examples_run_from_the_wheel(page, after_quickstart, users_folder):
     site = after_quickstart / "site"
-    output = python(ROOT / "tests/manual.py", page, cwd=users_folder, env=ON_LOOPBACK | {"PYTHONPATH": str(site)})
+    path = os.pathsep.join([str(site), os.environ["PYTHONPATH"]])
+    output = python(ROOT / "tests/manual.py", page, cwd=users_folder, env=ON_LOOPBACK | {"PYTHONPATH": path})
     assert f"The examples ran with {site}" in output
     if page.name == "scale.md":
         assert json.loads((users_folder / "runs/two-ranks/run.json").read_text())["processes"] == 2

@@ -1,3 +1,5 @@
+import os
+
 import nbformat
 import pytest
 from nbclient import NotebookClient
@@ -39,9 +41,11 @@ CHECKS = {
 
 @pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
 def test_a_notebook_runs_from_the_wheel_and_ends_with_its_answer(file, after_quickstart, users_folder, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(after_quickstart / "site"))
+    monkeypatch.setenv("PYTHONPATH", str(after_quickstart / "site"), prepend=os.pathsep)
     notebook = nbformat.read(file, as_version=4)
     last = notebook.cells[-1]
+    speed_up = f"import runpy; runpy.run_path({str(ROOT / 'tests/overhead.py')!r})['skip_repeated_work']()"
+    notebook.cells.insert(0, nbformat.v4.new_code_cell(speed_up))
     notebook.cells.append(nbformat.v4.new_code_cell("\n".join(CHECKS[file.stem])))
     NotebookClient(notebook, timeout=900, resources={"metadata": {"path": users_folder}}).execute()
     shown = last.outputs[-1].data

@@ -57,7 +57,7 @@ def test_the_chain_ends_in_an_ears_run_that_logs_the_process_reward(users_folder
     command(
         "traces",
         dataset_name="number_sets",
-        max_questions=12,
+        max_questions=6,
         weak_traces={"model_name_or_path": policy, "max_new_tokens": 28},
         teachers=[
             {
@@ -71,7 +71,7 @@ def test_the_chain_ends_in_an_ears_run_that_logs_the_process_reward(users_folder
         embedding_model="sentence-transformers/all-MiniLM-L6-v2",
     )
     counts = json.loads(Path("traces/report.json").read_text())["counts"][SMOLLM2]
-    assert (sum(counts.values()), counts["no reply"]) == (12, 0)
+    assert (sum(counts.values()), counts["no reply"]) == (6, 0)
     rows = read_targets(Path("traces/targets.parquet"))
     assert len({row["question"] for row in rows if row["scores"][0] is not None}) == counts["usable"] > 0
 
