@@ -132,6 +132,6 @@ def _place_of(name: str, entries: Sequence[RewardEntry], gated: str) -> int:
     return matches[0]
 
 
-def no_reward(completions: list[Any], **kwargs: object) -> list[float]:
+def no_reward(completions: Sequence[object], **kwargs: object) -> list[float]:
     """TRL needs a reward function, also where a method makes the rewards."""
     return [0.0] * len(completions)

@@ -92,8 +92,8 @@ class _UnfinishedRows:
         return self._criteria
 
     def before_backbone(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Any]] | None:
         self._size = 0
         cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         if self._criteria is None or cache is None:
@@ -118,7 +118,7 @@ class _UnfinishedRows:
         self._during_pass.enter_context(without_cudnn_attention())
         return args, kwargs | {name: self._unfinished(kwargs[name]) for name in _ROW_INPUTS if name in kwargs}
 
-    def after_backbone(self, module: nn.Module, args: tuple[Any, ...], output: ModelOutput | None) -> None:
+    def after_backbone(self, module: nn.Module, args: tuple[Tensor, ...], output: ModelOutput | None) -> None:
         self._during_pass.close()
         if self._size and output is not None:
             output["last_hidden_state"] = self._with_all_rows(output.last_hidden_state)
@@ -126,7 +126,7 @@ class _UnfinishedRows:
     def before_head(self, module: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor | None, ...] | None:
         return (self._unfinished(args[0]), *args[1:]) if self._size else None
 
-    def after_head(self, module: nn.Module, args: tuple[Any, ...], logits: Tensor) -> Tensor | None:
+    def after_head(self, module: nn.Module, args: tuple[Tensor, ...], logits: Tensor) -> Tensor | None:
         return self._with_all_rows(logits) if self._size else None
 
     def _drop(self, cache: DynamicCache, is_finished: Tensor) -> None:

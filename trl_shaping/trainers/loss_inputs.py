@@ -114,7 +114,7 @@ class LossInputs:
 
     inputs: dict[str, Any]
     is_live: Tensor | None = None
-    logps: Any = None
+    logps: Tensor | None = None
     entropies: Tensor | None = None
 
     @cached_property
@@ -129,6 +129,7 @@ class LossInputs:
             place: Numbers that identify this micro-batch in the run. They seed the method's generator, so that it
                 leaves sampling alone, and draws the same numbers in a resumed run.
         """
+        assert self.logps is not None
         assert self.entropies is not None
         logps = self.logps.float()
         advantages = self.inputs["advantages"].view(len(logps), -1).expand_as(logps)

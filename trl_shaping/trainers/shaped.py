@@ -23,6 +23,7 @@ from .._utils.errors import errors_without_secrets
 from .._utils.patching import patched
 from .._utils.ranks import WarnOnce
 from ..answers.identity import AnswerExtractor
+from ..answers.transcript import Text
 from ..methods import Groups, ShapingMethod
 from ..methods.engine.consensus import broadcast_shaped
 from ..methods.engine.entries import MethodEntry
@@ -74,7 +75,8 @@ from .signals.collector import Generation, SignalCollector, generation_obstacle
 from .signals.policy_pass import PolicyPass, opened_policy
 from .signals.vllm_entropy import VLLMEntropy, samples_from_policy
 from .speedups.conditions import LossSetup
-from .speedups.flat_row import PaddedBatch
+from .speedups.flat_row import PaddedBatch, TRLScores
+from .speedups.rebalancing import MicroBatch
 from .speedups.speedups import Speedups
 from .streams import one_stream
 from .teachers.scoring import Teacher, load_teacher, teacher_logps
@@ -241,7 +243,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     def _forget_last_run(self) -> None:
         """`train` may be called again, also after Ctrl-C within a step. No batch or method's state carries over."""
-        self._buffered_inputs: Any = None
+        self._buffered_inputs: list[MicroBatch] | None = None
         self._step = 0
         for pending in (self._metrics["train"], self._pending_metrics, self._pending_extra_logs):
             pending.clear()
@@ -292,7 +294,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     # Generating, scoring and shaping a batch
 
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+    def _generate_and_score_completions(self, inputs: Rows) -> dict[str, Any]:
         args = self.args
         steps_a_batch = math.ceil(args.steps_per_generation * args.num_iterations / args.gradient_accumulation_steps)
         is_logged = self.model.training and self._rollout_log.is_due(self.state.global_step, steps_a_batch)
@@ -332,8 +334,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         return with_rollout_values(output, groups, self._stack.token_method)
 
     def _score(self, model: Module, rows: PaddedBatch) -> Tensor:
-        logps: Tensor = self._speedups.forward(model, rows, self.args.per_device_train_batch_size)[0]
-        return logps
+        return self._speedups.forward(model, rows, self.args.per_device_train_batch_size)[0]
 
     def _sample_round(self, inputs: Rows, is_logged: bool) -> Rollouts:
         logs_signals = is_logged and shaping_setting(self.args, "log_uncertainty")
@@ -358,7 +359,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         self._gather_groups(batch)
         return batch
 
-    def _generate(self, prompts: list[Any]) -> Any:
+    def _generate(self, prompts: list[Text]) -> Any:
         generate = partial(super()._generate, prompts)
         batch = self._batch
         # This is the user's own call, perhaps from a reward function, and no part of the batch.
@@ -375,7 +376,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             return super()._tool_call_loop(*args, **kwargs)
 
     def _calculate_rewards(
-        self, inputs: list[dict[str, Any]], prompts: list[Any], completions: list[Any], completion_ids_list: list[Any]
+        self, inputs: Rows, prompts: list[Text], completions: list[Text], completion_ids_list: list[list[int]]
     ) -> Tensor:
         batch = self._batch
         if batch is None or not batch.tokens:
@@ -437,12 +438,13 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
 
     def _prepare_inputs(self, generation_batch: Rows) -> dict[str, Tensor]:
         inputs = super()._prepare_inputs(generation_batch)
+        buffered = self._buffered_inputs or []
         if self._stack.turn_methods or self._teacher:
-            for batch in (inputs, *(self._buffered_inputs or ())):
+            for batch in (inputs, *buffered):
                 trim_like_trl(batch)
-        for position, batch in enumerate(self._buffered_inputs or ()):
+        for position, batch in enumerate(buffered):
             if batch is inputs:
-                return self._speedups.arrange(self._buffered_inputs, position)
+                return self._speedups.arrange(buffered, position)
         return inputs
 
     def _compute_loss(self, model: Module, inputs: dict[str, Any]) -> Tensor:
@@ -470,14 +472,16 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
         batch_size: int | None = None,
         compute_entropy: bool = False,
         **extras: Any,
-    ) -> Any:
+    ) -> TRLScores:
         rows = PaddedBatch(input_ids, attention_mask, logits_to_keep, extras.pop("sampling_mask", None))
         loss = self._loss
         result = self._speedups.forward(model, rows, batch_size, compute_entropy, extras, loss)
         if loss is None or not compute_entropy:
             return result
-        loss.logps = result[0].detach()
-        loss.entropies = result[1].detach()
+        logps, entropies, _ = result
+        assert entropies is not None
+        loss.logps = logps.detach()
+        loss.entropies = entropies.detach()
         if self._stack.token_method:
             micro_batch = self._step % self.args.gradient_accumulation_steps
             place = (self.args.seed, self.state.global_step, micro_batch, self.accelerator.process_index)
@@ -488,7 +492,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
                 self._token_metrics.end_step(self._metrics["train"])
         return result
 
-    def _trl_forward(self, *args: object, **kwargs: object) -> Any:
+    def _trl_forward(self, *args: object, **kwargs: object) -> TRLScores:
         return super()._get_per_token_logps_and_entropies(*args, **kwargs)
 
     # Saving
@@ -551,7 +555,7 @@ class ShapedGRPOTrainer(ResumableTrainer, GRPOTrainer):
             ),
         )
 
-    def _signals_needed(self, is_logged: dict[str, Any]) -> frozenset[str]:
+    def _signals_needed(self, is_logged: dict[str, object]) -> frozenset[str]:
         for_log = {signal for signal in is_logged if is_logged[signal]}
         # A subclass may read a signal at any step.
         if self._overrides_hook:

@@ -1,13 +1,14 @@
 """Keeping the groups of an iterable data set whole on several ranks."""
 
 from collections.abc import Iterator
-from typing import Any
 
 import datasets
 from torch.utils.data import IterableDataset
 
+from ..rollouts.record import Row
 
-def one_stream(dataset: object, ranks: int) -> Any:
+
+def one_stream(dataset: object, ranks: int) -> object:
     """The data set in a form that accelerate cannot split by file.
 
     TRL orders a stream so that the ranks' batches, side by side, are whole groups. If the stream has a file for each
@@ -17,11 +18,11 @@ def one_stream(dataset: object, ranks: int) -> Any:
     return _Unsharded(dataset) if has_file_per_rank else dataset
 
 
-class _Unsharded(IterableDataset[Any]):
+class _Unsharded(IterableDataset[Row]):
     def __init__(self, rows: datasets.IterableDataset) -> None:
         self._rows = rows
 
-    def __iter__(self) -> Iterator[Any]:
+    def __iter__(self) -> Iterator[Row]:
         return iter(self._rows)
 
     def set_epoch(self, epoch: int) -> None:

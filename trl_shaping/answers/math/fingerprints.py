@@ -5,18 +5,18 @@ can have several: `y = 2x` equals both the expression `2x` and the equation `2x 
 """
 
 from collections.abc import Iterator
-from typing import Any
 
 import sympy
 from sympy import Basic, Expr
 
 from .comparison import members_of, parsed, solution_set, states_a_constraint, value_of
+from .grader import Fingerprint
 
 _EXACT = 1e-11
 _ROUNDED = 1e-4
 
 
-def fingerprints(answer: str) -> list[list[Any]]:
+def fingerprints(answer: str) -> list[Fingerprint]:
     readings, _ = parsed(answer)
     if not readings or isinstance(readings[0], str):
         return []
@@ -53,14 +53,14 @@ def _residual_ratios(relation: Basic) -> list[Expr | None]:
     return [other.number / first.number - 1 if first and other and first.number else None for other in others]
 
 
-def _fingerprint(kind: str, values: list[Expr | None], tolerance: float) -> list[Any] | None:
+def _fingerprint(kind: str, values: list[Expr | None], tolerance: float) -> Fingerprint | None:
     if any(value is None for value in values):
         return None
     logs = [complex(sympy.log(value).evalf()) for value in values if value != 0]
     # The order of a list's parts must not matter.
     logs.sort(key=lambda log: (round(log.real, 3), log.imag))
     pattern = "0" * (len(values) - len(logs)) + "n" * len(logs)
-    fingerprint = [f"{kind} {pattern}", tolerance]
+    parts = []
     for log in logs:
-        fingerprint += [log.real, log.imag]
-    return fingerprint
+        parts += [log.real, log.imag]
+    return Fingerprint(f"{kind} {pattern}", tolerance, parts)

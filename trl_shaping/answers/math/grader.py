@@ -19,12 +19,18 @@ from .units import bare_value, units_differ
 
 logger = logging.getLogger(__name__)
 
-# A fingerprint has a kind, a relative tolerance and the logarithms of some values. fingerprints.py makes them.
-Fingerprint = Sequence[Any]
 _ATTEMPTS = 3
 _DECIMAL_COMMA = re.compile(r"^([-+]?\d+),(?=\d+(?:\\%)?$)")
 # Greek letters and symbols such as ℝ belong to maths, so they do not count as foreign.
 _FOREIGN_LETTER = re.compile(r"[^\W\d_A-Za-z\u0370-\u03ff\u2100-\u214f]")
+
+
+class Fingerprint(NamedTuple):
+    """Two answers can be equal only if they have fingerprints of one kind whose logarithms agree within `tolerance`."""
+
+    kind: str
+    tolerance: float = 0.0
+    logs: Sequence[float] = ()
 
 
 class MathClass(NamedTuple):
@@ -95,15 +101,17 @@ class MathGrader:
         return False
 
     def _fingerprints(self, answer: str) -> list[Fingerprint]:
-        spelt: list[Fingerprint] = [(f"spelt {spelling(answer).lower()}", 0)]
+        spelt = Fingerprint(f"spelt {spelling(answer).lower()}")
         number = as_number(answer.removesuffix(r"\%"))
         if number is not None:
             values = (number, number / 100) if answer.endswith("%") else (number,)
             return [_number_fingerprint(value, is_rounded="." in answer) for value in values]
         if len(answer) > MAX_LENGTH or is_literal(answer) or not is_expression(answer):
             # Such answers are compared without the worker, so they all get one fingerprint.
-            return [*spelt, ("literal", 0)]
-        return spelt + (self._ask("fingerprints", answer) or [])
+            return [spelt, Fingerprint("literal")]
+        # The worker's reply is JSON, so each fingerprint arrives as a list of its fields.
+        reply = self._ask("fingerprints", answer) or []
+        return [spelt, *(Fingerprint(*fields) for fields in reply)]
 
     def _compare(self, gold: str, answer: str, loaded: dict[str, bool]) -> bool | None:
         if not answer or max(len(gold), len(answer)) > MAX_LENGTH:
@@ -175,10 +183,10 @@ def spelling_class(answer: str) -> Fraction | str:
 
 def _class_name(answer: str, fingerprints: Sequence[Fingerprint]) -> str:
     """An expression is named by its value at fixed points. Lists are named by spelling: fingerprints ignore order."""
-    kinds = [fingerprint[0] for fingerprint in fingerprints[1:]]
+    kinds = [fingerprint.kind for fingerprint in fingerprints[1:]]
     if kinds == ["values n"] and as_number(answer.removesuffix(r"\%")) is None:
         # Adding 0.0 turns -0.0 into 0.0, which must give the same name.
-        return repr([round(part, 9) + 0.0 for part in fingerprints[1][2:]])
+        return repr([round(part, 9) + 0.0 for part in fingerprints[1].logs])
     return str(spelling_class(answer))
 
 
@@ -248,19 +256,19 @@ def _may_be_rounded(gold: Fraction, number: Fraction) -> bool:
 
 def _number_fingerprint(number: Fraction, is_rounded: bool) -> Fingerprint:
     if number == 0:
-        return ("values 0", 0)
+        return Fingerprint("values 0")
     size = math.log(abs(number.numerator)) - math.log(number.denominator)
     tolerance = 1e-4 if is_rounded else 1e-11
     angle = math.pi if number < 0 else 0.0
-    return ("values n", tolerance, size, angle)
+    return Fingerprint("values n", tolerance, (size, angle))
 
 
 def _may_be_equal(ours: Sequence[Fingerprint], theirs: Sequence[Fingerprint]) -> bool:
     for one, other in product(ours, theirs):
-        if one[0] != other[0]:
+        if one.kind != other.kind:
             continue
-        tolerance = max(one[1], other[1])
-        if all(abs(a - b) <= tolerance for a, b in zip(one[2:], other[2:], strict=True)):
+        tolerance = max(one.tolerance, other.tolerance)
+        if all(abs(a - b) <= tolerance for a, b in zip(one.logs, other.logs, strict=True)):
             return True
     return False
 

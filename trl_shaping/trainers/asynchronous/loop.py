@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, RolloutGroup
+from trl.trainer.async_grpo_trainer import AsyncRolloutLoop, RolloutGroup, RolloutSample, TrainingSequence
 
 from ..._utils.errors import InputError
 from ..._utils.patching import patched
@@ -118,7 +118,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         view.reward_funcs = self._concurrent_rewards.for_trl(batch)
         return batch, await AsyncRolloutLoop._calculate_rewards(view, group)
 
-    async def _score_group(self, group: RolloutGroup) -> list[Any]:
+    async def _score_group(self, group: RolloutGroup) -> list[RolloutSample]:
         """TRL's samples for the group, if any rollout has an advantage, and whether or not the rewards differ."""
         batch, per_function = await self._being_scored.pop(group.group_id)
         batch.scores = torch.from_numpy(per_function[: len(self._scoring.weights)].T).float()
@@ -133,7 +133,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         group_fields = {declared.name: getattr(group, declared.name) for declared in fields(group)}
         group_fields["completions_sequences"] = kept
         scored = _ShapedGroup(**group_fields, per_function=per_function, advantages=advantages)
-        samples: list[Any] = await super()._score_group(scored)
+        samples: list[RolloutSample] = await super()._score_group(scored)
         # TRL's async loop would add the rewards without their weights.
         self._rates["reward"][0] += float(np.nansum(rewards) - np.nansum(per_function))
         self._push_metrics(groups.metrics)
@@ -144,12 +144,12 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
             sample.metrics |= {"reward_trained": reward, "reward_group_std": float(np.nanstd(rewards))}
         return samples
 
-    async def _samples_of_level_group(self, scored: _ShapedGroup) -> list[Any]:
+    async def _samples_of_level_group(self, scored: _ShapedGroup) -> list[RolloutSample]:
         """TRL makes no samples of a group with equal rewards. Here it sees unequal ones, and logs nothing of them."""
         unequal = np.broadcast_to(np.arange(len(scored.advantages), dtype=float), scored.per_function.shape)
         # The swap is safe, because `_score_group` awaits nothing here and so no other task can see it.
         with patched(self, _rates=defaultdict(lambda: [0.0, 0.0])):
-            samples: list[Any] = await super()._score_group(replace(scored, per_function=unequal))
+            samples: list[RolloutSample] = await super()._score_group(replace(scored, per_function=unequal))
         for sample in samples:
             sample.metrics.clear()
         return samples
@@ -233,7 +233,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
         first = self._plan.first_step
         return int(max(first, (first // every + group.model_version - self._first_version) * every))
 
-    def _uncertainty(self, sequences: list[Any]) -> float:
+    def _uncertainty(self, sequences: list[TrainingSequence]) -> float:
         top_k = min(self._plan.stack.top_k or 0, len(self.tokenizer))
         listed = _generated(sequences, "sampler_logprobs")
         entropy = listed_entropy(listed, top_k) if listed else 0.0
@@ -252,7 +252,7 @@ class ShapedRolloutLoop(AsyncRolloutLoop):
                 sequence.sampler_logprobs[place] = {token: listed[token] for token in listed if token in asked}
 
 
-def _as_rollout(sequences: list[Any], generated_ids: list[int]) -> TokenRollout:
+def _as_rollout(sequences: list[TrainingSequence], generated_ids: list[int]) -> TokenRollout:
     """TRL starts another sequence where the chat template rewrote the history. Only its new part is added."""
     ids: list[int] = []
     mask: list[int] = []
@@ -268,7 +268,7 @@ def _as_rollout(sequences: list[Any], generated_ids: list[int]) -> TokenRollout:
     return TokenRollout.of(ids[:start], ids[start:], mask[start:])
 
 
-def _generated(sequences: list[Any], name: str) -> list[Any]:
+def _generated(sequences: list[TrainingSequence], name: str) -> list[Any]:
     """A rollout's values of this per-token field, for the tokens that the policy generated in any turn."""
     values: list[Any] = []
     for sequence in sequences:

@@ -28,7 +28,7 @@ class _Recorder:
             yield
 
     def _after_pass(
-        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: ModelOutput
+        self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any], output: ModelOutput
     ) -> None:
         input_ids = kwargs.get("input_ids")
         logits = getattr(output, "logits", None)

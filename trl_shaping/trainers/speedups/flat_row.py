@@ -16,6 +16,9 @@ _IGNORED = -100
 
 # A pass gives the log-probs, and the entropies if they were asked for.
 Scores = tuple[Tensor, Tensor | None]
+# TRL's own pass also gives the auxiliary loss of a mixture of experts.
+TRLScores = tuple[Tensor, Tensor | None, Tensor | None]
+TRLForward = Callable[..., TRLScores]
 
 
 class PaddedBatch(NamedTuple):
@@ -43,7 +46,7 @@ class PaddedBatch(NamedTuple):
         ids, mask, *widths = fetched(parts)
         return PaddedBatch(ids, mask, self.completion_width, self.sampling_mask, *widths)
 
-    def through(self, trl_forward: Callable[..., Any], compute_entropy: bool = False) -> Scores:
+    def through(self, trl_forward: TRLForward, compute_entropy: bool = False) -> Scores:
         """TRL's log-probs and entropies, from one pass."""
         result = trl_forward(
             self.input_ids, self.attention_mask, self.completion_width, None, compute_entropy, **self.support

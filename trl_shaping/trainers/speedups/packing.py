@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -14,7 +13,7 @@ from trl.trainer.utils import pad
 from ..._utils.devices import without_cudnn_attention
 from ..._utils.ranks import gather
 from ...rollouts.tokens import TokenRollout
-from .flat_row import FlatRow, PaddedBatch, Scores, is_worth_packing
+from .flat_row import FlatRow, PaddedBatch, Scores, TRLForward, is_worth_packing
 from .routing import attending_along
 
 # The check takes this many tokens of a prompt, and as many of a completion.
@@ -42,7 +41,7 @@ class Packing:
 
     def check(
         self,
-        trl_forward: Callable[..., Any],
+        trl_forward: TRLForward,
         models: Sequence[PreTrainedModel],
         kernel: str,
         rollouts: Sequence[TokenRollout],
@@ -69,7 +68,7 @@ class Packing:
 
     def forward(
         self,
-        trl_forward: Callable[..., Any],
+        trl_forward: TRLForward,
         model: PreTrainedModel,
         multiple: int,
         batch: PaddedBatch,

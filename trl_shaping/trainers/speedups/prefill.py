@@ -23,8 +23,8 @@ def shared_prefill(causal_lm: PreTrainedModel) -> Iterator[None]:
     pending: list[tuple[DynamicCache, Tensor]] = []
 
     def keep_distinct(
-        module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
+        module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Any]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Any]] | None:
         # The argument's name differs between models.
         cache = next((value for value in kwargs.values() if type(value) is DynamicCache), None)
         rows = {name: kwargs.get(name) for name in _ROW_INPUTS}
@@ -40,7 +40,7 @@ def shared_prefill(causal_lm: PreTrainedModel) -> Iterator[None]:
         pending.append((cache, inverse))
         return args, kwargs | {name: distinct[:, i].to(value.dtype) for i, (name, value) in enumerate(given.items())}
 
-    def copy_out(module: nn.Module, args: tuple[Any, ...], output: ModelOutput) -> None:
+    def copy_out(module: nn.Module, args: tuple[Tensor, ...], output: ModelOutput) -> None:
         if pending:
             cache, inverse = pending.pop()
             cache.reorder_cache(inverse)

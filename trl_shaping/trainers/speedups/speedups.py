@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate import Accelerator
@@ -20,7 +20,7 @@ from ..configs import shaping_setting
 from ..logs.batch_metrics import Metrics
 from ..loss_inputs import PROMPT_WIDTH, LossInputs
 from .conditions import LossSetup, against_all, against_packing, against_skipping, kernel_of
-from .flat_row import PaddedBatch
+from .flat_row import PaddedBatch, Scores, TRLForward, TRLScores
 from .loss_metrics import ROLLOUT_ENTROPY, StepMetrics
 from .packing import Packing
 from .prefill import shared_prefill
@@ -28,6 +28,8 @@ from .randomness import RandomnessProbe
 from .rebalancing import MicroBatch, rebalanced
 from .skipping import Skipping
 from .vllm_outputs import can_read_cheaply, reading_cheaply
+
+Generated = TypeVar("Generated")
 
 
 @dataclass
@@ -57,7 +59,7 @@ class Speedups:
         causal_lm: PreTrainedModel,
         models: Callable[[], Sequence[PreTrainedModel]],
         teacher_lm: PreTrainedModel | None,
-        trl_forward: Callable[..., Any],
+        trl_forward: TRLForward,
         setup: Callable[[], LossSetup],
         pad_token_id: int,
         is_sharded: bool,
@@ -88,8 +90,8 @@ class Speedups:
         self._step = None
 
     def around_generation(
-        self, generate: Callable[[], Any], batch: Rollouts, is_plain: bool, vllm: VLLMGeneration | None
-    ) -> Any:
+        self, generate: Callable[[], Generated], batch: Rollouts, is_plain: bool, vllm: VLLMGeneration | None
+    ) -> Generated:
         """The result of `generate`, which fills in `batch`.
 
         Args:
@@ -142,7 +144,7 @@ class Speedups:
         compute_entropy: bool = False,
         extras: dict[str, Any] | None = None,
         loss: LossInputs | None = None,
-    ) -> Any:
+    ) -> TRLScores:
         """TRL's result, in as many passes as TRL makes, so that sharded ranks stay in step."""
         extras = extras or {}
         trl_forward = partial(self._trl_forward, model)
@@ -158,7 +160,7 @@ class Speedups:
         if not (skips or packs):
             return trl_forward(*batch[:3], batch_size, compute_entropy, **extras, **batch.support)
 
-        def one_pass(batch: PaddedBatch, compute_entropy: bool = False) -> tuple[Any, ...]:
+        def one_pass(batch: PaddedBatch, compute_entropy: bool = False) -> Scores:
             if packs:
                 return self._packing.forward(trl_forward, model, setup.pad_to_multiple_of, batch, compute_entropy)
             return batch.through(trl_forward, compute_entropy)
@@ -174,7 +176,8 @@ class Speedups:
         for start in range(0, len(batch.input_ids), size):
             part_logps, part_entropies = one_pass(batch.rows(slice(start, start + size)), compute_entropy)
             logps.append(part_logps)
-            entropies.append(part_entropies)
+            if part_entropies is not None:
+                entropies.append(part_entropies)
         return torch.cat(logps), torch.cat(entropies) if compute_entropy else None, None
 
     @contextmanager

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -49,14 +48,16 @@ class LocalTeacher:
         reshard(self.model)
         return logps
 
-    def _add_positions(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _add_positions(
+        self, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]] | None:
         if "position_ids" in kwargs or "position_ids" not in named_parameters(type(self.causal_lm).forward):
             return None
         return args, kwargs | {"position_ids": (kwargs["attention_mask"].cumsum(1) - 1).clamp(min=0)}
 
 
 def load_local_teacher(
-    teacher: Any,
+    teacher: str | PreTrainedModel,
     *,
     policy: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
@@ -92,7 +93,7 @@ def _tokenizer_beside(name: str) -> PreTrainedTokenizerBase | None:
     return None
 
 
-def _loaded(name: str, policy: PreTrainedModel, args: GRPOConfig, accelerator: Accelerator) -> nn.Module:
+def _loaded(name: str, policy: PreTrainedModel, args: GRPOConfig, accelerator: Accelerator) -> PreTrainedModel:
     options = {"dtype": policy.dtype, "attn_implementation": policy.config._attn_implementation}
     options |= {key: value for key, value in (args.model_init_kwargs or {}).items() if key in _SHARED_LOADING}
     if accelerator.num_processes > 1:
@@ -103,7 +104,7 @@ def _loaded(name: str, policy: PreTrainedModel, args: GRPOConfig, accelerator: A
         return PeftModel.from_pretrained(model, name) if adapter_config(name) else model
 
 
-def _prepared(teacher: nn.Module, causal_lm: PreTrainedModel, accelerator: Accelerator) -> Any:
+def _prepared(teacher: nn.Module, causal_lm: PreTrainedModel, accelerator: Accelerator) -> nn.Module:
     if accelerator.state.deepspeed_plugin:
         return prepare_deepspeed(teacher, accelerator)
     fsdp = getattr(accelerator.state, "fsdp_plugin", None)

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ..._utils.errors import InputError
 
@@ -32,11 +32,13 @@ def scoring_ends_together(model: nn.Module, end_ids: Sequence[int], as_share: bo
     """
     ends = torch.tensor(end_ids)
 
-    def ask_for_ends(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def ask_for_ends(
+        module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
         ids = kwargs["input_ids"]
         return args, kwargs | {"score_ids": ends.to(ids.device).expand(*ids.shape, -1)}
 
-    def join_ends(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
+    def join_ends(module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor], output: ModelOutput) -> None:
         # Under a sampling mask, an end token outside the mask can lift the sum above 1.
         any_end = output.score_log_probs.logsumexp(-1).clamp(max=0)
         labels: Tensor = kwargs["shift_labels"] if "shift_labels" in kwargs else kwargs["labels"][:, 1:]
