@@ -1,4 +1,5 @@
 import importlib
+import io
 import json
 import re
 import shutil
@@ -211,6 +212,14 @@ def test_a_reader_that_stops_early_gets_no_traceback(tmp_path, lines):
             assert b"max_steps=1/" in process.stdout.readline()
         process.stdout.close()
         assert (process.stderr.read(), process.wait()) == (b"", 141)
+
+
+def test_a_character_that_the_output_cannot_encode_is_printed_as_an_escape(tmp_path, monkeypatch):
+    (tmp_path / "sums.csv").write_text("question,answer\nWhat is √9?,3\n", encoding="utf-8")
+    output = io.BytesIO()
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(output, encoding="latin-1"))
+    main(["data", str(tmp_path / "sums.csv")])
+    assert rb"What is \u221a9?" in output.getvalue()
 
 
 @pytest.mark.parametrize(

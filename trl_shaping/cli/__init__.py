@@ -1,6 +1,7 @@
 """The `trl-shaping` command: it parses, calls and prints. Torch is imported only to run a job, so help is quick."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -69,6 +70,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     Args:
         argv: The words after `trl-shaping`. By default they are those of `sys.argv`.
     """
+    # Commands print users' text, which the output's encoding may not hold. A notebook's stream has no such setting.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with without_traceback():
             try:

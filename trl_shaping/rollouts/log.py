@@ -124,7 +124,7 @@ def keep_off_the_hub(run: Path) -> None:
     """The log holds the training data. `push_to_hub` uploads every file that .gitignore does not name."""
     file = run / ".gitignore"
     pattern = f"{FOLDER}*/"
-    lines = file.read_text().splitlines() if file.exists() else []
+    lines = file.read_text(encoding="utf-8").splitlines() if file.exists() else []
     if pattern not in lines:
         write_text_atomically(file, "\n".join([*lines, pattern, ""]))
 
