@@ -63,6 +63,14 @@ def test_a_sweep_carries_on_past_a_failure_skips_what_is_finished_and_is_compare
     assert "+0.0 to +0.0" in capsys.readouterr().out
 
 
+@pytest.mark.slow
+def test_a_job_writes_its_log_in_utf8_whatever_the_terminal_takes(sweep, tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONIOENCODING", "latin-1")
+    settings = "{reward_funcs: [{name: tests.tiny.token_reward, label: √}]}"
+    main([*sweep(eval={}), "--only", "grpo", "--seeds", "1", "--set", settings])
+    assert "rewards/√/mean" in (tmp_path / "out/grpo/seed-1/sweep_job.log").read_text("utf-8")
+
+
 def test_a_folder_that_no_sweep_made_is_left_alone(sweep, tmp_path, capsys):
     (tmp_path / "out/grpo/seed-1").mkdir(parents=True)
     (tmp_path / "out/grpo/seed-1/model.safetensors").write_text("mine")

@@ -55,7 +55,8 @@ class JobRunner:
 
     def __init__(self, launcher: Sequence[str] | None, threads: int | None) -> None:
         self._launcher = launcher
-        self._env = dict(os.environ)
+        # A job prints into its log, which is read as UTF-8.
+        self._env = os.environ | {"PYTHONIOENCODING": "utf-8:backslashreplace"}
         if threads:
             self._env["OMP_NUM_THREADS"] = str(threads)
         self._forking_worker: tuple[subprocess.Popen[bytes], IO[str]] | None = None
