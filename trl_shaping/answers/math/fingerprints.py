@@ -10,10 +10,7 @@ import sympy
 from sympy import Basic, Expr
 
 from .comparison import members_of, parsed, solution_set, states_a_constraint, value_of
-from .grader import Fingerprint
-
-_EXACT = 1e-11
-_ROUNDED = 1e-4
+from .grader import EXACT, ROUNDED, Fingerprint
 
 
 def fingerprints(answer: str) -> list[Fingerprint]:
@@ -22,9 +19,9 @@ def fingerprints(answer: str) -> list[Fingerprint]:
         return []
     expression = solution_set(readings[0], answer)
     expression = readings[0] if expression is None else expression
-    found = [_fingerprint("values", list(_values(expression)), _ROUNDED if expression.has(sympy.Float) else _EXACT)]
+    found = [_fingerprint("values", list(_values(expression)), ROUNDED if expression.has(sympy.Float) else EXACT)]
     if isinstance(expression, sympy.core.relational.Relational):
-        found.append(_fingerprint("relation", _residual_ratios(expression), _EXACT))
+        found.append(_fingerprint("relation", _residual_ratios(expression), EXACT))
     return [fingerprint for fingerprint in found if fingerprint is not None]
 
 

@@ -19,6 +19,9 @@ from .units import bare_value, units_differ
 
 logger = logging.getLogger(__name__)
 
+# A fingerprint's tolerance depends on whether its answer has a decimal, which may be rounded.
+EXACT = 1e-11
+ROUNDED = 1e-4
 _ATTEMPTS = 3
 _DECIMAL_COMMA = re.compile(r"^([-+]?\d+),(?=\d+(?:\\%)?$)")
 # Greek letters and symbols such as ℝ belong to maths, so they do not count as foreign.
@@ -258,7 +261,7 @@ def _number_fingerprint(number: Fraction, is_rounded: bool) -> Fingerprint:
     if number == 0:
         return Fingerprint("values 0")
     size = math.log(abs(number.numerator)) - math.log(number.denominator)
-    tolerance = 1e-4 if is_rounded else 1e-11
+    tolerance = ROUNDED if is_rounded else EXACT
     angle = math.pi if number < 0 else 0.0
     return Fingerprint("values n", tolerance, (size, angle))
 

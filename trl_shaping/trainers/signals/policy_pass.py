@@ -19,6 +19,7 @@ from ..._utils.patching import patched
 from ..._utils.ranks import gather
 from ...functional import top_k_entropy
 from ...rollouts.tokens import TokenRollout
+from ..speedups.flat_row import TRLForward
 
 # Only this many rows of logits over the whole vocabulary exist at a time.
 _TOKENS_PER_PROJECTION = 256
@@ -35,7 +36,7 @@ class PolicyPass:
 
     open_model: Callable[[], AbstractContextManager[PreTrainedModel]]
     model: nn.Module
-    token_logps: Callable[..., Any]
+    token_logps: TRLForward
     has_images: bool
     device: torch.device
     batch_size: int
@@ -58,7 +59,7 @@ class PolicyPass:
         ids = self._padded(sequences, self.pad_token_id)
         mask = self._padded([[1] * len(s) for s in sequences], 0)
         with without_dropout(self.model), torch.no_grad(), without_cudnn_attention():
-            logps: Tensor = self.token_logps(ids, mask, width, self.batch_size)[0].float()
+            logps = self.token_logps(ids, mask, width, self.batch_size)[0].float()
         generated = generated[:, -width:]
         return (logps.where(generated, 0).sum(1) / generated.sum(1).clamp(min=1)).tolist()
 

@@ -1,8 +1,6 @@
 """Whether the policy's pass draws random numbers. If it does, a pass over other rows would draw other ones."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 from ..._utils.devices import without_cudnn_attention
 from ..._utils.ranks import gather, gather_numbers
 from ..._utils.sharding import reshard
-from .flat_row import PaddedBatch
+from .flat_row import PaddedBatch, TRLForward
 
 _HARMLESS_HOOK = "make_inputs_require_grads"
 
@@ -22,7 +20,7 @@ class RandomnessProbe:
     is_random: bool = False
     _probed: list[list[float]] | None = None
 
-    def update(self, model: nn.Module, trl_forward: Callable[..., Any], is_needed: bool) -> None:
+    def update(self, model: nn.Module, trl_forward: TRLForward, is_needed: bool) -> None:
         """Makes a pass over two tokens, unless the model is as it was at the last one. Every rank must call this."""
         is_due = is_needed and _rates_and_hooks(model) != self._probed
         # A sharded model's pass needs all ranks, so all make it if any must.

@@ -93,7 +93,9 @@ def _tokenizer_beside(name: str) -> PreTrainedTokenizerBase | None:
     return None
 
 
-def _loaded(name: str, policy: PreTrainedModel, args: GRPOConfig, accelerator: Accelerator) -> PreTrainedModel:
+def _loaded(
+    name: str, policy: PreTrainedModel, args: GRPOConfig, accelerator: Accelerator
+) -> PreTrainedModel | PeftModel:
     options = {"dtype": policy.dtype, "attn_implementation": policy.config._attn_implementation}
     options |= {key: value for key, value in (args.model_init_kwargs or {}).items() if key in _SHARED_LOADING}
     if accelerator.num_processes > 1:
